@@ -1,0 +1,2 @@
+# Exact fixed faces, clamped faces and periodicity; penalties for the rest.
+name: auto

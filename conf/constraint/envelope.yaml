@@ -1,0 +1,2 @@
+# Exact zero values at the ends in space, as in the textbook; penalties for the rest.
+name: envelope

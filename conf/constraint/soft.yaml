@@ -1,0 +1,2 @@
+# Every condition is a penalty.
+name: soft

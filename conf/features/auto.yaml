@@ -1,0 +1,2 @@
+# Chosen from the equations or the record.
+name: auto

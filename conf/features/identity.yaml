@@ -1,0 +1,3 @@
+# Each coordinate as it is.
+name: identity
+_target_: opnet.model.features.identity

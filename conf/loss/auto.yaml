@@ -1,0 +1,2 @@
+# Whatever the problem supports best.
+name: auto

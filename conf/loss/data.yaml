@@ -1,0 +1,2 @@
+# Fit the record.
+name: data

@@ -1,0 +1,2 @@
+# Fit the record and the equations together.
+name: hybrid

@@ -1,0 +1,2 @@
+# Fit the equations; no solved case enters the loss.
+name: physics

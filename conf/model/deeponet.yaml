@@ -1,0 +1,2 @@
+# One trunk network on all coordinates.
+name: deeponet

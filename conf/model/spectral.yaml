@@ -1,0 +1,2 @@
+# Each basis function is a learned sum of products of the axes' features.
+name: spectral

@@ -1,0 +1,1 @@
+"""Train DeepONets from equations, data or both."""

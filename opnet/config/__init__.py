@@ -1,0 +1,1 @@
+"""From what the user types to a checked configuration. Nothing here imports torch."""

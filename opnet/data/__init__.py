@@ -1,0 +1,1 @@
+"""Files to named arrays, and arrays to cases."""

@@ -1,0 +1,69 @@
+"""Cases: input functions with the outputs that were observed for them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from opnet.fields import Points
+
+
+@dataclass(frozen=True, eq=False)
+class Observations:
+    """Some cases, in physical units.
+
+    `inputs` holds (cases, *sensors) for a function and (cases,) for a scalar. `values` holds
+    (cases, *points.shape) for each output, with NaN wherever nothing was observed, padding included.
+    """
+
+    inputs: dict[str, Tensor]
+    points: Points
+    values: dict[str, Tensor]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.values.values())))
+
+    def take(self, cases: Tensor | slice) -> Observations:
+        return Observations(
+            {name: values[cases] for name, values in self.inputs.items()},
+            self.points.take(cases),
+            {name: values[cases] for name, values in self.values.items()},
+        )
+
+    def to(self, *where: Any) -> Observations:
+        return Observations(
+            {name: values.to(*where) for name, values in self.inputs.items()},
+            self.points.to(*where),
+            {name: values.to(*where) for name, values in self.values.items()},
+        )
+
+
+@dataclass(frozen=True)
+class Cases:
+    """Whole cases, split three ways. Fitting never receives `test`.
+
+    `train` and `validation` stop at `record_end`, the last recorded time; `test` may go beyond it.
+    `notes` says, a line each, where the cases came from and how they were read.
+    """
+
+    train: Observations | None = None
+    validation: Observations | None = None
+    test: Observations | None = None
+    record_end: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What an operator takes and gives, in plain values that a run can store.
+
+    `domain` maps each coordinate, in order, to its two ends; `t` is time. `sensors` maps each input to
+    the positions at which it is read, by coordinate: {"a": {"x": [...]}}, and {} for a scalar. An input
+    that is only a vector of numbers has axes whose names are not in `domain`.
+    """
+
+    domain: dict[str, list[float]]
+    sensors: dict[str, dict[str, list[float]]]
+    outputs: list[str]

@@ -1,0 +1,95 @@
+"""The seam between equations and whatever answers them: named fields at a set of points."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Orders = tuple[int, ...]
+"""How often each coordinate is differentiated: (2, 1) on (x, t) is u_xxt."""
+
+MAX_ORDER = 4
+
+
+class Field(NamedTuple):
+    """An output or an input, or a derivative of one."""
+
+    name: str
+    orders: Orders
+
+
+@dataclass(frozen=True, eq=False)
+class Points:
+    """Where values are asked for, in physical units: one tensor per coordinate, in the domain's order.
+
+    On a grid each tensor is one axis, (n,). Otherwise each is (1, count) for points that all cases
+    share, or (cases, count) for points of each case's own. A grid of no axes is a single value a case.
+    Models remember work by the identity of these tensors, so never change one in place.
+    """
+
+    coords: tuple[Tensor, ...]
+    grid: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one case's values."""
+        return tuple(len(axis) for axis in self.coords) if self.grid else (self.coords[0].shape[1],)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def shared(self) -> bool:
+        return self.grid or self.coords[0].shape[0] == 1
+
+    def along(self, axis: int, values: Tensor | None = None) -> Tensor:
+        """A coordinate, or `values` laid out like it, shaped to broadcast against (cases, *shape)."""
+        values = self.coords[axis] if values is None else values
+        if not self.grid:
+            return values
+        return values.view(1, *(-1 if other == axis else 1 for other in range(len(self.coords))))
+
+    def scattered(self) -> Points:
+        """The same points as a list, with the last axis of a grid varying fastest."""
+        if not self.grid or not self.coords:
+            return self
+        mesh = torch.meshgrid(*self.coords, indexing="ij")
+        return Points(tuple(coordinate.reshape(1, -1) for coordinate in mesh), grid=False)
+
+    def take(self, cases: Tensor | slice) -> Points:
+        return self if self.shared else Points(tuple(c[cases] for c in self.coords), grid=False)
+
+    def to(self, *where: Any) -> Points:
+        return Points(tuple(c.to(*where) for c in self.coords), self.grid)
+
+
+Fields = Callable[[Points, Sequence[Field]], Mapping[Field, Tensor]]
+"""A batch of cases that can be asked for fields. Each answer broadcasts against (cases, *points.shape)."""
+
+
+def contract(coefficients: Tensor, tables: Sequence[Tensor], grid: bool) -> Tensor:
+    """Sum a tensor-product series, given (cases, m1, m2, ...) and each axis's functions at the points.
+
+    A table is (n, m) on a grid and (1 or cases, count, m) otherwise.
+    """
+    if not tables:
+        return coefficients
+    if grid:
+        values = coefficients
+        for table in tables:
+            # Each product moves the finished axis to the back, so the axes end up in order.
+            values = values.movedim(1, -1) @ table.T
+        return values
+    values = tables[0] @ coefficients.flatten(2) if len(tables) > 1 else None
+    if values is None:
+        table = tables[0]
+        return coefficients @ table[0].T if table.shape[0] == 1 else (table * coefficients[:, None]).sum(-1)
+    for table in tables[1:]:
+        values = (values.unflatten(-1, (table.shape[-1], -1)) * table[..., None]).sum(-2)
+    return values[..., 0]

@@ -1,0 +1,1 @@
+"""The networks: features, branches, trunks and the operator that joins them."""

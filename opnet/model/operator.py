@@ -1,0 +1,74 @@
+"""The DeepONet itself: encode the inputs, let the branch give coefficients, let the trunks combine them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from opnet.fields import Field, Fields, Orders, Points
+from opnet.model.part import Part
+
+
+class Trunk(Part):
+    """Turns `size` coefficients a case into one output and its derivatives."""
+
+    size: int
+    #: The answer is linear in the coefficients, so the trunk is a fixed basis: `coefficients @ basis`.
+    fixed_basis = True
+
+    def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
+        """(cases, size) to one (cases, *points.shape) for each derivative in `orders`."""
+        raise NotImplementedError
+
+
+class Operator(Part):
+    """Maps inputs at their sensors to outputs anywhere, both in physical units.
+
+    `encoder` maps the inputs by name to one tensor, and `branch` maps that to the coefficients of all
+    trunks, side by side. Each output is `offset + scale * trunk(its coefficients)`.
+    """
+
+    def __init__(
+        self,
+        encoder: Part,
+        branch: Part,
+        trunks: Mapping[str, Trunk],
+        offsets: Mapping[str, float],
+        scales: Mapping[str, float],
+    ) -> None:
+        super().__init__()
+        self.encoder, self.branch = encoder, branch
+        # A list, because users' names for outputs may clash with a module's attributes.
+        self.trunks = nn.ModuleList(trunks.values())
+        self.trunk_of = dict(trunks)
+        self.offsets, self.scales = dict(offsets), dict(scales)
+        self.keep("like", torch.zeros(()))
+
+    like: Tensor
+    """An empty value with the operator's dtype and device."""
+
+    def coefficients(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        joined = self.branch(self.encoder(inputs))
+        if len(self.trunk_of) == 1:
+            return dict.fromkeys(self.trunk_of, joined)
+        parts = joined.split([trunk.size for trunk in self.trunk_of.values()], dim=1)
+        return dict(zip(self.trunk_of, parts, strict=True))
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Fields:
+        """Run the branch once; the result answers for these cases at any points."""
+        coefficients = self.coefficients(inputs)
+
+        def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
+            answers = {}
+            for name in dict.fromkeys(field.name for field in wanted):
+                own = [field for field in wanted if field.name == name]
+                raw = self.trunk_of[name](coefficients[name], points, [field.orders for field in own])
+                for field, values in zip(own, raw, strict=True):
+                    values = values * self.scales[name]
+                    shifted = self.offsets[name] and not any(field.orders)
+                    answers[field] = values + self.offsets[name] if shifted else values
+            return answers
+
+        return fields

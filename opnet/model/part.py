@@ -1,0 +1,71 @@
+"""Modules that can describe themselves in plain values, so that a checkpoint rebuilds its own model."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pkgutil
+from typing import Any
+
+from torch import Tensor, nn
+
+from opnet.errors import UserError
+
+
+class Part(nn.Module):
+    """A module that remembers its constructor's arguments.
+
+    They may be numbers, text, tensors, other parts, and lists and dicts of these. Their names are part
+    of the run format.
+    """
+
+    arguments: dict[str, Any]
+
+    def __init_subclass__(cls) -> None:
+        construct = cls.__init__
+
+        @functools.wraps(construct)
+        def construct_and_remember(self: Part, *args: Any, **kwargs: Any) -> None:
+            construct(self, *args, **kwargs)
+            bound = inspect.signature(construct).bind(self, *args, **kwargs)
+            self.arguments = dict(list(bound.arguments.items())[1:])
+
+        cls.__init__ = construct_and_remember  # type: ignore[method-assign]
+
+    def keep(self, name: str, tensor: Tensor) -> None:
+        """Hold a fixed tensor that follows the module's device and dtype.
+
+        It is left out of the state dict, because the description has it already.
+        """
+        self.register_buffer(name, tensor, persistent=False)
+
+
+def describe(value: Any) -> Any:
+    """A part as nested dicts, lists and tensors. Its trained weights are in its state dict."""
+    if isinstance(value, Part):
+        kind = type(value)
+        return {"_part": f"{kind.__module__}:{kind.__qualname__}", **describe(value.arguments)}
+    if isinstance(value, dict):
+        return {key: describe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    return value.detach().cpu() if isinstance(value, Tensor) else value
+
+
+def build(description: Any, trust: bool = False) -> Any:
+    """The inverse of `describe`. Without `trust` it imports and builds only opnet's own parts."""
+    if isinstance(description, list):
+        return [build(item, trust) for item in description]
+    if not isinstance(description, dict):
+        return description
+    arguments = {key: build(item, trust) for key, item in description.items() if key != "_part"}
+    if "_part" not in description:
+        return arguments
+    name = description["_part"]
+    kind = pkgutil.resolve_name(name) if trust or name.startswith("opnet.model.") else None
+    if not (isinstance(kind, type) and issubclass(kind, Part)):
+        raise UserError(
+            f"This run is built from {name}, which is not one of opnet's model classes. "
+            "If you trust whoever made the run, open it with --trust (trust=True in Python)."
+        )
+    return kind(**arguments)

@@ -1,0 +1,1 @@
+"""Every `auto` and every refusal, decided before training starts."""

@@ -1,0 +1,1 @@
+"""What is asked: the domain, the input families, and the equations as expression trees."""

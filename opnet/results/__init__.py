@@ -1,0 +1,1 @@
+"""Metrics, figures, TensorBoard and reports."""

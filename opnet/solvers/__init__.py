@@ -1,0 +1,1 @@
+"""Classical answers: the built-in problems' references, and collocation for any problem."""

@@ -1,0 +1,2 @@
+# Stored data alone, named by data.train, with no equations.
+name: dataset

@@ -1,0 +1,66 @@
+"""Asking an operator a question of any size in pieces of bounded size."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from opnet.fields import Field, Points
+from opnet.model.operator import Operator
+
+MOST_CASES = 512
+
+
+def count_cases(inputs: Mapping[str, Tensor]) -> int:
+    """A problem without inputs is a single case."""
+    return next((len(values) for values in inputs.values()), 1)
+
+
+def case_slices(operator: Operator, cases: int, points: Points) -> Iterator[slice]:
+    most_points, most_pairs = _limits(operator, points)
+    size = min(MOST_CASES, most_pairs // min(max(points.count, 1), most_points))
+    return (slice(start, min(start + size, cases)) for start in range(0, cases, size))
+
+
+def in_chunks(
+    operator: Operator, inputs: Mapping[str, Tensor], points: Points, fields: Mapping[str, Field]
+) -> dict[str, Tensor]:
+    """The named fields as (cases, *points.shape), on the operator's device. Gradients pass through."""
+    like, cases = operator.like, count_cases(inputs)
+    points = points.to(like)
+    answers = {name: like.new_empty(cases, *points.shape) for name in fields}
+    for rows in case_slices(operator, cases, points):
+        ask = operator({name: values[rows].to(like) for name, values in inputs.items()})
+        for where, block in _blocks(points.take(rows), _limits(operator, points)[0]):
+            found = ask(block, list(dict.fromkeys(fields.values())))
+            for name, field in fields.items():
+                answers[name][(rows, *where)] = found[field]
+    return answers
+
+
+def _limits(operator: Operator, points: Points) -> tuple[int, int]:
+    """The most points, and the most (case, point) pairs, that keep one piece to some tens of megabytes."""
+    if not points.shared or not all(trunk.fixed_basis for trunk in operator.trunk_of.values()):
+        return 2**13, 2**13
+    return (2**15, 2**21) if points.grid else (2**12, 2**18)
+
+
+def _blocks(points: Points, most: int) -> Iterator[tuple[tuple[slice, ...], Points]]:
+    """Pieces of at most `most` points, each with its place in the whole. A grid is cut into grids."""
+    sizes = [max(size, 1) for size in points.shape]
+    while torch.Size(sizes).numel() > most:
+        longest = sizes.index(max(sizes))
+        sizes[longest] = -(-sizes[longest] // 2)
+    cuts = [
+        [slice(start, start + size) for start in range(0, length, size)]
+        for length, size in zip(points.shape, sizes, strict=True)
+    ]
+    for where in itertools.product(*cuts):
+        if points.grid:
+            coords = tuple(axis[cut] for axis, cut in zip(points.coords, where, strict=True))
+        else:
+            coords = tuple(coordinate[:, where[0]] for coordinate in points.coords)
+        yield where, Points(coords, points.grid)

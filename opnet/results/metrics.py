@@ -1,0 +1,144 @@
+"""How wrong an operator is on given cases: relative L2 errors, by span of time and by case."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opnet.data.cases import Observations, Signature
+from opnet.fields import Field, Points
+from opnet.model.operator import Operator
+from opnet.results.chunks import case_slices, in_chunks
+
+MOST_DISTINCT_TIMES, TIME_BINS = 256, 25
+
+
+@torch.no_grad()
+def answer(
+    operator: Operator,
+    inputs: Mapping[str, Tensor],
+    points: Points,
+    fields: Mapping[str, Field] | Sequence[str] | None = None,
+) -> dict[str, Tensor]:
+    """Outputs by name, (cases, *points.shape), on the CPU. A mapping can also name derivatives."""
+    if not isinstance(fields, Mapping):
+        fields = {name: Field(name, (0,) * len(points.coords)) for name in fields or operator.trunk_of}
+    return {name: values.cpu() for name, values in in_chunks(operator, inputs, points, fields).items()}
+
+
+def errors(
+    operator: Operator, signature: Signature, cases: Observations, record_end: float | None
+) -> dict[str, Any]:
+    """`interpolation`, `extrapolation`, `centered`, `spread` and `by_time`; None where unmeasurable.
+
+    Each is a relative L2 error per case, averaged over cases and then outputs. Missing values are left out.
+    """
+    slots = _TimeSlots(signature, cases.points, record_end)
+    miss, truth, centered, count = _sums_of_squares(operator, cases, slots)
+
+    def over(span: Tensor, size: Tensor) -> Tensor:
+        return _relative(*(part[..., span].sum(-1) for part in (miss, size, count)))
+
+    spread = {
+        "interpolation": _spread(over(slots.recorded, truth)),
+        "extrapolation": _spread(over(~slots.recorded, truth)),
+    }
+    whole = _spread(over(torch.ones_like(slots.recorded), centered))
+    return {
+        **{span: figures and figures["mean"] for span, figures in spread.items()},
+        "centered": whole and whole["mean"],
+        "spread": spread,
+        "by_time": _by_time(slots.times, _relative(miss, truth, count)) if "t" in signature.domain else None,
+    }
+
+
+class _TimeSlots:
+    """A slot for each time, or bins where there are many. No slot straddles the end of the record."""
+
+    def __init__(self, signature: Signature, points: Points, record_end: float | None) -> None:
+        self.axis = list(signature.domain).index("t") if "t" in signature.domain else None
+        self.times = self.ends = torch.zeros(1, dtype=torch.float64)
+        end = math.inf
+        if self.axis is not None:
+            self.times = self.ends = points.coords[self.axis].cpu().unique().double()
+            if record_end is not None:
+                # Single precision can round the last recorded time to just past the end.
+                end = record_end + 2 * torch.finfo(torch.float32).eps * abs(record_end)
+            if len(self.times) > MOST_DISTINCT_TIMES and not points.grid:
+                first, last = self.times[0].item(), self.times[-1].item()
+                edges = torch.linspace(first, last, TIME_BINS + 1, dtype=torch.float64)
+                edges = torch.cat([edges, edges.new_tensor([end] if first < end < last else [])]).unique()
+                self.times, self.ends = (edges[:-1] + edges[1:]) / 2, edges[1:]
+        self.recorded = self.ends <= end
+
+    def add_up(self, values: Tensor, points: Points) -> Tensor:
+        """(cases, *points.shape) to (cases, slots)."""
+        if self.axis is None:
+            return values.reshape(len(values), -1).sum(1, keepdim=True)
+        if points.grid:
+            values = values.unsqueeze(-1).sum(
+                [1 + a for a in range(len(points.coords) + 1) if a != self.axis]
+            )
+        slot = torch.bucketize(points.coords[self.axis].cpu().double().contiguous(), self.ends[:-1])
+        return values.new_zeros(len(values), len(self.ends)).scatter_add_(1, slot.expand_as(values), values)
+
+
+def _sums_of_squares(operator: Operator, cases: Observations, slots: _TimeSlots) -> Tensor:
+    """Of the error, the truth, the truth less its mean, and one: (4, outputs, cases, slots)."""
+    sums = torch.zeros(5, len(cases.values), len(cases), len(slots.ends), dtype=torch.float64)
+    # Sums are taken about a rough mean, so that a large offset cannot cancel away the variation.
+    rough = [values[0].nanmean().nan_to_num().item() for values in cases.values.values()]
+    for rows in case_slices(operator, len(cases), cases.points):
+        part = cases.take(rows)
+        found = answer(operator, part.inputs, part.points, list(part.values))
+        for output, (name, values) in enumerate(part.values.items()):
+            truth = values.cpu().double()
+            missing = truth.isnan()
+            miss = (found[name] - truth).square_().nan_to_num_(math.inf, math.inf).masked_fill_(missing, 0)
+            shifted = (truth - rough[output]).masked_fill_(missing, 0)
+            terms = (
+                miss,
+                truth.square().masked_fill_(missing, 0),
+                shifted.square(),
+                (~missing).double(),
+                shifted,
+            )
+            for kind, term in enumerate(terms):
+                sums[kind, output, rows] = slots.add_up(term, part.points)
+    _, _, squares, count, total = sums
+    mean = total.sum((1, 2), keepdim=True) / count.sum((1, 2), keepdim=True).clamp(min=1)
+    squares.add_(count * mean**2 - 2 * mean * total).clamp_(min=0)
+    return sums[:4]
+
+
+def _relative(miss: Tensor, size: Tensor, count: Tensor) -> Tensor:
+    """sqrt(miss / size) for (outputs, cases, ...), and NaN where there is nothing to measure.
+
+    A case that is zero, or zero but for rounding, is measured against the size of the other cases.
+    """
+    overall = size.flatten(1).sum(1) / count.flatten(1).sum(1)
+    rounding = 1e-24 * count * overall.view(-1, *[1] * (size.ndim - 1))
+    typical = count * size.sum(1, keepdim=True) / count.sum(1, keepdim=True)
+    size = torch.where(size > rounding, size, typical)
+    return torch.where(size > rounding, (miss / size).sqrt(), math.nan)
+
+
+def _spread(relative: Tensor) -> dict[str, float] | None:
+    by_case = relative.nanmean(0)
+    by_case = by_case[~by_case.isnan()]
+    if not len(by_case):
+        return None
+    median, p95 = by_case.quantile(by_case.new_tensor([0.5, 0.95])).tolist()
+    mean = relative.nanmean(1).nanmean().item()
+    return {"mean": mean, "median": median, "p95": p95, "worst": by_case.max().item()}
+
+
+def _by_time(times: Tensor, relative: Tensor) -> dict[str, list[float]] | None:
+    mean, median = relative.nanmean(1).nanmean(0), relative.nanmean(0).nanquantile(0.5, dim=0)
+    known = ~mean.isnan()
+    curves = {"t": times[known].tolist(), "mean": mean[known].tolist(), "median": median[known].tolist()}
+    return curves if known.any() else None

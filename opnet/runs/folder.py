@@ -1,0 +1,173 @@
+"""A run's folder: claiming it, and saving and opening what it holds."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from opnet.data.cases import Cases, Observations, Signature
+from opnet.errors import UserError
+from opnet.fields import Points
+from opnet.model.operator import Operator
+from opnet.model.part import build, describe
+from opnet.runs.archive import Damaged, is_intact, read_archive, write_archive
+from opnet.runs.atomic import write_atomically
+from opnet.runs.guard import Guard
+
+CONFIG, METRICS, CASES = "config.yaml", "metrics.json", "cases.pt"
+CHECKPOINT, PREVIOUS = "checkpoint.pt", "checkpoint.previous.pt"
+MOST_STORED_BYTES = 200e6
+
+
+@dataclass(eq=False)
+class StoredRun:
+    """All that is needed to use a run or to carry on with it.
+
+    `plan` has at least `record_end`, `physics` (the equations had weight) and `affine`. `training` is the
+    state of the fit. `layout` is where answers are given when no points are asked for. `recovered` says that
+    the last checkpoint was lost, and that this is the one before it.
+    """
+
+    path: Path
+    config: dict[str, Any]
+    signature: Signature
+    operator: Operator
+    guard: Guard
+    plan: dict[str, Any]
+    layout: Points
+    training: dict[str, Any] = field(default_factory=dict)
+    recovered: bool = False
+
+
+def claim(folder: Path, config: Mapping[str, Any], typed: Sequence[str]) -> None:
+    """Make `folder` this run's own and write its configuration. Of two runs that race, one gets it."""
+    taken = UserError(
+        f"{folder} already holds a run, and a run never overwrites another.\n"
+        f"Choose another folder with hydra.run.dir=DIR, or carry on with: opnet resume {folder}"
+    )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any((folder / name).exists() for name in (CHECKPOINT, METRICS)):
+            raise taken
+        (folder / CONFIG).touch(exist_ok=False)
+    except OSError as error:
+        if (folder / CONFIG).exists():
+            raise taken from error
+        raise UserError(
+            f"Cannot make the run's folder {folder}: {error.strerror}. Choose another with hydra.run.dir=DIR."
+        ) from error
+    write_config(folder, {**config, "overrides": list(typed)})
+
+
+def write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    write_atomically(folder / CONFIG, yaml.safe_dump(dict(config), sort_keys=False).encode())
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The resolved settings, with what the user typed under `overrides`."""
+    path = folder / CONFIG
+    if not path.is_file():
+        jobs = sorted(job.parent for job in folder.glob(f"*/{CONFIG}"))
+        fix = f"Name one of the runs in it, such as {jobs[0]}." if jobs else "Name a folder of `opnet train`."
+        raise UserError(f"{folder} is not a run: it has no {CONFIG}. {fix}")
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+    if not isinstance(config, dict) or "problem" not in config:
+        raise UserError(f"{path} does not hold a run's settings. Restore it from a copy, or train again.")
+    return config
+
+
+def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
+    """Strict JSON: a figure that is not finite becomes null."""
+    strict = json.loads(json.dumps(metrics, default=float), parse_constant=lambda _: None)
+    write_atomically(folder / METRICS, f"{json.dumps(strict, indent=2)}\n".encode())
+
+
+def read_metrics(folder: Path) -> dict[str, Any]:
+    """The figures of a run that came to an end; empty for one that is still going or was killed."""
+    try:
+        metrics = json.loads((folder / METRICS).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    return metrics if isinstance(metrics, dict) else {}
+
+
+def has_checkpoint(folder: Path) -> bool:
+    return (folder / CHECKPOINT).exists() or (folder / PREVIOUS).exists()
+
+
+def save(run: StoredRun) -> None:
+    """Write a checkpoint. The last good one stays beside it, in case this one is damaged later."""
+    content = {
+        "signature": asdict(run.signature),
+        "operator": describe(run.operator),
+        "dtype": run.operator.like.dtype,
+        "weights": run.operator.state_dict(),
+        "guard": run.guard.state(),
+        "plan": run.plan,
+        "layout": vars(run.layout),
+        "training": run.training,
+    }
+    path = run.path / CHECKPOINT
+    write_archive(path, content, keep_old_as=run.path / PREVIOUS if is_intact(path) else None)
+
+
+def open_run(folder: Path, trust: bool = False) -> StoredRun:
+    """Open a run on the CPU. Without `trust`, none of its files can make Python run anything."""
+    folder = Path(folder)
+    config = read_config(folder)
+    content, recovered = _last_good_checkpoint(folder)
+    try:
+        # Building draws starting weights, which must not disturb the caller's random numbers.
+        with torch.random.fork_rng(devices=[]):
+            operator = build(content["operator"], trust).to(content["dtype"])
+        operator.load_state_dict(content["weights"])
+        signature, guard = Signature(**content["signature"]), Guard.from_state(content["guard"])
+        plan, layout, training = content["plan"], Points(**content["layout"]), content["training"]
+    except (AttributeError, ImportError, KeyError, RuntimeError, TypeError) as error:
+        raise UserError(f"The operator in {folder / CHECKPOINT} cannot be rebuilt: {error!r}") from error
+    return StoredRun(folder, config, signature, operator, guard, plan, layout, training, recovered)
+
+
+def _last_good_checkpoint(folder: Path) -> tuple[dict[str, Any], bool]:
+    if not has_checkpoint(folder):
+        raise UserError(f"{folder} has no checkpoint yet. Train it with: opnet resume {folder}")
+    try:
+        return read_archive(folder / CHECKPOINT), False
+    except Damaged as damage:
+        if not is_intact(folder / PREVIOUS):
+            raise UserError(
+                f"{damage} There is no good earlier checkpoint. Restore it from a copy, or train again."
+            ) from damage
+        print(f"{damage} The checkpoint before it, {PREVIOUS}, is good.", file=sys.stderr)
+        return read_archive(folder / PREVIOUS), True
+
+
+def save_cases(folder: Path, cases: Cases) -> None:
+    """Store the cases, but for training cases so large that reading their own files again is better."""
+    content = dict(vars(cases))
+    for split in ("train", "validation", "test"):
+        if (part := content[split]) is not None:
+            content[split] = {"inputs": part.inputs, "points": vars(part.points), "values": part.values}
+    if cases.train is not None:
+        tensors = (*cases.train.inputs.values(), *cases.train.points.coords, *cases.train.values.values())
+        if sum(tensor.nbytes for tensor in tensors) > MOST_STORED_BYTES:
+            content["train"] = None
+    write_archive(folder / CASES, {"cases": content})
+
+
+def open_cases(folder: Path) -> Cases:
+    content = read_archive(folder / CASES)["cases"]
+    for split in ("train", "validation", "test"):
+        if (part := content[split]) is not None:
+            content[split] = Observations(part["inputs"], Points(**part["points"]), part["values"])
+    return Cases(**content)

@@ -1,0 +1,167 @@
+"""Which inputs are like the ones that an operator was trained on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NOISE = 0.01
+"""Sensor noise that must never cause a refusal, as a fraction of a case's own root mean square."""
+
+MOST_MODES, MOST_FITTED, FOLDS = 256, 4096, 8
+
+
+@dataclass(frozen=True, eq=False)
+class Interval:
+    """The values allowed to a scalar input."""
+
+    low: float
+    high: float
+
+    @classmethod
+    def fit(cls, values: Tensor, from_family: bool) -> Interval:
+        low, high = values.min().item(), values.max().item()
+        # The fewer the cases, the further past their ends the next one may fall.
+        margin = (high - low) * (0.02 if from_family else min(1.0, max(0.25, 8 / len(values))))
+        return cls(low - margin - 6 * NOISE * abs(low), high + margin + 6 * NOISE * abs(high))
+
+    def excess(self, values: Tensor) -> Tensor:
+        half = (self.high - self.low) / 2
+        return (values[:, 0] - (self.low + half)).abs() / max(half, torch.finfo(values.dtype).tiny)
+
+    def explain(self, case: Tensor) -> str:
+        return f"is {case.item():.4g}, outside the {self.low:.4g} to {self.high:.4g} that training covers"
+
+
+@dataclass(frozen=True, eq=False)
+class Ellipsoid:
+    """The shapes allowed to a function input: those near an ellipsoid in its principal components.
+
+    Two distances have a limit each: `strange`, the part of a case that the components cannot express, as a
+    fraction of the case's size; and `far`, its Mahalanobis distance within them. `mean` and `variances` are
+    in multiples of `unit`, so that single precision serves any physical units.
+    """
+
+    unit: float
+    mean: Tensor
+    modes: Tensor
+    variances: Tensor
+    most_strange: float = math.inf
+    most_far: float = math.inf
+
+    @classmethod
+    def fit(cls, values: Tensor, from_family: bool) -> Ellipsoid:
+        generator = torch.Generator().manual_seed(0)
+        if from_family:
+            shape = cls._around(values[:MOST_FITTED], generator)
+            strange, far = shape.distances(values, generator)
+        else:
+            # Cases always fit components of their own, so the limits come from cases that were left out.
+            most = max(64, min(MOST_FITTED, 2**22 // values.shape[1]))
+            values = values[torch.randperm(len(values), generator=generator)[:most]]
+            shape = cls._around(values, generator)
+            fold = torch.arange(len(values)) % FOLDS
+            held_out = [
+                cls._around(values[fold != k] if len(values) > 1 else values, generator).distances(
+                    values[fold == k], generator
+                )
+                for k in range(min(len(values), FOLDS if len(values) < 500 else 2))
+            ]
+            strange, far = (torch.cat(distances) for distances in zip(*held_out, strict=True))
+        slack = 1.25 if from_family else 1.5 + 5 / len(values)
+        return replace(
+            shape,
+            most_strange=max(2 * NOISE, slack * strange.max().item()),
+            most_far=slack * max(far.max().item(), 4.0),
+        )
+
+    @classmethod
+    def _around(cls, values: Tensor, generator: torch.Generator) -> Ellipsoid:
+        unit = values.abs().max().item() or 1.0
+        scaled = (values / unit).float()
+        mean = scaled.mean(0)
+        centered = scaled - mean
+        if len(mean) > min(MOST_MODES, len(values)):
+            # A random sketch of the cases' span keeps the cost linear in the number of sensors.
+            mix = torch.randn(len(values), min(MOST_MODES, len(values)), generator=generator)
+            span = torch.linalg.qr(centered.T @ mix).Q
+            centered = centered @ span
+        else:
+            span = torch.eye(len(mean))
+        variances, turn = torch.linalg.eigh((centered.T @ centered).double() / len(values))
+        kept = variances > 1e-6 * variances[-1]
+        return cls(unit, mean, span @ turn[:, kept].float(), variances[kept].float())
+
+    def distances(self, values: Tensor, noise: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+        """(strange, far) for each case; given a generator, as if the sensors were noisy."""
+        sensors, rank = self.modes.shape
+        strange, far = [], []
+        for part in values.split(max(1, 2**18 // sensors)):
+            part = (part / self.unit).float()
+            # A floor, so that zero is measured against the family and not against itself.
+            size = part.norm(dim=1).clamp(min=1e-2 * math.sqrt(self.variances.sum().item()) + 1e-12)
+            centered = part - self.mean
+            weights = centered @ self.modes
+            rest = torch.addmm(centered, weights, self.modes.T, alpha=-1).norm(dim=1) / size
+            jitter = NOISE / math.sqrt(sensors) * size[:, None]
+            if noise is not None:
+                weights = weights + jitter * torch.randn(weights.shape, generator=noise)
+                spare = sensors - rank
+                rest = (rest**2 + NOISE**2 * (spare + 6 * math.sqrt(2 * spare)) / sensors).sqrt()
+            strange.append(rest)
+            far.append((weights**2 / (self.variances + jitter**2)).sum(1).sqrt())
+        return torch.cat(strange), torch.cat(far)
+
+    def excess(self, values: Tensor) -> Tensor:
+        strange, far = self.distances(values)
+        return torch.maximum(strange / self.most_strange, far / self.most_far).nan_to_num(math.inf)
+
+    def explain(self, case: Tensor) -> str:
+        strange, far = (distance.item() for distance in self.distances(case[None]))
+        if strange > self.most_strange:
+            return f"has {strange:.1%} of its size in shapes never trained on (limit {self.most_strange:.1%})"
+        return f"lies {far:.3g} standard deviations from the training inputs (limit {self.most_far:.3g})"
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """A region for each input. `affine` says that the operator's answer is affine in them."""
+
+    regions: dict[str, Interval | Ellipsoid]
+    affine: bool
+
+    @classmethod
+    def fit(cls, inputs: Mapping[str, Tensor], from_family: bool, affine: bool) -> Guard:
+        """From some 20,000 draws of the family, or else from the training cases, however few."""
+        regions: dict[str, Interval | Ellipsoid] = {}
+        for name, values in inputs.items():
+            rows = _rows(values)
+            regions[name] = (Interval if rows.shape[1] == 1 else Ellipsoid).fit(rows, from_family)
+        return cls(regions, affine)
+
+    def excess(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """How far out each case is, by input, in multiples of what is allowed."""
+        return {name: region.excess(_rows(inputs[name])) for name, region in self.regions.items()}
+
+    def explain(self, name: str, case: Tensor) -> str:
+        return f"{name} {self.regions[name].explain(_rows(case[None])[0])}"
+
+    def state(self) -> dict[str, Any]:
+        return {**vars(self), "regions": {name: vars(region) for name, region in self.regions.items()}}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Guard:
+        regions: dict[str, Interval | Ellipsoid] = {
+            name: (Interval if "low" in region else Ellipsoid)(**region)
+            for name, region in state["regions"].items()
+        }
+        return cls(**{**state, "regions": regions})
+
+
+def _rows(values: Tensor) -> Tensor:
+    return values.detach().cpu().reshape(len(values), -1)

@@ -1,0 +1,102 @@
+"""Overrides as the user types them: reading them, and writing their values into the settings."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from opnet.errors import UserError, suggest
+
+PATH_KEYS = ("problem", "data.train", "data.test", "hydra.run.dir", "hydra.sweep.dir")
+# Mappings whose keys are the problem's own names, so that a new one is most likely a slip.
+NAMED = ("problem.constants", "problem.domain", "problem.inputs", "problem.equations")
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+@cache
+def parse(line: str) -> Override:
+    """One override. A value that Hydra's grammar rejects, such as `run (2).npz`, is taken as text."""
+    key, equals, value = line.partition("=")
+    if not equals and not key.startswith("~"):
+        hint = f"problem={line}" if line.endswith((".yaml", ".yml")) else "steps=500"
+        raise UserError(
+            f"'{line}' is not a setting. Write KEY=VALUE with no spaces around '=', as in {hint}."
+        )
+    if key == "hydra":
+        raise UserError("'hydra' holds several settings. Set one of them, as in hydra.run.dir=DIR.")
+    readings = [line]
+    if key in PATH_KEYS and "${" not in value and not value.startswith(("'", '"')):
+        paths = [value] if key.startswith("hydra.") or is_there(value) else value.split(",")
+        if not value.startswith(("choice(", "glob(")) and value != "null":
+            readings = [f"{key}={','.join(map(quoted_if_needed, paths))}"]
+    elif value.startswith("[") and value.endswith("]") and "[" not in value[1:]:
+        readings.append(
+            f"{key}=[{','.join(quoted_if_needed(item.strip()) for item in value[1:-1].split(','))}]"
+        )
+    elif not value.startswith(("[", "{", "'", '"')):
+        readings.append(f"{key}={quoted(value)}")
+    for reading in readings:
+        try:
+            return OverridesParser.create().parse_override(reading)
+        except HydraException:
+            continue
+    raise UserError(
+        f"Cannot read the setting '{line}'.\n"
+        "Write KEY=VALUE, a list as KEY=[1,2], a mapping as KEY={name:1}, and close every bracket and quote."
+    )
+
+
+def is_there(path: str) -> bool:
+    return "," in path and Path(path).expanduser().exists()
+
+
+def quoted_if_needed(text: str) -> str:
+    bare = text.isascii() and all(letter.isalnum() or letter in "_-./" for letter in text)
+    return text if bare else quoted(text)
+
+
+def apply(override: Override, settings: dict[str, Any]) -> None:
+    """Set or delete one value. Whether a new key is allowed is mostly left to the schema."""
+    *parents, last = override.key_or_group.split(".")
+    adding = override.is_add() or override.is_force_add()
+    node: Any = settings
+    for depth, name in enumerate(parents):
+        place = slot(node, name, parents[:depth], adding)
+        if isinstance(node, dict) and not isinstance(node.get(place), dict | list):
+            node[place] = {}
+        node = node[place]
+    if not override.is_delete():
+        assign(node, last, parents, override.value(), adding)
+    elif isinstance(node, dict) and last not in node:
+        raise UserError(f"There is no '{override.key_or_group}' to delete. {suggest(last, node)}")
+    else:
+        del node[slot(node, last, parents, adding)]
+
+
+def assign(node: Any, name: str, parents: list[str], value: Any, adding: bool) -> None:
+    """A mapping is merged into a mapping; any other value takes the old one's place."""
+    place = slot(node, name, parents, adding)
+    old = node.get(place) if isinstance(node, dict) else node[place]
+    if isinstance(old, dict) and isinstance(value, dict):
+        for key, item in value.items():
+            assign(old, str(key), [*parents, name], item, adding)
+    else:
+        node[place] = value
+
+
+def slot(node: Any, name: str, parents: list[str], adding: bool) -> Any:
+    """The key or the index that `name` stands for in `node`."""
+    where = ".".join(parents)
+    if not isinstance(node, dict):
+        if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
+            return int(name)
+        raise UserError(f"'{where}' has no entry '{name}': it is {node}, and a list's entries count from 0.")
+    if where in NAMED and name not in node and not adding:
+        raise UserError(f"'{where}' has no '{name}'. {suggest(name, node)}")
+    return name

@@ -1,0 +1,94 @@
+"""A problem file as plain data. Its text is never interpolated or executed."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from opnet.config.options import CONF
+from opnet.errors import UserError
+
+# Aliases let a few lines of YAML stand for billions of values.
+MOST_VALUES = 20_000
+TAG = "tag:yaml.org,2002:"
+
+
+class PlainLoader(yaml.SafeLoader):
+    """YAML as people mean it: `NO` and `on` are names, `1e-3` is a number, and no key comes twice."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, form) for tag, form in resolvers if tag not in (f"{TAG}bool", f"{TAG}timestamp")]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is given twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+PlainLoader.add_implicit_resolver(f"{TAG}bool", re.compile(r"(?:true|false)$", re.I), list("tTfF"))
+PlainLoader.add_implicit_resolver(
+    f"{TAG}float", re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def read_problem(file: Path) -> dict[str, Any]:
+    """The file's mapping, with the `name` of the file and, unless it is built in, its `folder`."""
+    try:
+        with file.open("rb") as stream:
+            problem = plain(yaml.load(stream, PlainLoader), iter(range(MOST_VALUES)))
+    except OSError as error:
+        raise UserError(f"Cannot read the problem file {file}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"The problem file {file} is not valid YAML:\n{error}") from None
+    except RecursionError:
+        raise UserError(f"The problem file {file} is nested too deeply.") from None
+    if not isinstance(problem, dict):
+        raise UserError(f"The problem file {file} must hold the keys domain, outputs and equations.")
+    problem.pop("folder", None)
+    problem["name"] = file.stem
+    folder = file.parent.resolve()
+    return problem if folder == CONF / "problem" else problem | {"folder": str(folder)}
+
+
+def plain(value: Any, allowance: Iterator[int]) -> Any:
+    """A copy with text for keys and with aliases written out, so that an override changes one place."""
+    if next(allowance, None) is None:
+        raise ValueError(f"it holds more than {MOST_VALUES:,} values")
+    if isinstance(value, dict):
+        return {str(key): plain(item, allowance) for key, item in value.items()}
+    if isinstance(value, list):
+        return [plain(item, allowance) for item in value]
+    if not isinstance(value, str | int | float | None):
+        raise ValueError(f"{value!r} is not a number, a text, a list or a mapping")
+    return value
+
+
+def literal(value: Any) -> Any:
+    """The value with every `${` escaped, so that OmegaConf hands its text back unchanged."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def drop_stale_reference(changed: dict[str, Any], original: dict[str, Any]) -> None:
+    """A built-in reference follows the constants and the end time, but solves only its own equations."""
+
+    def solved(problem: dict[str, Any]) -> tuple[Any, ...]:
+        domain = problem.get("domain")
+        space = domain | {"t": None} if isinstance(domain, dict) else domain
+        return problem.get("equations"), problem.get("outputs"), space
+
+    reference = changed.get("reference")
+    built_in = reference == original.get("reference") and str(reference).startswith("opnet.")
+    if built_in and solved(changed) != solved(original):
+        del changed["reference"]

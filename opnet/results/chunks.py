@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from opnet.fields import Field, Points
 from opnet.model.operator import Operator
@@ -39,6 +40,28 @@ def in_chunks(
             for name, field in fields.items():
                 answers[name][(rows, *where)] = found[field]
     return answers
+
+
+def coefficients_of(operator: Operator, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each output's coefficients and a last one of 1, as (cases, size + 1), to multiply `basis_of`."""
+    pieces = [
+        operator.coefficients(
+            {name: v[start : start + MOST_CASES].to(operator.like) for name, v in inputs.items()}
+        )
+        for start in range(0, count_cases(inputs), MOST_CASES)
+    ]
+    return {name: pad(torch.cat([piece[name] for piece in pieces]), (0, 1), value=1) for name in pieces[0]}
+
+
+def basis_of(operator: Operator, field: Field, points: Points) -> Tensor:
+    """A fixed trunk at shared points, in physical units, with the offset as its last row: (size + 1, count)."""
+    trunk, points = operator.trunk_of[field.name], points.to(operator.like)
+    identity = torch.eye(trunk.size).to(operator.like)
+    basis = identity.new_empty(trunk.size + 1, *points.shape)
+    for where, block in _blocks(points, _limits(operator, points)[0]):
+        basis[(slice(-1), *where)] = trunk(identity, block, [field.orders])[0] * operator.scales[field.name]
+    basis[-1] = 0 if any(field.orders) else operator.offsets[field.name]
+    return basis.view(trunk.size + 1, -1)
 
 
 def _limits(operator: Operator, points: Points) -> tuple[int, int]:

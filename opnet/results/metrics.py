@@ -44,10 +44,10 @@ def errors(
         return _relative(*(part[..., span].sum(-1) for part in (miss, size, count)))
 
     spread = {
-        "interpolation": _spread(over(slots.recorded, truth)),
-        "extrapolation": _spread(over(~slots.recorded, truth)),
+        "interpolation": spread_of(over(slots.recorded, truth)),
+        "extrapolation": spread_of(over(~slots.recorded, truth)),
     }
-    whole = _spread(over(torch.ones_like(slots.recorded), centered))
+    whole = spread_of(over(torch.ones_like(slots.recorded), centered))
     return {
         **{span: figures and figures["mean"] for span, figures in spread.items()},
         "centered": whole and whole["mean"],
@@ -127,7 +127,8 @@ def _relative(miss: Tensor, size: Tensor, count: Tensor) -> Tensor:
     return torch.where(size > rounding, (miss / size).sqrt(), math.nan)
 
 
-def _spread(relative: Tensor) -> dict[str, float] | None:
+def spread_of(relative: Tensor) -> dict[str, float] | None:
+    """The mean, median, 95th percentile and worst over cases, of figures laid out as (outputs, cases)."""
     by_case = relative.nanmean(0)
     by_case = by_case[~by_case.isnan()]
     if not len(by_case):

@@ -1,0 +1,167 @@
+"""Reading what a user asks of an operator: the inputs, the points and the fields."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opnet.data.cases import Signature
+from opnet.errors import UserError, suggest
+from opnet.fields import MAX_ORDER, Field, Points
+
+
+def read_inputs(given: Mapping[str, Any], signature: Signature, allow_outside: bool) -> dict[str, Tensor]:
+    """Each input at its sensors. An entry named after a coordinate gives the stations that were measured."""
+    if not isinstance(given, Mapping):
+        example = ", ".join(f"'{name}': ..." for name in signature.sensors)
+        raise UserError(f"Give the inputs by name, as in {{{example}}}.")
+    stations = {}
+    for name in given:
+        if name in signature.sensors:
+            continue
+        if not any(name in sensors for sensors in signature.sensors.values()):
+            raise UserError(f"This operator has no input '{name}'. {suggest(str(name), signature.sensors)}")
+        stations[name] = _finite_array(given[name], f"The stations {name}").ravel()
+    inputs, unused = {}, dict(stations)
+    for name, sensors in signature.sensors.items():
+        if name not in given:
+            raise UserError(f"Input '{name}' is missing. The inputs are: {', '.join(signature.sensors)}.")
+        values = _as_tensor(given[name], f"Input '{name}'")
+        for axis, (coordinate, positions) in enumerate(sensors.items(), start=1):
+            measured = stations.get(coordinate)
+            if measured is not None and values.shape[axis : axis + 1] == measured.shape:
+                values = _interpolate(values, axis, measured, np.array(positions), coordinate, allow_outside)
+                unused.pop(coordinate, None)
+        _check_input(name, values, sensors)
+        inputs[name] = values
+    for coordinate, measured in unused.items():
+        raise UserError(f"{coordinate} lists {len(measured)} stations, but no input has that many values.")
+    counts = {name: len(values) for name, values in inputs.items()}
+    if len(set(counts.values())) > 1:
+        found = ", ".join(f"{name} has {count}" for name, count in counts.items())
+        raise UserError(f"Every input needs the same number of cases, but {found}.")
+    return inputs
+
+
+def read_coordinates(given: Mapping[str, Any], signature: Signature, grid: bool) -> list[np.ndarray]:
+    """One array for each coordinate, in the domain's order, shaped as `Points` holds them."""
+    kind = "grid" if grid else "points"
+    example = ", ".join(f"'{name}': ..." for name in signature.domain)
+    if not isinstance(given, Mapping):
+        raise UserError(f"Give the {kind} by coordinate, as in {kind}={{{example}}}.")
+    for name in given:
+        if name not in signature.domain:
+            raise UserError(f"There is no coordinate '{name}'. {suggest(str(name), signature.domain)}")
+    coords = []
+    for name in signature.domain:
+        if name not in given:
+            raise UserError(
+                f"No values for '{name}' in the {kind}. Give each of: {', '.join(signature.domain)}."
+            )
+        values = _finite_array(given[name], f"Coordinate {name}")
+        if values.ndim > (1 if grid else 2) or not values.size:
+            expected = "a list of values" if grid else "(count,) or (cases, count)"
+            raise UserError(f"Coordinate {name} of the {kind} has shape {values.shape}; expected {expected}.")
+        coords.append(values.reshape(-1) if grid else np.atleast_2d(values))
+    try:
+        return coords if grid else list(np.broadcast_arrays(*coords))
+    except ValueError as error:
+        found = ", ".join(f"{name} has shape {np.shape(given[name])}" for name in given)
+        raise UserError(
+            f"Points need as many values of each coordinate, but {found}. For all combinations, give a grid."
+        ) from error
+
+
+def as_points(coords: Sequence[np.ndarray], grid: bool) -> Points:
+    return Points(tuple(torch.tensor(np.ascontiguousarray(c)) for c in coords), grid or not coords)
+
+
+def read_fields(names: Sequence[str] | None, signature: Signature) -> dict[str, Field]:
+    """Outputs and their derivatives, such as u and u_xt; by default every output."""
+    fields = {}
+    for name in [names] if isinstance(names, str) else names or signature.outputs:
+        output, _, letters = (name, "", "") if name in signature.outputs else str(name).rpartition("_")
+        orders = tuple(letters.count(coordinate) for coordinate in signature.domain)
+        if output not in signature.outputs or sum(orders) != len(letters) or name == f"{output}_":
+            slopes = [f"{own}_{axis}" for own in signature.outputs for axis in signature.domain]
+            raise UserError(f"There is no field '{name}'. {suggest(str(name), signature.outputs + slopes)}")
+        if sum(orders) > MAX_ORDER:
+            raise UserError(f"'{name}' is a derivative of order {sum(orders)}; the highest is {MAX_ORDER}.")
+        fields[name] = Field(output, orders)
+    return fields
+
+
+def _real_array(given: Any, what: str) -> np.ndarray:
+    try:
+        array = given.numpy(force=True) if isinstance(given, Tensor) else np.asarray(given)
+    except ValueError as error:
+        raise UserError(f"{what} must be an array whose rows have one length.") from error
+    if array.dtype.kind not in "biuf":
+        raise UserError(f"{what} must hold real numbers, not {array.dtype}.")
+    return array
+
+
+def _finite_array(given: Any, what: str) -> np.ndarray:
+    array = _real_array(given, what).astype(np.float64, copy=False)
+    if not np.isfinite(array).all():
+        raise UserError(f"{what} must be finite, but has {array[~np.isfinite(array)][0]}.")
+    return array
+
+
+def _as_tensor(given: Any, what: str) -> Tensor:
+    if isinstance(given, Tensor) and given.dtype in (torch.float32, torch.float64):
+        return given
+    array = _real_array(given, what)
+    array = np.require(array, np.float32 if array.dtype == np.float32 else np.float64, "CW")
+    # NumPy calls a reversed axis of length one contiguous, and torch refuses it.
+    return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
+
+
+def _check_input(name: str, values: Tensor, sensors: Mapping[str, Sequence[float]]) -> None:
+    shape = tuple(len(positions) for positions in sensors.values())
+    if values.ndim == 0 or values.shape[1:] != shape or not len(values):
+        expected = ", ".join(["cases", *map(str, shape)]) if shape else "cases,"
+        fix = ""
+        if values.shape == shape:
+            fix = " For a single case, add a first axis of length 1."
+        elif values.ndim == len(shape) + 1 and len(values):
+            fix = f" If it was measured at other stations, give their {' and '.join(sensors)} beside it."
+        raise UserError(f"Input '{name}' has shape {tuple(values.shape)}; expected ({expected}).{fix}")
+    # A sum is finite if its terms are, and costs far less than testing each.
+    if not values.detach().sum().isfinite() and not values.isfinite().all():
+        case = int((~values.isfinite()).nonzero()[0, 0])
+        raise UserError(f"Input '{name}' is not finite in case {case}. Fill in or leave out that case.")
+
+
+def _interpolate(
+    values: Tensor, axis: int, stations: np.ndarray, sensors: np.ndarray, name: str, allow_outside: bool
+) -> Tensor:
+    """A cubic spline through the stations, as a matrix, so that gradients pass through it."""
+    if np.array_equal(stations, sensors):
+        return values
+    from scipy.interpolate import make_interp_spline
+
+    ordered, order = np.unique(stations, return_index=True)
+    if len(ordered) < max(len(stations), 2):
+        raise UserError(f"The stations {name} must be two or more different positions, with none repeated.")
+    # Cell centres, or a periodic grid without its last point, stop up to one spacing short of the ends.
+    reach = 1.001 * np.diff(ordered)
+    if not allow_outside and (
+        sensors.min() < ordered[0] - reach[0] or sensors.max() > ordered[-1] + reach[-1]
+    ):
+        raise UserError(
+            f"The stations cover {name} = {ordered[0]:g} to {ordered[-1]:g}, but the sensors reach from "
+            f"{sensors.min():g} to {sensors.max():g}. Measure over all of that, or extrapolate with "
+            "--allow-outside (allow_outside=True in Python)."
+        )
+    # Distant stations have no say, and leaving them out bounds the matrix.
+    near = np.unique(
+        (np.searchsorted(ordered, sensors)[:, None] + np.arange(-4, 4)).clip(0, len(ordered) - 1)
+    )
+    weights = make_interp_spline(ordered[near], np.eye(len(near)), k=min(3, len(near) - 1))(sensors)
+    measured = values.movedim(axis, -1)[..., torch.from_numpy(order[near])]
+    return (measured @ torch.from_numpy(weights).to(values).T).movedim(-1, axis)

@@ -1,0 +1,154 @@
+"""A trained operator, ready for questions."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from opnet.errors import UserError
+from opnet.fields import Field, Points
+from opnet.results.chunks import basis_of, coefficients_of, count_cases, in_chunks
+from opnet.runs.folder import StoredRun, open_run, read_metrics
+from opnet.runs.questions import as_points, read_coordinates, read_fields, read_inputs
+from opnet.runs.refusals import Outside, points_outside, refuse_unlike_cases
+
+REMEMBERED_PLACES = 4
+MOST_BASIS_VALUES, MOST_BASIS_FUNCTIONS = 2**23, 256
+
+
+def load(path: str | Path, trust: bool = False, device: str = "cpu") -> Surrogate:
+    """Open the operator in a run's folder. `trust` lets the run import classes that are not opnet's."""
+    run = open_run(Path(path).expanduser(), trust)
+    if run.recovered:
+        raise UserError(
+            f"Only an earlier checkpoint of this run is left. Finish it with: opnet resume {path}"
+        )
+    if read_metrics(run.path).get("status") != "finished":
+        print(f"{path} has not finished: answers come from its last checkpoint.", file=sys.stderr)
+    try:
+        run.operator.to(device)
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise UserError(f"Cannot use device '{device}': {str(error).splitlines()[0]}") from error
+    return Surrogate(run)
+
+
+@dataclass(eq=False)
+class _Place:
+    """Points that were asked about, with what need not be worked out for them again."""
+
+    points: Points
+    outside: str | None
+    bases: dict[Field, Tensor] = field(default_factory=dict)
+
+
+class Surrogate:
+    """`sensors[input][coordinate]` says where an input must be sampled; `predict` answers."""
+
+    def __init__(self, run: StoredRun) -> None:
+        run.operator.eval().requires_grad_(False)
+        self.run = run
+        self.domain, self.outputs = run.signature.domain, run.signature.outputs
+        self.sensors = {
+            name: {coordinate: np.array(positions) for coordinate, positions in sensors.items()}
+            for name, sensors in run.signature.sensors.items()
+        }
+        self._places: dict[Any, _Place] = {}
+        self._layout = _Place(run.layout, None)
+
+    def __repr__(self) -> str:
+        gives = f"{', '.join(self.outputs)} over ({', '.join(self.domain)})"
+        return f"<opnet operator from ({', '.join(self.sensors)}) to {gives}, in {self.run.path}>"
+
+    def predict(
+        self,
+        inputs: Mapping[str, Any],
+        grid: Mapping[str, Any] | None = None,
+        points: Mapping[str, Any] | None = None,
+        fields: Sequence[str] | None = None,
+        allow_outside: bool = False,
+    ) -> dict[str, Any]:
+        """Outputs, or the derivatives named in `fields`, for new inputs.
+
+        A function input is (cases, *sensors) and a scalar one (cases,). On a `grid` each answer is
+        (cases, *axes) in the grid's own order; at `points` it is (cases, count); with neither it is laid out
+        like the training data. Arrays give arrays; tensors give tensors, differentiable in the inputs.
+        """
+        wanted = read_fields(fields, self.run.signature)
+        values = read_inputs(inputs, self.run.signature, allow_outside)
+        place = self._place(grid, points)
+        self._check_size(place.points, count_cases(values), len(wanted))
+        if not allow_outside:
+            if place.outside:
+                raise Outside(place.outside)
+            refuse_unlike_cases(self.run, values)
+        answers = self._answer(values, place, wanted)
+        if grid is not None and list(grid) != list(self.domain):
+            axes = [1 + list(self.domain).index(name) for name in grid]
+            answers = {name: answer.permute(0, *axes) for name, answer in answers.items()}
+        if any(isinstance(inputs[name], Tensor) for name in values):
+            return answers
+        return {name: answer.numpy(force=True) for name, answer in answers.items()}
+
+    def _place(self, grid: Mapping[str, Any] | None, points: Mapping[str, Any] | None) -> _Place:
+        given = points if grid is None else grid
+        if given is None:
+            if not self.run.layout.shared:
+                raise UserError("Each training case had points of its own, so give a grid or points.")
+            return self._layout
+        if grid is not None and points is not None:
+            raise UserError("Give either a grid or points, not both.")
+        coords = read_coordinates(given, self.run.signature, grid is not None)
+        # By value, since a caller may reuse an array for other points.
+        key = tuple((values.shape, values.tobytes()) for values in coords)
+        place = self._places.pop(key, None)
+        if place is None:
+            with torch.inference_mode(False):
+                asked = as_points(coords, grid is not None)
+            place = _Place(asked, points_outside(self.run, asked))
+        self._places = dict([*self._places.items(), (key, place)][-REMEMBERED_PLACES:])
+        return place
+
+    def _check_size(self, points: Points, cases: int, fields: int) -> None:
+        if not points.shared and len(points.coords[0]) != cases:
+            raise UserError(f"There are points for {len(points.coords[0])} cases, but inputs for {cases}.")
+        size = cases * points.count * fields * self.run.operator.like.element_size()
+        if size > 1e9 and size > (free := psutil.virtual_memory().available):
+            raise UserError(
+                f"The answer for {cases:,} cases at {points.count:,} points takes {size / 1e9:,.1f} GB, and "
+                f"{free / 1e9:.1f} GB of memory is free. Ask for fewer cases or points at a time."
+            )
+
+    def _answer(
+        self, inputs: dict[str, Tensor], place: _Place, wanted: dict[str, Field]
+    ) -> dict[str, Tensor]:
+        """One matrix product a field where the trunk is a fixed basis small enough to keep."""
+        operator, points = self.run.operator, place.points
+        trunks = [operator.trunk_of[field.name] for field in wanted.values()]
+        fixed = points.shared and all(trunk.fixed_basis for trunk in trunks)
+        if not fixed or not _worth_keeping([trunk.size for trunk in trunks], points):
+            return in_chunks(operator, inputs, points, wanted)
+        if not all(field in place.bases for field in wanted.values()):
+            # What is kept must serve a later call that wants gradients.
+            with torch.inference_mode(False):
+                place.bases = {
+                    field: place.bases[field] if field in place.bases else basis_of(operator, field, points)
+                    for field in wanted.values()
+                }
+        coefficients = coefficients_of(operator, inputs)
+        return {
+            name: (coefficients[field.name] @ place.bases[field]).view(-1, *points.shape)
+            for name, field in wanted.items()
+        }
+
+
+def _worth_keeping(sizes: Sequence[int], points: Points) -> bool:
+    """Larger bases are tensor products, which are cheaper to sum an axis at a time."""
+    return max(sizes) <= MOST_BASIS_FUNCTIONS and sum(sizes) * points.count <= MOST_BASIS_VALUES

@@ -1,0 +1,1 @@
+"""The figures of a run: `staging` picks what to show, and a second process draws it."""

@@ -1,0 +1,91 @@
+"""What the figures show, as small arrays that pass from the training process to the drawing one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+
+def evenly(count: int, at_most: int) -> np.ndarray:
+    """Indices spread over `count` items, the first and the last among them."""
+    return np.linspace(0, count - 1, min(count, at_most)).round().astype(int)
+
+
+def levels(positions: np.ndarray) -> np.ndarray | None:
+    """The few values that scattered points share, such as the times at which a mesh was saved."""
+    distinct = np.unique(positions)
+    return distinct if 4 * len(distinct) <= len(positions) else None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Values on a grid of ascending axes, or at a list of points."""
+
+    coords: dict[str, np.ndarray]
+    values: np.ndarray
+    grid: bool
+
+    def cut(self, name: str, position: float, thickness: float = 0.25) -> Sample:
+        """The section nearest to a position. Points that share no levels give a slab of the span."""
+        along = self.coords[name]
+        others = {other: axis for other, axis in self.coords.items() if other != name}
+        distance = np.abs(along - position)
+        if self.grid:
+            return Sample(others, self.values.take(distance.argmin(), list(self.coords).index(name)), True)
+        if not len(along):
+            return replace(self, coords=others)
+        reach = 0 if levels(along) is not None else thickness * np.ptp(along) / 2
+        near = distance <= max(distance.min(), reach)
+        return Sample({other: axis[near] for other, axis in others.items()}, self.values[near], False)
+
+    def stops(self, name: str, at_most: int) -> np.ndarray:
+        """Positions along a coordinate at which there is a section to show."""
+        along = self.coords[name]
+        distinct = along if self.grid else levels(along)
+        if distinct is None:
+            return np.linspace(along.min(), along.max(), at_most)
+        return distinct[evenly(len(distinct), at_most)]
+
+
+@dataclass(frozen=True)
+class View:
+    """One output of one case. `truth` and `error` are None where nothing was observed."""
+
+    output: str
+    caption: str
+    prediction: Sample
+    truth: Sample | None = None
+    error: Sample | None = None
+
+    def cut(self, name: str, position: float, thickness: float = 0.25) -> View:
+        def section(sample: Sample | None) -> Any:
+            return sample and sample.cut(name, position, thickness)
+
+        caption = f"{self.caption}, {name} = {position:.3g}".removeprefix(", ")
+        return View(self.output, caption, section(self.prediction), section(self.truth), section(self.error))
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """One output's singular values over some cases, and the leading modes that go with them."""
+
+    output: str
+    p: int | None
+    """None if the trunk has no fixed basis."""
+    cases: int
+    learned: np.ndarray
+    truth: np.ndarray | None
+    modes: list[Sample]
+
+
+@dataclass(frozen=True)
+class Scene:
+    views: list[list[View]]
+    """For each output, a view of each case shown. Outputs without coordinates have one view of all cases."""
+    frames: list[list[View]]
+    """For each moment of the animation, a view of each output."""
+    spectra: list[Spectrum]
+    by_time: dict[str, list[float]] | None
+    record_end: float | None

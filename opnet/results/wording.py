@@ -1,0 +1,29 @@
+"""Numbers and tables as people read them, the same in the terminal, the figures and the report."""
+
+import math
+from collections.abc import Sequence
+
+NOT_MEASURED = "not measured"
+
+
+def percent(fraction: float | None) -> str:
+    """A fraction as a percentage of three significant digits, or fewer where it is vanishingly small."""
+    if fraction is None or math.isnan(fraction):
+        return NOT_MEASURED
+    value = 100 * fraction
+    if 100 <= value < 1e6:
+        return f"{value:,.0f}%"
+    return f"{value:.3g}%" if value == 0 or 1e-4 <= value < 100 else f"{value:.1e}%"
+
+
+def duration(seconds: float) -> str:
+    for unit, length, up_to in (("us", 1e-6, 1000), ("ms", 1e-3, 1000), ("s", 1, 120), ("min", 60, 120)):
+        if float(f"{seconds / length:.3g}") < up_to:
+            return f"{seconds / length:.3g} {unit}"
+    return f"{seconds / 3600:.1f} h"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Rows of equally many cells as lines, in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

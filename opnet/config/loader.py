@@ -24,7 +24,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from opnet.config.options import CONF, GROUPS
-from opnet.config.overrides import apply, assign, parse
+from opnet.config.overrides import apply, assign, parse, samples
 from opnet.config.problem_file import drop_stale_reference, literal, read_problem
 from opnet.config.schema import Settings
 from opnet.errors import UserError, suggest
@@ -75,7 +75,8 @@ class Loader(ConfigLoaderImpl):
                 f"'{swept[0].input_line}' gives several values.\n"
                 "Sweep over them with `opnet train -m`, or write a list in brackets: [1,2]."
             )
-        single = [one for one in typed if one.is_hydra_override() or not one.is_sweep_override()]
+        # A sweep's own configuration is that of its first job.
+        single = [one if one.is_hydra_override() else parse(samples(one, self)[0]) for one in typed]
         choices = [one for one in single if one.is_hydra_override() or self.is_group(one)]
         key = (config_name, *(one.input_line for one in choices))
         if key not in self.composed:
@@ -102,6 +103,10 @@ class Loader(ConfigLoaderImpl):
         config.hydra.job.override_dirname = get_overrides_dirname(task, **naming)
         return config
 
+    def compute_defaults_list(self, config_name: str | None, overrides: list[str], run_mode: RunMode) -> Any:
+        typed = [one for one in map(parse, overrides) if one.is_hydra_override() or self.is_group(one)]
+        return super().compute_defaults_list(config_name, self.for_hydra(config_name, typed)[0], run_mode)
+
     def is_group(self, override: Override) -> bool:
         group = override.key_or_group
         known = group in GROUPS or (group not in asdict(Settings()) and self.repository.group_exists(group))
@@ -111,6 +116,14 @@ class Loader(ConfigLoaderImpl):
         self, config_name: str | None, choices: list[Override], run_mode: RunMode
     ) -> tuple[DictConfig, dict[str, Any]]:
         """Hydra's composition of the chosen options, and the chosen problem."""
+        lines, file, repository = self.for_hydra(config_name, choices)
+        config = super().load_configuration(config_name, lines, run_mode)
+        return config, literal(read_problem(file or problem_file(repository, config)))
+
+    def for_hydra(
+        self, config_name: str | None, choices: list[Override]
+    ) -> tuple[list[str], Path | None, Any]:
+        """The choices that Hydra can make, the problem's path if one was typed, and the repository."""
         lines = [str(one.input_line) for one in choices if one.is_hydra_override()]
         with warnings.catch_warnings(action="ignore"):  # Hydra says it again when it composes.
             repository = self._parse_overrides_and_create_caching_repo(config_name, lines)[1].delegate
@@ -134,8 +147,7 @@ class Loader(ConfigLoaderImpl):
             elif (group, override.value()) != ("experiment", None):
                 options = repository.get_group_options(group)
                 raise UserError(f"Unknown {group} '{option}'. {suggest(option, options)}")
-        config = super().load_configuration(config_name, lines, run_mode)
-        return config, literal(read_problem(file or problem_file(repository, config)))
+        return lines, file, repository
 
 
 def problem_file(repository: Any, config: DictConfig) -> Path:

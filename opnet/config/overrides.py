@@ -1,11 +1,14 @@
 """Overrides as the user types them: reading them, and writing their values into the settings."""
 
+import math
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from opnet.errors import UserError, suggest
@@ -59,6 +62,27 @@ def is_there(path: str) -> bool:
 def quoted_if_needed(text: str) -> str:
     bare = text.isascii() and all(letter.isalnum() or letter in "_-./" for letter in text)
     return text if bare else quoted(text)
+
+
+def task_overrides(lines: list[str]) -> list[str]:
+    """The lines that are about the experiment, not about Hydra."""
+    return [line for line in lines if not parse(line).is_hydra_override()]
+
+
+def samples(override: Override, loader: ConfigLoader) -> list[str]:
+    """An override for each value of a sweep; for an interval, its ends and a value between them."""
+    if not override.is_sweep_override():
+        return [str(override.input_line)]
+    sweep = override.value()
+    values: list[Any]
+    if isinstance(sweep, IntervalSweep):
+        between = sweep.start + type(sweep.start)((sweep.end - sweep.start) / math.e)
+        values = [sweep.start, between, sweep.end]
+    else:
+        values = list(replace(override, config_loader=loader).sweep_string_iterator())
+    if not values:
+        raise UserError(f"'{override.input_line}' has no values to sweep over.")
+    return [f"{override.get_key_element()}={value}" for value in values]
 
 
 def apply(override: Override, settings: dict[str, Any]) -> None:

@@ -1,0 +1,126 @@
+"""The commands. Each imports its work when it is called, so that `opnet --help` answers at once."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from opnet.launch.process import command
+
+app = typer.Typer(
+    help="Train DeepONets from equations, data or both, and use them.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+FOR_HYDRA = {"ignore_unknown_options": True}
+Overrides = Annotated[
+    list[str] | None,
+    Argument(help="Settings such as problem=heat or p=32, and Hydra's flags."),
+]
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
+RunOrSweep = Annotated[Path, Argument(metavar="RUN_OR_SWEEP", help="A run's folder, or a sweep's.")]
+Trust = Annotated[bool, Option("--trust", help="Let the run import code from outside opnet.")]
+
+
+@app.command(context_settings=FOR_HYDRA)
+def train(overrides: Overrides = None) -> None:
+    """Train an operator, or with -m sweep over settings.
+
+    \b
+    opnet train problem=wave loss=hybrid
+    opnet train problem=rod.yaml
+    opnet train problem=dataset data.train=runs.npz data.inputs=[F] data.outputs=[U]
+    opnet train -m problem=wave p=16,32 w_phys=1,10
+
+    `opnet list` shows the options, --cfg job every setting, and --hydra-help Hydra's flags.
+    """
+    with command():
+        from opnet.launch import arguments
+
+        arguments.train(overrides or [])
+
+
+@app.command(context_settings=FOR_HYDRA)
+def check(overrides: Overrides = None) -> None:
+    """Show what a run would do, and train nothing."""
+    with command():
+        from opnet.launch import arguments
+
+        arguments.check(overrides or [])
+
+
+@app.command("list")
+def list_options() -> None:
+    """Show the groups and their options."""
+    from opnet.config.options import listing
+
+    print(listing())
+
+
+@app.command()
+def predict(
+    run: RunFolder,
+    inputs: Annotated[Path, Argument(metavar="INPUTS", help="New inputs, in any data format.")],
+    output: Annotated[Path, Option("--output", "-o", help="The .npz or .csv file to write.")],
+    grid: Annotated[list[str] | None, Option(help="One axis: x=0:1:101 or t=0.3,0.4. Repeat it.")] = None,
+    points: Annotated[Path | None, Option(help="A file of points, in place of a grid.")] = None,
+    allow_outside: Annotated[bool, Option("--allow-outside", help="Answer beyond the training.")] = False,
+    trust: Trust = False,
+) -> None:
+    """Answer for new inputs."""
+    with command():
+        from opnet.runs import commands
+
+        commands.predict(run, inputs, output, grid or [], points, allow_outside, trust)
+
+
+@app.command()
+def evaluate(
+    run: RunFolder,
+    data: Annotated[Path | None, Option(help="Solved cases to use in place of the run's own.")] = None,
+    trust: Trust = False,
+) -> None:
+    """Show a run's errors and residuals."""
+    with command():
+        from opnet.runs import commands
+
+        commands.evaluate(run, data, trust)
+
+
+@app.command()
+def resume(
+    folder: RunOrSweep,
+    steps: Annotated[list[str] | None, Argument(metavar="steps=N", help="A new total of steps.")] = None,
+    trust: Trust = False,
+) -> None:
+    """Carry on from the last checkpoint."""
+    with command():
+        from opnet.launch.resume import resume
+
+        resume(folder, steps or [], trust)
+
+
+@app.command()
+def report(folder: RunOrSweep) -> None:
+    """Print the results, and write report.html."""
+    with command():
+        from opnet.results.report import report
+
+        report(folder)
+
+
+@app.command()
+def export(
+    run: RunFolder,
+    output: Annotated[Path, Option("--output", "-o", help="The .onnx or .pt2 file to write.")],
+    trust: Trust = False,
+) -> None:
+    """Write the operator for use without opnet."""
+    with command():
+        from opnet.runs import commands
+
+        commands.export(run, output, trust)

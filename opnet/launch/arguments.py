@@ -1,0 +1,76 @@
+"""The arguments of `opnet train` and `opnet check`: overrides, with Hydra's flags anywhere among them."""
+
+from argparse import Namespace
+
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
+from hydra.core.hydra_config import HydraConfig
+from hydra.main import _get_rerun_conf
+from hydra.types import RunMode
+
+from opnet.config.compose import explained, resolved
+from opnet.config.loader import Loader
+from opnet.config.overrides import task_overrides
+from opnet.errors import UserError, suggest
+from opnet.launch import single, sweep
+
+
+def train(arguments: list[str]) -> None:
+    flags, loader = read(arguments)
+    with explained():
+        if show(flags, loader):
+            return
+        mode = loader.load_configuration(flags.config_name, flags.overrides, RunMode.MULTIRUN).hydra.mode
+    launch = sweep if flags.multirun or mode == RunMode.MULTIRUN else single
+    launch.run(loader, flags.config_name, flags.overrides)
+
+
+def check(arguments: list[str]) -> None:
+    flags, loader = read(arguments)
+    with explained():
+        if show(flags, loader):
+            return
+        settings = resolved(loader.load_configuration(flags.config_name, flags.overrides, RunMode.RUN))
+
+    from opnet import job
+
+    print(job.check(settings, task_overrides(flags.overrides)))
+
+
+def read(arguments: list[str]) -> tuple[Namespace, Loader]:
+    parser = get_args_parser()
+    parser.prog, parser.usage = "opnet", "opnet train [OVERRIDES] [-m]; --hydra-help lists the flags"
+    parser.set_defaults(config_name="config")
+    flags, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        name, _, value = unknown[0].partition("=")
+        known = [flag for flag in parser._option_string_actions if flag.startswith("--")]
+        fix = f"Settings take no dashes: {unknown[0].lstrip('-')}" if value else suggest(name, known)
+        raise UserError(f"Unknown flag '{name}'. {fix}")
+    if sum(map(bool, (flags.run, flags.multirun, flags.cfg, flags.info, flags.shell_completion))) > 1:
+        raise UserError("Give only one of --run, --multirun, --cfg, --info and --shell-completion.")
+    if flags.resolve and not (flags.cfg or flags.help):
+        raise UserError("--resolve goes with --cfg, as in: --cfg job --resolve")
+    loader = Loader(flags.config_dir, flags.config_path)
+    if flags.experimental_rerun:
+        _get_rerun_conf(flags.experimental_rerun, [])
+        flags.overrides = [*HydraConfig.get().overrides.task, *flags.overrides]
+    return flags, loader
+
+
+def show(flags: Namespace, loader: Loader) -> bool:
+    """Answer a flag that asks Hydra for information, if there is one."""
+    hydra, name = Hydra("opnet", loader), flags.config_name
+    if flags.help:
+        hydra.app_help(name, get_args_parser(), flags)
+    elif flags.hydra_help:
+        hydra.hydra_help(name, get_args_parser(), flags)
+    elif flags.cfg:
+        hydra.show_cfg(name, flags.overrides, flags.cfg, flags.package, flags.resolve)
+    elif flags.info:
+        hydra.show_info(flags.info, name, flags.overrides)
+    elif flags.shell_completion:
+        hydra.shell_completion(name, flags.overrides)
+    else:
+        return False
+    return True

@@ -1,0 +1,129 @@
+"""A sweep's jobs: the record of them, and doing one so that its failure ends nothing else."""
+
+from __future__ import annotations
+
+import json
+import math
+import multiprocessing
+import os
+import shlex
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opnet.config.validation import validated
+from opnet.errors import RunFailed, UserError
+from opnet.launch.process import describe
+
+if TYPE_CHECKING:
+    from opnet.job import Run
+
+RECORD = "sweep.json"
+
+
+@dataclass
+class Job:
+    """`name` is the job's folder within the sweep's."""
+
+    name: str
+    overrides: list[str]
+    config: dict[str, Any]
+
+
+def record(sweep: Path, jobs: list[Job]) -> None:
+    """Claim the folder for a sweep, and write down what it takes to start each job later."""
+    taken = UserError(
+        f"{sweep} already holds a run or a sweep, and neither is ever overwritten.\n"
+        f"Choose another folder with hydra.sweep.dir=DIR, or carry on with: {resume_command(sweep)}"
+    )
+    if started(sweep) or (sweep / "config.yaml").exists():
+        raise taken
+    try:
+        with (sweep / RECORD).open("x", encoding="utf-8") as file:
+            json.dump({"jobs": [asdict(job) for job in jobs]}, file, indent=1)
+    except FileExistsError:
+        raise taken from None
+
+
+def recorded(sweep: Path) -> list[Job]:
+    try:
+        jobs = [Job(**job) for job in json.loads((sweep / RECORD).read_bytes())["jobs"]]
+        if not all(is_inside(job.name, sweep) for job in jobs):
+            raise ValueError("a job's folder lies outside the sweep's")
+        return [Job(job.name, list(map(str, job.overrides)), validated(job.config)) for job in jobs]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot read {sweep / RECORD}: {error}\nResume its runs one at a time.") from None
+
+
+def is_inside(name: str, sweep: Path) -> bool:
+    return sweep.resolve() in (sweep / name).resolve().parents
+
+
+def started(sweep: Path) -> list[Path]:
+    """The folders of the jobs that got as far as a configuration or a refusal."""
+    files = [file for name in ("config.yaml", "metrics.json") for file in sweep.rglob(name)]
+    return sorted({file.parent for file in files if not file.parent.name.startswith(".")} - {sweep})
+
+
+def metrics_of(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "metrics.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def attempt(folder: Path, overrides: list[str], work: Callable[[], Run]) -> float:
+    """The job's validation error. A failure is noted in the job's folder, and scores infinity."""
+    from opnet.runs.folder import write_metrics
+
+    try:
+        with ExitStack() as stack:
+            if multiprocessing.parent_process():  # Jobs side by side would talk over each other.
+                log = stack.enter_context((folder / "log.txt").open("a", buffering=1, encoding="utf-8"))
+                stack.enter_context(redirect_stdout(log))
+            return score(work().metrics)
+    except Exception as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            traceback.print_exc()
+        print(f"{folder} failed: {describe(error)}", file=sys.stderr)
+        if not metrics_of(folder):
+            failure = {"status": "failed", "error": describe(error), "overrides": overrides}
+            with suppress(RunFailed):
+                write_metrics(folder, failure | {"refused": isinstance(error, UserError)})
+        return math.inf
+
+
+def score(metrics: dict[str, Any]) -> float:
+    """What a search minimises. Optuna accepts infinity, but neither null nor NaN."""
+    validation = metrics.get("validation")
+    return math.inf if validation is None or math.isnan(validation) else float(validation)
+
+
+def conclude(sweep: Path, jobs: list[Job]) -> None:
+    """Print the closing table, and fail if any job did."""
+    from opnet.results.table import print_table
+
+    print_table(sweep)
+    outcomes = [
+        metrics_of(folder) for folder in sorted({*started(sweep), *(sweep / job.name for job in jobs)})
+    ]
+    if outcomes and all(metrics.get("refused") for metrics in outcomes):
+        raise UserError(f"Every job was refused. The first: {outcomes[0].get('error')}")
+    if failures := sum(metrics.get("status") != "finished" for metrics in outcomes):
+        raise RunFailed(f"{failures} of the {len(outcomes)} jobs in {sweep} did not finish.")
+
+
+@contextmanager
+def resumable(sweep: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(f"Interrupted. Finish the sweep with: {resume_command(sweep)}") from None
+
+
+def resume_command(sweep: Path) -> str:
+    return shlex.join(["opnet", "resume", str(sweep)])

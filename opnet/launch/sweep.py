@@ -1,0 +1,119 @@
+"""A sweep: checked and recorded here, then carried out by Hydra's sweeper and launcher."""
+
+import math
+from collections import Counter
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import cast
+
+from hydra._internal.hydra import Hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from opnet.config.compose import explained, resolved
+from opnet.config.loader import Loader
+from opnet.config.overrides import parse, quoted, samples, task_overrides
+from opnet.config.problem_file import literal
+from opnet.errors import UserError
+from opnet.launch import jobs
+from opnet.launch.folders import reserved
+from opnet.launch.jobs import Job
+from opnet.training import distributed
+
+MOST_JOBS = 10_000
+
+
+def run(loader: Loader, config_name: str, overrides: list[str]) -> None:
+    if distributed.size() > 1:
+        raise UserError("torchrun shares out one run. For a sweep, leave it out and set hydra/launcher.")
+    overrides = [*overrides, "hydra.mode=MULTIRUN"]
+    with explained():
+        master = loader.load_configuration(config_name, overrides, RunMode.MULTIRUN)
+        swept = swept_values(loader, master)
+        if master.hydra.runtime.choices["hydra/sweeper"] == "basic":
+            planned = grid(loader, master, swept)
+            # Written out, a shuffled sweep keeps the order that is recorded.
+            overrides = [line for line in overrides if parse(line).is_hydra_override()]
+            overrides += [written_out(lines) for lines in swept]
+        else:
+            planned = []
+            check_search(loader, master, swept)
+    if len({job.config["problem"]["name"] for job in planned}) > 1:
+        master.problem.name = "sweep"
+
+    with reserved(master.hydra.sweep) as folder:
+        check_folders(planned, folder)
+        jobs.record(folder, planned)
+        overrides.append(f"hydra.sweep.dir={quoted(literal(str(folder)))}")
+        with jobs.resumable(folder), explained():
+            Hydra("opnet", loader).multirun(config_name, do_job, overrides)
+    jobs.conclude(folder, planned)
+
+
+def swept_values(loader: Loader, master: DictConfig) -> list[list[str]]:
+    """For each key that is set, an override for each of its values. The last mention of a key counts."""
+    configured = [f"{key}={value}" for key, value in (master.hydra.sweeper.get("params") or {}).items()]
+    typed = map(parse, [*configured, *task_lines(master.hydra)])
+    latest = {override.get_key_element(): override for override in typed}.values()
+    is_grid = master.hydra.runtime.choices["hydra/sweeper"] == "basic"
+    if is_grid and (intervals := [one.input_line for one in latest if one.is_interval_sweep()]):
+        raise UserError(f"'{intervals[0]}' needs a search: add hydra/sweeper=optuna, or list the values.")
+    return [samples(override, loader) for override in latest]
+
+
+def written_out(lines: list[str]) -> str:
+    return ",".join([lines[0], *(line.partition("=")[2] for line in lines[1:])])
+
+
+def grid(loader: Loader, master: DictConfig, swept: list[list[str]]) -> list[Job]:
+    if (count := math.prod(map(len, swept))) > MOST_JOBS:
+        raise UserError(
+            f"The sweep has {count:,} jobs, and the limit is {MOST_JOBS:,}. Sweep over fewer values."
+        )
+    return [plan(loader, master, list(lines), number) for number, lines in enumerate(product(*swept))]
+
+
+def check_search(loader: Loader, master: DictConfig, swept: list[list[str]]) -> None:
+    """A search picks its jobs as it goes, so each value is tried beside the first of the other keys'."""
+    first = [lines[0] for lines in swept]
+    for index, lines in enumerate(swept):
+        for line in lines if len(lines) <= 20 else [lines[0], lines[-1]]:
+            plan(loader, master, [*first[:index], line, *first[index + 1 :]], 0)
+
+
+def plan(loader: Loader, master: DictConfig, overrides: list[str], number: int) -> Job:
+    """The job as a launcher will compose it."""
+    config = loader.load_sweep_config(master, overrides)
+    config.hydra.job.num = config.hydra.job.id = number
+    HydraConfig.instance().set_config(config)
+    return Job(str(config.hydra.sweep.subdir), task_overrides(overrides), resolved(config))
+
+
+def check_folders(planned: list[Job], folder: Path) -> None:
+    for name, uses in Counter(job.name for job in planned).items():
+        if uses > 1 or not jobs.is_inside(name, folder):
+            raise UserError(
+                f"hydra.sweep.subdir gives '{name}', but each job needs its own folder in the sweep's.\n"
+                "Leave it out, or put ${hydra.job.num} in it."
+            )
+
+
+def task_lines(hydra: DictConfig) -> list[str]:
+    return cast(list[str], OmegaConf.to_container(hydra.overrides.task))
+
+
+def do_job(config: DictConfig) -> float:
+    """What a launcher calls, maybe on another machine, and once more if the job was pre-empted."""
+    from opnet import job
+    from opnet.runs.folder import CONFIG, read_config
+
+    hydra = cast(DictConfig, HydraConfig.get())
+    folder, typed = Path(hydra.runtime.output_dir), task_lines(hydra)
+    if not (folder / CONFIG).exists() or read_config(folder).get("overrides") != typed:
+        return jobs.attempt(folder, typed, lambda: job.train(resolved(config), typed, folder))
+    if (metrics := jobs.metrics_of(folder)).get("status") == "finished":
+        return jobs.score(metrics)
+    # The sweep's folder held no run when the sweep began, so this one is the user's own.
+    return jobs.attempt(folder, typed, partial(job.resume, folder, trust=True))

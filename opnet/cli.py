@@ -26,6 +26,15 @@ RunOrSweep = Annotated[Path, Argument(metavar="RUN_OR_SWEEP", help="A run's fold
 Trust = Annotated[bool, Option("--trust", help="Let the run import code from outside opnet.")]
 
 
+@app.callback(invoke_without_command=True)
+def complete(query: Annotated[str | None, Option("-sc", hidden=True)] = None) -> None:
+    # The script that `opnet train -sc install=bash` prints asks the bare program for completions.
+    if query:
+        from opnet.launch import arguments
+
+        arguments.complete(query)
+
+
 @app.command(context_settings=FOR_HYDRA)
 def train(overrides: Overrides = None) -> None:
     """Train an operator, or with -m sweep over settings.

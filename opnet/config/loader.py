@@ -69,6 +69,8 @@ class Loader(ConfigLoaderImpl):
         from_shell: bool = True,
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
+        if config_name is None:  # --hydra-help asks for Hydra's settings alone.
+            return super().load_configuration(None, overrides, run_mode)
         typed = [parse(line) for line in overrides]
         if run_mode == RunMode.RUN and (swept := [one for one in typed if one.is_sweep_override()]):
             raise UserError(

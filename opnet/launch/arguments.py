@@ -1,6 +1,9 @@
 """The arguments of `opnet train` and `opnet check`: overrides, with Hydra's flags anywhere among them."""
 
+import os
+import re
 from argparse import Namespace
+from contextlib import suppress
 
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
@@ -37,6 +40,16 @@ def check(arguments: list[str]) -> None:
     print(job.check(settings, task_overrides(flags.overrides)))
 
 
+def complete(query: str) -> None:
+    """Answer the shell. Hydra expects the overrides right after the program's name."""
+    os.environ["COMP_LINE"], found = re.subn(
+        r" (train|check) ", " ", os.environ.get("COMP_LINE", ""), count=1
+    )
+    if found:
+        with suppress(UserError):
+            train(["--shell-completion", query])
+
+
 def read(arguments: list[str]) -> tuple[Namespace, Loader]:
     parser = get_args_parser()
     parser.prog, parser.usage = "opnet", "opnet train [OVERRIDES] [-m]; --hydra-help lists the flags"
@@ -65,6 +78,8 @@ def show(flags: Namespace, loader: Loader) -> bool:
         hydra.app_help(name, get_args_parser(), flags)
     elif flags.hydra_help:
         hydra.hydra_help(name, get_args_parser(), flags)
+    elif flags.cfg == "hydra" and flags.resolve:  # The folders are named after the problem, so keep it.
+        hydra.show_cfg(name, flags.overrides, "all", flags.package or "hydra", resolve=True)
     elif flags.cfg:
         hydra.show_cfg(name, flags.overrides, flags.cfg, flags.package, flags.resolve)
     elif flags.info:

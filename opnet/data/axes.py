@@ -1,0 +1,137 @@
+"""What each axis of an array runs along, worked out from shapes alone."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from opnet.data.arrays import Stored
+from opnet.data.naming import MOST_COORDINATES, Naming
+from opnet.errors import UserError
+
+Shape = tuple[int, ...]
+Placement = tuple[int | None, ...]
+"""For each axis of a coordinate array: the axis of the outputs that it follows, or None for its columns."""
+
+MOST_COMPONENTS = 9
+
+
+@dataclass(frozen=True)
+class Axes:
+    """One way to read the outputs, whose axes of length 1 are gone: `case` is None for a single case."""
+
+    shape: Shape
+    case: int | None
+    placements: dict[str, Placement]
+
+    @property
+    def covered(self) -> set[int]:
+        """The axes along which the coordinate arrays run."""
+        return {axis for placement in self.placements.values() for axis in placement if axis is not None}
+
+    @property
+    def uncovered(self) -> list[int]:
+        return [axis for axis in range(len(self.shape)) if axis != self.case and axis not in self.covered]
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def stated(naming_axes: Mapping[str, list[str]], name: str, array: Stored) -> list[str]:
+    """The labels that data.axes gives to the axes longer than 1, if any."""
+    labels = naming_axes.get(name, [])
+    if len(labels) == len(array.shape):
+        return [label for label, size in zip(labels, array.shape, strict=True) if size != 1]
+    if labels and len(labels) != len(squeezed(array.shape)):
+        raise UserError(f"data.axes gives {len(labels)} axes, {labels}, but {array} has shape {array.shape}.")
+    return labels
+
+
+def case_axis(shape: Shape, cases: int, labels: list[str], last: bool) -> int | None:
+    """The axis that has one entry a case: as labelled, or else the first that fits (the last, if `last`)."""
+    fitting = [axis for axis, size in enumerate(shape) if size == cases]
+    if "case" in labels:
+        fitting = [axis for axis in fitting if labels[axis] == "case"]
+    return fitting[-1 if last else 0] if fitting else None
+
+
+def readings(naming: Naming, single: bool, last: bool) -> list[Axes]:
+    """Every reading that fits all the shapes, the most usual first."""
+    name, output = min(naming.outputs.items(), key=lambda item: len(squeezed(item[1].shape)))
+    shape, labels = squeezed(output.shape), stated(naming.axes, name, output)
+    if labels and not single and labels.count("case") != 1:
+        raise UserError(f"data.axes must call exactly one axis of {output} 'case', but it gives {labels}.")
+    ends = [len(shape) - 1, 0] if last else [0, len(shape) - 1]
+    options = [labels.index("case")] if "case" in labels else dict.fromkeys([*ends, *range(len(shape))])
+    fitting = [axis for axis in options if shape and all(_has_cases(naming, shape[axis]).values())]
+    found = [axes for case in ([None] if single else fitting) for axes in _place(naming, shape, case, labels)]
+    fewest = min((len(axes.uncovered) for axes in found), default=0)
+    found = [axes for axes in found if len(axes.uncovered) == fewest and _explained(naming, axes)]
+    if found:
+        return found
+    if not single and not fitting:
+        raise _different_cases(naming, output, shape[next(iter(options))] if shape else 1)
+    coords = "; ".join(f"{array} has shape {array.shape}" for array in naming.coords.values())
+    points = tuple(size for axis, size in enumerate(shape) if single or axis != fitting[0])
+    known = f"the problem has the coordinates {list(naming.signature.domain)}" if naming.signature else ""
+    raise UserError(
+        f"{output} has shape {output.shape}, so the coordinates are expected to cover points of shape "
+        f"{points}, but {coords or known}.\nGive one array for each axis, or one of shape (points, "
+        "coordinates). data.axes states another order of axes, as in data.axes=[x,t,case]."
+    )
+
+
+def _has_cases(naming: Naming, cases: int) -> dict[str, bool]:
+    return {
+        name: case_axis(squeezed(array.shape), cases, stated(naming.axes, name, array), False) is not None
+        for name, array in naming.inputs.items()
+    }
+
+
+def _different_cases(naming: Naming, output: Stored, cases: int) -> UserError:
+    name = next(name for name, fits in _has_cases(naming, cases).items() if not fits)
+    array = naming.inputs[name]
+    if cases == 1 or array.shape[:1] == output.shape[:1] == (1,):
+        return UserError(f"Too few cases: {output} has shape {output.shape}, which is a single case.")
+    hint = " A table of readings needs a column called 'case'." if output.lines is not None else ""
+    return UserError(
+        f"{array} has shape {array.shape}; expected {(cases, *array.shape[1:])}, since {output} has shape "
+        f"{output.shape} and so {cases} cases. Inputs and outputs need the same cases.{hint}"
+    )
+
+
+def _place(naming: Naming, shape: Shape, case: int | None, labels: list[str]) -> Iterator[Axes]:
+    options = [
+        list(_placements(squeezed(array.shape), shape, case, stated(naming.axes, name, array), name, labels))
+        for name, array in naming.coords.items()
+    ]
+    for placements in itertools.product(*options):
+        yield Axes(shape, case, dict(zip(naming.coords, placements, strict=True)))
+
+
+def _placements(
+    own: Shape, shape: Shape, case: int | None, own_labels: list[str], name: str, labels: list[str]
+) -> Iterator[Placement]:
+    options: list[list[int | None]] = []
+    for index, size in enumerate(own):
+        axes: list[int | None] = [axis for axis, length in enumerate(shape) if length == size]
+        label = own_labels[index] if own_labels else name if len(own) == 1 else None
+        if label in labels:
+            options.append([axis for axis in axes if axis == labels.index(label)])
+        else:
+            options.append(axes + [None] * (size <= MOST_COORDINATES))
+    for placement in itertools.product(*options):
+        if len(set(placement)) == len(placement) and (not own or set(placement) - {case, None}):
+            yield placement
+
+
+def _explained(naming: Naming, axes: Axes) -> bool:
+    """Axes without coordinates are evenly spaced, or else the few components of a vector."""
+    left = [axes.shape[axis] for axis in axes.uncovered]
+    if not left or (not naming.coords and naming.signature is None):
+        return True
+    if naming.signature is not None and set(naming.outputs) <= set(naming.signature.outputs):
+        return len(left) + len(naming.coords) <= len(naming.signature.domain)
+    return len(left) == 1 and left[0] <= MOST_COMPONENTS

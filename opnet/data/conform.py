@@ -1,0 +1,120 @@
+"""The signature that a file implies, and a file's cases made to fit a signature."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from opnet.data.axes import stated
+from opnet.data.cases import Signature
+from opnet.data.naming import Naming, Reading
+from opnet.errors import UserError
+
+#: A shorter input is a list of parameters, even where an axis of the outputs has its length.
+FEWEST_SENSORS = 5
+
+
+def signature_of(reading: Reading, naming: Naming) -> Signature:
+    """An input is taken to lie on the outputs' grid wherever its shape is that of some of the grid's axes."""
+    domain = {name: [float(c.min()), float(c.max())] for name, c in reading.coords.items()}
+    domain = {name: ends for name, ends in domain.items() if ends[0] < ends[1]}
+    grid = {name: reading.coords[name] for name in domain} if reading.grid else {}
+    # In the order of storage, which an input is likely to share, and time last.
+    order = sorted(grid, key=lambda name: name == "t")
+    sensors = {}
+    for name, values in reading.inputs.items():
+        labels = [label for label in stated(naming.axes, name, naming.inputs[name]) if label != "case"]
+        unused = [axis for axis in order if axis not in labels]
+        spare = (f"i{index or ''}" for index in itertools.count() if f"i{index or ''}" not in domain)
+        own: dict[str, list[float]] = {}
+        for axis, size in enumerate(values.shape[1:]):
+            fitting = [
+                label for label in labels[axis : axis + 1] or unused if len(grid.get(label, ())) == size
+            ]
+            fitting = [label for label in fitting if label not in own and (labels or size >= FEWEST_SENSORS)]
+            own[fitting[0] if fitting else next(spare)] = (
+                grid[fitting[0]] if fitting else np.arange(size)
+            ).tolist()
+        sensors[name] = {axis: [float(position) for position in at] for axis, at in own.items()}
+        if on_grid := [axis for axis in own if axis in grid]:
+            reading.notes.append(
+                f"The sensors of {name} are taken to lie at the outputs' {', '.join(on_grid)}."
+            )
+    return Signature(domain, sensors, list(reading.values))
+
+
+def conform(reading: Reading, naming: Naming, signature: Signature) -> None:
+    """Put the coordinates in the signature's order and the inputs at its sensors, or refuse."""
+    path = naming.arrays.path
+    for kind, found, known in [
+        ("input", reading.inputs, signature.sensors),
+        ("output", reading.values, signature.outputs),
+    ]:
+        if unknown := [name for name in found if name not in known]:
+            raise UserError(
+                f"{path} gives the {kind} '{unknown[0]}'; expected: {', '.join(known) or 'none'}."
+            )
+    if absent := [name for name in signature.domain if name not in reading.coords]:
+        raise UserError(f"{path} has no coordinate '{absent[0]}'. Add it as an array or a column.")
+    for name in [name for name in reading.coords if name not in signature.domain]:
+        if np.ptp(reading.coords[name]):
+            raise UserError(f"{path} has a coordinate '{name}'; expected: {', '.join(signature.domain)}.")
+        reading.notes.append(f"{name} is the same at every point, and is left out.")
+    for name, sensors in signature.sensors.items():
+        reading.inputs[name] = _at_sensors(name, reading, naming, sensors)
+    if reading.grid:
+        order = sorted(reading.coords, key=lambda name: [*signature.domain, name].index(name))
+        axes = [1 + list(reading.coords).index(name) for name in order]
+        left_out: tuple = (..., *[0] * (len(order) - len(signature.domain)))
+        reading.values = {
+            name: values.transpose(0, *axes)[left_out] for name, values in reading.values.items()
+        }
+    reading.coords = {name: reading.coords[name] for name in signature.domain}
+
+
+def require_inside(reading: Reading, naming: Naming, signature: Signature) -> None:
+    for name, (low, high) in signature.domain.items():
+        coordinate, rounding = reading.coords[name], 1e-6 * max(high - low, abs(low), abs(high))
+        if coordinate.min() < low - rounding or coordinate.max() > high + rounding:
+            raise UserError(
+                f"'{name}' in {naming.arrays.path} runs from {coordinate.min():g} to {coordinate.max():g}, "
+                f"outside the problem's domain, {low:g} to {high:g}. Check the units, or widen the domain."
+            )
+        reading.coords[name] = coordinate.astype(float).clip(low, high)
+
+
+def _at_sensors(name: str, reading: Reading, naming: Naming, sensors: dict[str, list[float]]) -> np.ndarray:
+    """An input with another number of sensors is interpolated, if it lies on the file's own grid."""
+    values, array = reading.inputs[name], naming.inputs[name]
+    expected = (len(values), *map(len, sensors.values()))
+    labels = [label for label in stated(naming.axes, name, array) if label != "case"]
+    if sorted(labels) == sorted(sensors):
+        values = values.transpose(0, *(1 + labels.index(axis) for axis in sensors))
+    if values.ndim == len(expected) and reading.grid:
+        for axis, (coordinate, positions) in enumerate(sensors.items(), start=1):
+            stations = reading.coords.get(coordinate, np.empty(0))
+            if len(positions) != values.shape[axis] == len(stations) and _covers(stations, positions):
+                from scipy.interpolate import make_interp_spline
+
+                order = stations.argsort()
+                degree = min(3, len(stations) - 1)
+                values = make_interp_spline(stations[order], values.take(order, axis), degree, axis=axis)(
+                    positions
+                )
+                reading.notes.append(
+                    f"{name} was interpolated from {len(stations)} values of {coordinate} to its "
+                    f"{len(positions)} sensors."
+                )
+    if values.shape != expected:
+        raise UserError(
+            f"The input {array} has shape {array.shape}; expected {expected}: a row for each case, with a "
+            "value for each sensor. In a problem file, `sensors` says where an input was read."
+        )
+    return values
+
+
+def _covers(stations: np.ndarray, sensors: list[float]) -> bool:
+    """Cell centres, or a periodic grid without its last point, stop up to one spacing short of the ends."""
+    reach = 1.001 * np.diff(np.sort(stations)).max(initial=0)
+    return stations.min() - reach <= min(sensors) and max(sensors) <= stations.max() + reach

@@ -1,0 +1,145 @@
+"""Which stored array plays which part, and what a reading of them gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from opnet.data.arrays import Arrays, Stored, require_memory
+from opnet.data.cases import Observations, Signature
+from opnet.errors import UserError, suggest
+from opnet.fields import Points
+
+#: Names for coordinates that have none; the second set serves where an input or output is called x or y.
+LETTERS, OTHER_LETTERS = "xyzt", "rsqp"
+MOST_COORDINATES = 4
+
+
+@dataclass(frozen=True)
+class Naming:
+    """The arrays by the names that the operator gives them.
+
+    `axes` holds the stated order of some arrays' axes. `signature` is known for a problem file and for
+    test data. `coords` lacks any coordinate that has no array.
+    """
+
+    arrays: Arrays
+    inputs: dict[str, Stored]
+    outputs: dict[str, Stored]
+    coords: dict[str, Stored]
+    axes: dict[str, list[str]]
+    signature: Signature | None
+
+    def coordinate_names(self, columns: Mapping[str, int]) -> list[str]:
+        """A name for each column: an array's own if it has one column, and else x, y, z."""
+        own = {name for name, count in columns.items() if count == 1 and name.isidentifier()}
+        total, taken = sum(columns.values()), {*self.inputs, *self.outputs}
+        letters = OTHER_LETTERS if taken & set(LETTERS[:total]) else LETTERS
+        free = [letter for letter in letters if letter not in own | taken]
+        free += [f"x{index}" for index in range(1, total + 1)]
+        if self.signature is not None:
+            free = [name for name in self.signature.domain if name not in own] + free
+        names = [
+            name if name in own else free.pop(0) for name, count in columns.items() for _ in range(count)
+        ]
+        if len(names) > MOST_COORDINATES:
+            raise UserError(
+                f"{self.arrays.path} has {len(names)} coordinates ({', '.join(names)}); the most is "
+                f"{MOST_COORDINATES}. Name the coordinate arrays with data.coords."
+            )
+        return names
+
+
+@dataclass
+class Reading:
+    """Cases as a file has them, laid out like `Observations`."""
+
+    inputs: dict[str, np.ndarray]
+    coords: dict[str, np.ndarray]
+    grid: bool
+    values: dict[str, np.ndarray]
+    notes: list[str] = field(default_factory=list)
+    cases_last: bool = False
+
+    def observations(self) -> Observations:
+        return Observations(
+            {name: torch.from_numpy(values) for name, values in self.inputs.items()},
+            Points(
+                tuple(torch.from_numpy(c.astype(float, order="C")) for c in self.coords.values()), self.grid
+            ),
+            {name: torch.from_numpy(values) for name, values in self.values.items()},
+        )
+
+
+def name_arrays(
+    arrays: Arrays, settings: Mapping[str, Any], signature: Signature | None, spare: Arrays | None = None
+) -> Naming:
+    """Follow data.inputs, data.outputs and data.coords, or else the signature's own names.
+
+    Coordinates that `arrays` lacks are looked for in `spare`.
+    """
+    inputs, outputs, coords = (_names(settings, key) for key in ("inputs", "outputs", "coords"))
+    if signature is None and not (inputs and outputs):
+        raise UserError(
+            f"Say which arrays of {arrays.path} to use, as in data.inputs=[a] data.outputs=[u] "
+            f"data.coords=[x,t].\n{arrays.listing()}"
+        )
+    if signature is not None:
+        if not inputs or set(inputs) < set(signature.sensors):
+            inputs = {name: inputs.get(name, name) for name in signature.sensors}
+        if not outputs:
+            outputs = {name: name for name in signature.outputs if name in arrays}
+            outputs = outputs or {name: name for name in signature.outputs}
+            # By its own spelling, another letter case may be an input, an output or a coordinate.
+            taken = {*signature.sensors, *signature.domain, *signature.outputs}
+            outputs = {name: name for name in outputs if not _is_another(arrays, name, taken)} or outputs
+            present = [name for name in signature.domain if name in arrays]
+            coords = coords or {name: name for name in present if not _is_another(arrays, name, taken)}
+    if clash := (inputs.keys() & outputs.keys()) | (coords.keys() & {*inputs, *outputs}):
+        raise UserError(f"'{min(clash)}' is named in two of data.inputs, data.outputs and data.coords.")
+    values = {name: arrays.find(source) for name, source in outputs.items()}
+    first = next(iter(values.values()))
+    found = {name: arrays.find(source, first) for name, source in inputs.items()}
+    where = {
+        name: (spare if spare and source not in arrays else arrays).find(source, first)
+        for name, source in coords.items()
+    }
+    needed = sum(array.bytes for array in [*found.values(), *values.values(), *where.values()])
+    require_memory(needed, f"The arrays of {arrays.path}")
+    axes = _stated_axes(settings.get("axes"), [*inputs, *outputs, *coords], list(outputs))
+    return Naming(arrays, found, values, where, axes, signature)
+
+
+def _is_another(arrays: Arrays, name: str, taken: set[str]) -> bool:
+    return name in arrays and arrays.matches(name)[0].name.rpartition(".")[2] in taken - {name}
+
+
+def _names(settings: Mapping[str, Any], key: str) -> dict[str, str]:
+    """A name, a list of names, or {name: array} to rename."""
+    given = settings.get(key)
+    if isinstance(given, Mapping):
+        return {str(name): str(source) for name, source in given.items()}
+    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    return {str(name): str(name) for name in listed}
+
+
+def _stated_axes(given: Any, known: list[str], outputs: list[str]) -> dict[str, list[str]]:
+    if given is None:
+        return {}
+    by_array = given if isinstance(given, Mapping) else dict.fromkeys(outputs, given)
+    for name, labels in by_array.items():
+        if name not in known:
+            raise UserError(f"data.axes names '{name}', which is not an array in use. {suggest(name, known)}")
+        if not isinstance(labels, list | tuple):
+            raise UserError(
+                "data.axes lists the outputs' axes in their stored order, as in data.axes=[x,t,case], "
+                "or each array's, as in 'data.axes={u:[t,x,case],a:[x,case]}'."
+            )
+    return {
+        name: ["case" if str(label).lower() in ("case", "cases") else str(label) for label in labels]
+        for name, labels in by_array.items()
+    }

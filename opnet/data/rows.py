@@ -1,0 +1,193 @@
+"""Rows of (input, point, value), and tables of readings with a `case` column, gathered into cases."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opnet.data.arrays import Stored, require_memory
+from opnet.data.axes import MOST_COMPONENTS, squeezed
+from opnet.data.layouts import describe
+from opnet.data.naming import MOST_COORDINATES, Naming, Reading
+from opnet.errors import UserError
+
+#: Cases share their points when at least this part of (case, point) pairs has a reading.
+SHARED_FROM = 0.4
+
+
+def in_rows(naming: Naming) -> bool:
+    """Whether each entry of the outputs' first axis is one reading, and not one case."""
+    output = next(iter(naming.outputs.values()))
+    rows, *components = squeezed(output.shape) or (1,)
+    coords = [squeezed(array.shape) or (1,) for array in naming.coords.values()]
+    if not coords or any(rows not in shape or np.prod(shape) > rows * MOST_COORDINATES for shape in coords):
+        return False
+    if not components and _labels(naming, output) is not None:
+        return True
+    if not naming.inputs or any(rows not in array.shape for array in naming.inputs.values()):
+        return False
+    if len(components) == 1 and components[0] <= MOST_COMPONENTS and all(s[0] == rows for s in coords):
+        inputs = [_by_row(array, rows, "input") for array in naming.inputs.values()]
+        return 2 * len(_group(inputs)[1]) <= rows
+    return not components
+
+
+def read_rows(naming: Naming) -> Reading:
+    reading = Reading({}, {}, False, {})
+    labels, points, values = _readings(naming, reading.notes)
+    output = next(iter(naming.outputs.values()))
+    rows = len(points)
+    if labels is None:
+        by_row = {name: _by_row(array, rows, "input") for name, array in naming.inputs.items()}
+        case, first = _group(list(by_row.values()))
+        reading.inputs = {name: given[first] for name, given in by_row.items()}
+        _spread(reading, case, points, values)
+        how = "those with the same inputs"
+    else:
+        known, case = np.unique(labels, return_inverse=True)
+        slot = _spread(reading, case, points, values)
+        for name, array in naming.inputs.items():
+            if array.file == output.file and squeezed(array.shape)[:1] == (rows,) and rows > len(known):
+                reading.inputs[name] = _column_input(array, case, slot, reading)
+            else:
+                reading.inputs[name] = _own_input(array, known, output, reading.notes)
+        how = "by the column 'case'"
+    for name, given in reading.inputs.items():
+        reading.notes.append(f"{name}: {np.prod(given.shape[1:], dtype=int)} value(s) a case.")
+    reading.notes.append(f"{rows:,} rows were gathered into {case.max() + 1:,} cases, {how}.")
+    return reading
+
+
+def _labels(naming: Naming, output: Stored) -> np.ndarray | None:
+    if output.lines is not None or "case" not in naming.arrays:
+        return output.labels
+    array = naming.arrays.find("case", output)
+    return array.read_finite("case").ravel() if squeezed(array.shape) == squeezed(output.shape) else None
+
+
+def _by_row(array: Stored, rows: int, role: str) -> np.ndarray:
+    values = np.atleast_1d(array.read_finite(role, missing=role == "output").squeeze())
+    if rows not in values.shape:
+        raise UserError(f"{array} has shape {array.shape}; expected {rows} rows, one for each reading.")
+    return np.moveaxis(values, values.shape.index(rows), 0)
+
+
+def _readings(
+    naming: Naming, notes: list[str]
+) -> tuple[np.ndarray | None, np.ndarray, dict[str, np.ndarray]]:
+    """Each row's case, point and outputs. Outputs in tables of their own are stacked, with NaN elsewhere."""
+    tables: dict[object, dict[str, Stored]] = {}
+    for name, array in naming.outputs.items():
+        tables.setdefault(None if array.labels is None else array.file, {})[name] = array
+    labels, points, values = [], [], []
+    for outputs in tables.values():
+        first = next(iter(outputs.values()))
+        rows = (squeezed(first.shape) or (1,))[0]
+        coords = {
+            name: naming.arrays.find(array.name.rpartition(".")[2], first) if len(tables) > 1 else array
+            for name, array in naming.coords.items()
+        }
+        blocks = {
+            name: _by_row(array, rows, "coordinate").reshape(rows, -1) for name, array in coords.items()
+        }
+        names = naming.coordinate_names({name: block.shape[1] for name, block in blocks.items()})
+        labels.append(_labels(naming, first))
+        points.append(np.concatenate(list(blocks.values()), axis=1, dtype=float))
+        found: dict[str, np.ndarray] = {}
+        for name, array in outputs.items():
+            columns = _by_row(array, rows, "output").reshape(rows, -1).T
+            found |= {
+                name if len(columns) == 1 else f"{name}.{k}": column for k, column in enumerate(columns)
+            }
+        values.append(found)
+        for name, array in {**outputs, **coords}.items():
+            roles = ["row" if size == rows else "column" for size in squeezed(array.shape)]
+            notes.append(describe(name, array, roles))
+    stacked = {
+        name: np.concatenate(
+            [
+                own[name] if name in own else np.full(len(at), np.nan)
+                for own, at in zip(values, points, strict=True)
+            ]
+        )
+        for name in dict.fromkeys(name for own in values for name in own)
+    }
+    given = [own for own in labels if own is not None]
+    where = np.concatenate(points).view([(name, float) for name in names])[:, 0]
+    return np.concatenate(given) if len(given) == len(labels) else None, where, stacked
+
+
+def _group(columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Number equal rows alike, in the order in which they first come. Also, where each first comes."""
+    tables = [values.reshape(len(values), -1) for values in columns]
+    changed = np.r_[True, np.any([(table[1:] != table[:-1]).any(axis=1) for table in tables], axis=0)]
+    starts = np.flatnonzero(changed)
+    # Adding zero turns -0.0 into 0.0, so that equal rows have equal bytes.
+    distinct = np.ascontiguousarray(np.concatenate([table[starts] for table in tables], axis=1) + 0.0)
+    _, first, group = np.unique(distinct.view(f"V{distinct[0].nbytes}")[:, 0], True, True)
+    return first.argsort().argsort()[group][changed.cumsum() - 1], starts[np.sort(first)]
+
+
+def _spread(
+    reading: Reading, case: np.ndarray, points: np.ndarray, values: dict[str, np.ndarray]
+) -> np.ndarray:
+    """Lay the rows out as (cases, points), padded with NaN. Returns each row's place within its case."""
+    names, cases = points.dtype.names or (), case.max() + 1
+    slot, first = _group([points[name] for name in names])
+    seen = [(case * len(first) + slot)[~np.isnan(given)] for given in values.values()]
+    repeated = any(len(np.unique(pairs)) < len(pairs) for pairs in seen)
+    if len(case) >= SHARED_FROM * cases * len(first) and not repeated:
+        reading.grid, width = len(names) == 1, len(first)
+        reading.coords = {name: points[name][first if reading.grid else first[None]] for name in names}
+    else:
+        order, counts = case.argsort(kind="stable"), np.bincount(case)
+        starts, width = counts.cumsum() - counts, counts.max()
+        require_memory(8 * cases * width * (len(names) + len(values)), "The readings, padded to one length,")
+        slot[order] = np.arange(len(case)) - starts.repeat(counts)
+        for name in names:
+            reading.coords[name] = points[name][order[starts], None].repeat(width, axis=1)
+            reading.coords[name][case, slot] = points[name]
+    for name, given in values.items():
+        there = ~np.isnan(given)
+        reading.values[name] = np.full((cases, width), np.nan, given.dtype)
+        reading.values[name][case[there], slot[there]] = given[there]
+    return slot
+
+
+def _column_input(array: Stored, case: np.ndarray, slot: np.ndarray, reading: Reading) -> np.ndarray:
+    """An input that has a value in every row: the same throughout a case, or a function of the points."""
+    values = _by_row(array, len(case), "input")
+    once = values[np.unique(case, return_index=True)[1]]
+    differs = (values != once[case]).reshape(len(case), -1).any(axis=1)
+    if not differs.any():
+        return once
+    function = np.full((len(once), slot.max() + 1, *values.shape[1:]), np.nan)
+    function[case, slot] = values
+    if np.isnan(function).any() or not (reading.grid or len(next(iter(reading.coords.values()))) == 1):
+        row = differs.argmax()
+        place = f"row {row}" if array.lines is None else f"line {array.lines[row]}"
+        raise UserError(
+            f"The input {array} changes within a case, at {place}. Give one value a case, or else the same "
+            "points in every case."
+        )
+    return function
+
+
+def _own_input(array: Stored, known: np.ndarray, table: Stored, notes: list[str]) -> np.ndarray:
+    """The rows of an input's own array that the table's cases refer to."""
+    values = array.read_finite("input")
+    if values.ndim > 1 and len(values) == 1 and len(known) > 1:
+        values = values[0]  # A row vector, as MATLAB stores one.
+    values = values.reshape(-1, *squeezed(values.shape[1:]))
+    own = np.arange(len(values)) if array.labels is None else array.labels
+    row_of = {label: row for row, label in enumerate(own.tolist())}
+    if len(row_of) < len(own):
+        raise UserError(f"{array.file} has several rows for a case; an input's table has one case a row.")
+    for label in known.tolist():
+        if label not in row_of:
+            counted = (
+                f"has {len(own)} rows, and 'case' counts them from 0" if array.labels is None else "lacks it"
+            )
+            raise UserError(f"{table.file} has readings of case {label!r}, but {array} {counted}.")
+    if len(known) < len(own):
+        notes.append(f"{len(own) - len(known)} row(s) of {array} have no readings and are left out.")
+    return values[[row_of[label] for label in known.tolist()]]

@@ -1,0 +1,101 @@
+"""Whole cases into training, validation and test, and the record cut off at its end."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opnet.data.cases import Observations
+from opnet.fields import Points
+
+#: Values moved at a time. Larger arrays are reordered in place, so that splitting never doubles the memory.
+BLOCK = 2**22
+
+
+def distinct_cases(cases: Observations) -> np.ndarray:
+    """A number for each case, counting from 0. Repeats of the same inputs share theirs, and stay together."""
+    seen: dict[tuple[int, ...], int] = {}
+    inputs = [values.numpy() for values in cases.inputs.values()]
+    return np.array([seen.setdefault(_fingerprint(inputs, case), len(seen)) for case in range(len(cases))])
+
+
+def _fingerprint(inputs: list[np.ndarray], case: int) -> tuple[int, ...]:
+    return tuple(hash(values[case].tobytes()) for values in inputs)
+
+
+def partition(
+    cases: Observations, groups: np.ndarray, sizes: list[int], seed: int
+) -> list[Observations | None]:
+    """Draw `sizes[k]` groups for each part, and leave the rest out. This uses `cases` up."""
+    ranks = np.random.default_rng(seed).permutation(groups.max() + 1)[groups]
+    part = np.searchsorted(np.cumsum(sizes), ranks, side="right")
+    order = part.argsort(kind="stable")
+    ends = np.searchsorted(part[order], range(len(sizes) + 1))
+
+    def pieces(values: Tensor) -> list[Tensor]:
+        # Cut in NumPy, so that each piece has a storage of its own and can be saved without the others.
+        return [torch.from_numpy(piece) for piece in np.split(_reordered(values.numpy(), order), ends[1:])]
+
+    inputs = {name: pieces(values) for name, values in cases.inputs.items()}
+    values = {name: pieces(values) for name, values in cases.values.items()}
+    coords = [] if cases.points.shared else [pieces(coordinate) for coordinate in cases.points.coords]
+    return [
+        Observations(
+            {name: own[k] for name, own in inputs.items()},
+            Points(tuple(own[k] for own in coords), grid=False) if coords else cases.points,
+            {name: own[k] for name, own in values.items()},
+        )
+        if size
+        else None
+        for k, size in enumerate(sizes)
+    ]
+
+
+def _reordered(values: np.ndarray, order: np.ndarray) -> np.ndarray:
+    if values.size <= BLOCK or values.ndim == 1:
+        return np.ascontiguousarray(values[order])
+    longest = 1 + int(np.argmax(values.shape[1:]))
+    for block in np.array_split(values, min(values.size // BLOCK + 1, values.shape[longest]), axis=longest):
+        block[:] = block[order]
+    return values
+
+
+def observed(cases: Observations) -> tuple[Tensor, Tensor]:
+    """Which cases have any value, and which points have: (cases,) and (1 or cases, *points.shape)."""
+    by_case, by_point = [], []
+    step = max(1, BLOCK // cases.points.count)
+    for start in range(0, len(cases), step):
+        seen = torch.stack([~values[start : start + step].isnan() for values in cases.values.values()]).any(0)
+        by_case.append(seen.reshape(len(seen), -1).any(1))
+        by_point.append(seen.any(0, keepdim=True) if cases.points.shared else seen)
+    points = torch.cat(by_point)
+    return torch.cat(by_case), points.any(0, keepdim=True) if cases.points.shared else points
+
+
+def recorded_times(cases: Observations, axis: int) -> Tensor:
+    seen = observed(cases)[1]
+    return cases.points.along(axis).expand_as(seen)[seen].unique()
+
+
+def until(cases: Observations, axis: int, end: float) -> Observations:
+    """The cases without anything after `end` along the coordinate `axis`."""
+    points, times = cases.points, cases.points.coords[axis]
+    early = times <= end
+    if early.all():
+        return cases
+    if not points.shared:
+        order = (~early).byte().argsort(dim=1, stable=True)[:, : int(early.sum(1).max())]
+        coords = [coordinate.gather(1, order) for coordinate in points.coords]
+        coords[axis] = coords[axis].clamp(max=end)
+        values = {
+            name: own.masked_fill(~early, torch.nan).gather(1, order) for name, own in cases.values.items()
+        }
+        return Observations(cases.inputs, Points(tuple(coords), grid=False), values)
+    kept: Tensor | slice = early.flatten().nonzero()[:, 0]
+    if early.flatten()[: int(early.sum())].all():
+        kept = slice(int(early.sum()))  # A view, not a copy.
+    cut = [c[..., kept] if other == axis or not points.grid else c for other, c in enumerate(points.coords)]
+    index = (*[slice(None)] * (1 + axis * points.grid), kept)
+    values = {name: own[index] for name, own in cases.values.items()}
+    return Observations(cases.inputs, Points(tuple(cut), points.grid), values)

@@ -1,0 +1,202 @@
+"""Users' own files as cases to train on, and as inputs, points and cases to ask a trained operator about."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opnet.data import files
+from opnet.data.arrays import Arrays
+from opnet.data.axes import squeezed
+from opnet.data.cases import Cases, Observations, Signature
+from opnet.data.conform import conform, require_inside, signature_of
+from opnet.data.layouts import read_arrays
+from opnet.data.naming import Naming, Reading, name_arrays
+from opnet.data.rows import in_rows, read_rows
+from opnet.data.split import distinct_cases, observed, partition, recorded_times, until
+from opnet.errors import UserError
+from opnet.planning.choices import Choices
+
+FEWEST_CASES = 3
+MOST_HELD_OUT = 500
+
+
+def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Cases]:
+    """Read data.train and data.test. A problem file passes its signature; otherwise the data implies one."""
+    settings = {
+        key: choices.given(f"data.{key}") for key in ("train", "test", "inputs", "outputs", "coords", "axes")
+    }
+    if settings["train"] is None:
+        raise UserError("Name the file or folder to train on, as in data.train=runs.npz.")
+    path, alone = Path(settings["train"]), signature is None
+    naming = name_arrays(files.read(path), settings, signature)
+    reading = _read(naming)
+    signature = signature or signature_of(reading, naming)
+    cases = _observations(reading, naming, signature, bounded=not alone)
+    notes, test = [f"Read {path}: {_summary(cases, signature)}.", *reading.notes], None
+    if settings["test"] is not None:
+        naming = name_arrays(files.read(settings["test"]), settings, signature, naming.arrays)
+        reading = _read(naming, reading.cases_last)
+        test = _observations(reading, naming, signature, bounded=not alone)
+        notes += [f"Read {settings['test']}: {_summary(test, signature)}.", *reading.notes]
+
+    groups = distinct_cases(cases)
+    sizes = _sizes(int(groups.max()) + 1, test is None, alone, choices, path)
+    held_out, validation, train = partition(cases, groups, sizes, choices.given("data.seed"))
+    train, validation, end = _record(train, validation, signature, choices, path)
+    test = test or held_out
+    counts = [len(part) if part else 0 for part in (train, validation, test)]
+    notes.append("Cases: {:,} for training, {:,} for validation, {:,} for testing.".format(*counts))
+    if len(groups) > groups.max() + 1:
+        notes.append("Some cases have the same inputs; those stay on one side of the split.")
+    return signature, Cases(train, validation, test, end, notes)
+
+
+def read_cases(path: Path, signature: Signature, data_settings: Mapping[str, Any]) -> Observations:
+    """All cases of a file that is laid out like a run's training data."""
+    naming = name_arrays(files.read(path), data_settings, signature)
+    return _observations(_read(naming), naming, signature, bounded=False)
+
+
+def read_inputs(path: Path, signature: Signature) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The inputs as (cases, *sensors), and the stations at which they were read, if the file has them."""
+    arrays = files.read(path)
+    names = {axis for sensors in signature.sensors.values() for axis in sensors if axis in arrays}
+    lines = {axis: arrays.find(axis) for axis in names - set(signature.sensors)}
+    stations = {axis: array for axis, array in lines.items() if len(squeezed(array.shape)) == 1}
+    inputs = {}
+    used: dict[str, np.ndarray] = {}
+    for name, sensors in signature.sensors.items():
+        whole = _whole(arrays) if len(signature.sensors) == 1 and name not in arrays else None
+        values = arrays.find(whole or name).read_finite("input")
+        shape = tuple(len(positions) for positions in sensors.values())
+        measured = tuple(
+            max(stations[axis].shape) if axis in stations else len(sensors[axis]) for axis in sensors
+        )
+        fitting = [laid for own in (measured, shape) if (laid := _cases_first(values, own)) is not None]
+        inputs[name] = fitting[0] if fitting else values
+        if inputs[name].shape[1:] == measured:
+            used |= {
+                axis: stations[axis].read_finite("coordinate").ravel() for axis in sensors if axis in stations
+            }
+    return inputs, used
+
+
+def read_points(path: Path, signature: Signature) -> dict[str, np.ndarray]:
+    """Each coordinate by its name, or the columns of the file's only array in the domain's order."""
+    arrays = files.read(path)
+    whole = _whole(arrays)
+    if whole is None or any(name in arrays for name in signature.domain):
+        return {name: arrays.find(name).read_finite("coordinate").squeeze() for name in signature.domain}
+    array, width = arrays.find(whole), len(signature.domain)
+    table = _cases_first(array.read_finite("coordinate"), (width,))
+    if table is None:
+        raise UserError(
+            f"{array} has shape {array.shape}; expected (points, {width}): {list(signature.domain)}."
+        )
+    return dict(zip(signature.domain, table.T, strict=True))
+
+
+def _whole(arrays: Arrays) -> str | None:
+    """The name of a file's only array, or of a table as a whole."""
+    table = bool(arrays.stored) and arrays.path.is_file() and arrays.stored[-1].lines is not None
+    return arrays.stored[-1].name if table or len(arrays) == 1 else None
+
+
+def _cases_first(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    """As (cases, *shape), given a single case, cases first or cases last, with any axes of length 1."""
+    values, own = values.squeeze(), squeezed(shape)
+    if own in (values.shape, values.shape[1:]):
+        return values.reshape(-1, *shape)
+    return np.moveaxis(values, -1, 0).reshape(-1, *shape) if values.shape[:-1] == own else None
+
+
+def _read(naming: Naming, cases_last: bool = False) -> Reading:
+    return read_rows(naming) if in_rows(naming) else read_arrays(naming, cases_last)
+
+
+def _observations(reading: Reading, naming: Naming, signature: Signature, bounded: bool) -> Observations:
+    conform(reading, naming, signature)
+    if bounded:
+        require_inside(reading, naming, signature)
+    for name, values in list(reading.values.items()):
+        if np.isnan(np.fmax.reduce(values, None)):
+            if not bounded or len(reading.values) == 1:
+                raise UserError(
+                    f"The output '{name}' in {naming.arrays.path} has no values: all are missing."
+                )
+            del reading.values[name]
+    cases = reading.observations()
+    filled = observed(cases)[0]
+    if filled.all():
+        return cases
+    reading.notes.append(f"{int((~filled).sum())} case(s) without any output value are left out.")
+    return cases.take(filled)
+
+
+def _summary(cases: Observations, signature: Signature) -> str:
+    points, names = cases.points, ", ".join(signature.domain)
+    if not signature.domain:
+        where = "without coordinates"
+    elif points.grid:
+        where = f"on a grid of {' x '.join(map(str, points.shape))} in ({names})"
+    else:
+        where = f"at {points.count:,} shared" if points.shared else f"each at up to {points.count:,}"
+        where += f" points in ({names})"
+    return f"{len(cases):,} cases {where}"
+
+
+def _sizes(count: int, needs_test: bool, alone: bool, choices: Choices, path: Path) -> list[int]:
+    """How many cases go to test, validation and training. With equations, a few all go to training."""
+    if alone and count < FEWEST_CASES + needs_test:
+        raise UserError(
+            f"Too few cases: {path} has {count} with different inputs, and at least "
+            f"{FEWEST_CASES + needs_test} are needed, to train, to validate and to test."
+        )
+    least = int(alone or count >= 5)
+    test = min(max(least, count * 3 // 20), MOST_HELD_OUT) * needs_test
+    # Closed-form fits win their validation cases back, so a small set can spare more of them.
+    share = max((count - test) // 10, min((count - test) // 5, 16) * alone)
+    validation = min(max(least, share), MOST_HELD_OUT)
+    most, wanted = count - test - validation, choices.given("data.cases")
+    if wanted is not None and not (isinstance(wanted, int) and 1 + alone <= wanted <= most):
+        raise UserError(
+            f"data.cases is {wanted}; expected a count from {1 + alone} to {most}, which is what {path} has "
+            "left for training after validation and test."
+        )
+    return [test, validation, wanted or most]
+
+
+def _record(
+    train: Any, validation: Observations | None, signature: Signature, choices: Choices, path: Path
+) -> tuple[Observations, Observations | None, float | None]:
+    """Stop both at data.record_end, and find the last recorded time."""
+    end = choices.given("data.record_end")
+    if "t" not in signature.domain:
+        if end is not None:
+            raise UserError(
+                f"data.record_end needs a coordinate t, and {path} has ({', '.join(signature.domain)}). "
+                "Call one t, as in 'data.coords={x:x,t:time}' or data.axes=[case,t,x]."
+            )
+        return train, validation, None
+    axis = list(signature.domain).index("t")
+    times = np.unique(np.concatenate([recorded_times(part, axis) for part in (train, validation) if part]))
+    if end is not None:
+        # Single precision may have rounded the last recorded time to just past the end.
+        times = times[times <= end + 2e-7 * abs(end)]
+        if not times.size:
+            raise UserError(f"data.record_end is {end:g}, before anything that {path} has recorded.")
+    last = float(times[-1])
+    train, validation = (part and _with_values(until(part, axis, last)) for part in (train, validation))
+    if not train:
+        raise UserError(f"No training case in {path} has a value up to data.record_end, {end:g}.")
+    reached = end is not None and last < end <= last + np.diff(times).max(initial=0)
+    return train, validation, end if reached else last
+
+
+def _with_values(cases: Observations) -> Observations | None:
+    filled = observed(cases)[0]
+    return cases if filled.all() else cases.take(filled) if filled.any() else None

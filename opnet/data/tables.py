@@ -1,0 +1,157 @@
+"""CSV files as people and spreadsheets save them: any usual separator, decimal commas, titles, blank rows."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from opnet.data.arrays import Stored, require_memory
+from opnet.errors import UserError
+
+NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+#: The text, its lines and the parsed table are in memory together.
+MEMORY_PER_BYTE = 8
+
+
+def read_table(file: Path, prefix: str) -> Iterator[Stored]:
+    """Each named column, and the table as a whole under the file's name, less its `case` column."""
+    require_memory(file.stat().st_size * MEMORY_PER_BYTE, f"Reading {file}")
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+    lines = ["" if line.startswith("#") and "#N/A" not in line else line for line in text.split("\n")]
+    separator = _separator(lines)
+    names, start, width = _header(text.split("\n", 200)[:200], separator, file)
+    if width == 1 and separator == ",":
+        separator = ";"
+    frame = _cells(lines, start, separator, width, file)
+    header = dict(enumerate(names))
+    frame = frame[[key for key in frame if header.get(key) or frame[key].notna().any()]]
+    rows = frame.index.to_numpy()
+    case = next((key for key, name in header.items() if name.lower() == "case"), None)
+    labels = None if case is None else _labels(frame[case], file)
+
+    def fetch(keys: list[int]) -> np.ndarray:
+        columns = [_numbers(frame[key], header.get(key) or f"{key + 1}", separator, file) for key in keys]
+        return np.stack(columns, axis=1) if len(keys) > 1 else columns[0]
+
+    for key, name in header.items():
+        if name and not name.isdigit():
+            full = f"{prefix}.{name}" if prefix else name
+            yield Stored(full, file, (len(frame),), 8, partial(fetch, [key]), rows, labels)
+    # A first column without a name numbers the rows.
+    whole = [key for key in frame if key != case and (key or header.get(0) != "")]
+    if prefix or file.stem.lower() not in map(str.lower, names):
+        yield Stored(file.stem, file, (len(frame), len(whole)), 8, partial(fetch, whole), rows, labels)
+
+
+def _separator(lines: list[str]) -> str:
+    last = list(islice((line for line in reversed(lines) if line.strip()), 20))
+    for separator in ";\t|,":
+        if 2 * sum(separator in line for line in last) >= len(last):
+            return separator
+    return " " if all(len(line.split()) > 1 for line in last[:3]) else ","
+
+
+def _header(lines: list[str], separator: str, file: Path) -> tuple[list[str], int, int]:
+    """The columns' names (none if the table has no header), the first line of values, and the width."""
+    rows = [next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True)) for line in lines]
+    rows = [[cell.strip() for cell in row] for row in rows]
+    filled = [sum(map(bool, row)) for row in rows]
+    numbers = [sum(bool(NUMBER.fullmatch(cell)) for cell in row) for row in rows]
+    numbers = [0 if line.startswith("#") else count for line, count in zip(lines, numbers, strict=True)]
+    if not any(numbers):
+        raise UserError(f"{file} has no rows of numbers.")
+    width = Counter(len(row) for row, count in zip(rows, numbers, strict=True) if count).most_common(1)[0][0]
+    used = max(count for row, count in zip(rows, filled, strict=True) if len(row) == width)
+    first = next(at for at, count in enumerate(numbers) if count and 2 * filled[at] > used)
+    numbered = [cell for cell in rows[first] if cell and cell.lower() != "case"]
+    if len(numbered) > 2 and numbered == [str(index) for index in range(len(numbered))]:
+        return rows[first], first + 1, width  # The header that pandas gives to an array.
+    above = [at for at in range(first) if filled[at] and not numbers[at]]
+    above = [at for at in above if not all(cell[0] in "[(" for cell in rows[at] if cell)]  # Not units.
+    header = max(reversed(above), key=filled.__getitem__, default=None)
+    decimals = all(DECIMAL_COMMA.fullmatch(line) or "," not in line for line in lines[first:])
+    if header is not None and (filled[header], used, separator) == (1, 2, ",") and decimals:
+        return rows[header], first, 1  # One name over "1,5": a single column with decimal commas.
+    if header is None or filled[header] < max(used - 1, min(used, 2)):
+        return [], first, width
+    names = [rows[header][0].lstrip("# "), *rows[header][1:]]
+    if separator == " " and not names[0]:
+        names = names[1:]
+    start = next(at for at in range(header + 1, first + 1) if numbers[at])
+    return names, start, max(width, len(names))
+
+
+def _cells(lines: list[str], start: int, separator: str, width: int, file: Path) -> pd.DataFrame:
+    """The rows that are not blank, indexed by their line in the file."""
+    kept = [at for at in range(start, len(lines)) if lines[at].strip(f'{separator} \t"')]
+    if separator != " ":
+        for at in kept:
+            if lines[at].count(separator) != width - 1:
+                cells = next(csv.reader([lines[at]], delimiter=separator))
+                cut_off = at == len(lines) - 1 and len(cells) < width
+                if cut_off or any(map(str.strip, cells[width:])):
+                    raise UserError(
+                        f"Line {at + 1} of {file} has {len(cells)} cells, where the table has {width}. "
+                        + ("The file looks truncated." if cut_off else "Is there a separator within a value?")
+                    )
+    frame = pd.read_csv(
+        # The first line fixes the width, so that rows with empty cells at their end may stop short.
+        io.BytesIO("\n".join([separator.join("0" * width), *(lines[at] for at in kept)]).encode()),
+        sep=r"\s+" if separator == " " else separator,
+        header=0,
+        names=range(width),
+        usecols=range(width),
+        index_col=False,
+        skipinitialspace=True,
+        float_precision="round_trip",
+        low_memory=False,
+    )
+    return frame.set_axis(np.array(kept) + 1)
+
+
+def _labels(column: pd.Series, file: Path) -> np.ndarray:
+    if column.isna().any():
+        raise UserError(f"Line {column.isna().idxmax()} of {file} has no case. Give every row its case.")
+    if pd.api.types.is_numeric_dtype(column):
+        return column.to_numpy()
+    text = column.astype(str).str.strip()
+    numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
+    return text.to_numpy(dtype=str) if numbers.isna().any() else numbers.to_numpy()
+
+
+def _numbers(column: pd.Series, name: str, separator: str, file: Path) -> np.ndarray:
+    if pd.api.types.is_numeric_dtype(column):
+        return column.to_numpy(dtype=float, copy=True)
+    cells = column.dropna().astype(str).str.strip().str.replace("\N{MINUS SIGN}", "-")
+    cells = cells[cells != ""]
+
+    def refuse(line: int, cause: str) -> UserError:
+        return UserError(f"Line {line} of {file} has '{cells[line][:40]}' in column {name}, {cause}")
+
+    commas = cells[cells.str.fullmatch(DECIMAL_COMMA.pattern)]
+    if len(commas):
+        if separator != ";" and commas.str.fullmatch(THOUSANDS.pattern).all():
+            cause = "where the comma may mark decimals or thousands. Save numbers with a decimal point only."
+            raise refuse(commas.index[0], cause)
+        if (points := cells.str.contains(".", regex=False)).any():
+            raise refuse(
+                points.idxmax(), "among decimal commas. Use one decimal mark, and none for thousands."
+            )
+    plain = cells.str.lower().str.replace(",", ".").replace({"true": "1", "false": "0"})
+    if (text := pd.to_numeric(plain, errors="coerce").isna() & (plain != "nan")).any():
+        raise refuse(text.idxmax(), "which is not a number. Mend it; a missing output is an empty cell.")
+    return plain.astype(float).reindex(column.index).to_numpy(copy=True)

@@ -49,7 +49,9 @@ def is_supported(python):
 
 def find_python():
     named = [["py", f"-{version}"] if WINDOWS else [f"python{version}"] for version in SUPPORTED]
-    for python in [[sys.executable], *named, ["python3"], ["python"]]:
+    # Not sys.executable itself, which may lie in the environment that is about to be replaced.
+    running = getattr(sys, "_base_executable", sys.executable)
+    for python in [[running], *named, ["python3"], ["python"]]:
         if is_supported(python):
             return python
     return stop(

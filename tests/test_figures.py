@@ -122,8 +122,8 @@ def test_each_layout_gets_the_figures_that_apply_as_files_and_on_the_board(layou
 
 def test_the_median_and_the_worst_case_are_shown_with_their_errors():
     ((median, worst),) = stage(*example("xt", cases=9)).views
-    assert median.caption == "median case (no. 4): 0.5%"
-    assert worst.caption == "worst of 9 (no. 8): 0.9%"
+    assert median.caption == "median case (no. 4), error 0.5%"
+    assert worst.caption == "worst of 9 (no. 8), error 0.9%"
     np.testing.assert_allclose(worst.error.values, worst.prediction.values - worst.truth.values, atol=1e-12)
 
 
@@ -145,8 +145,8 @@ def test_each_frame_holds_the_answer_at_its_time():
     operator, signature, cases, metrics = example("xt", cases=1)
     frames = stage(operator, signature, cases, metrics).frames
     whole = answer(operator, cases.inputs, cases.points)["u"][0]
-    assert [frames[0][0].caption, frames[-1][0].caption] == ["t = 0", "t = 1"]
-    np.testing.assert_allclose(frames[-1][0].prediction.values, whole[:, -1])
+    assert [frames[0.0][0].caption, frames[1.0][0].caption] == ["t = 0", "t = 1"]
+    np.testing.assert_allclose(frames[1.0][0].prediction.values, whole[:, -1])
 
 
 def test_a_failure_is_reported_and_the_next_job_still_gets_its_figures(tmp_path, capsys):

@@ -7,7 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -47,9 +47,8 @@ class Painter:
         try:
             from opnet.results.figures.staging import stage
 
-            drawn = self._draw(stage(operator, signature, cases, metrics))
             (folder / "figures").mkdir(exist_ok=True)
-            for name, image in drawn.items():
+            for name, image in self._draw(stage(operator, signature, cases, metrics)):
                 if isinstance(image, str):
                     _report(name, image)
                     continue
@@ -63,13 +62,13 @@ class Painter:
             _idle.append(self.worker)
             self.worker = None
 
-    def _draw(self, scene: Scene) -> dict[str, bytes | str]:
+    def _draw(self, scene: Scene) -> Iterator[tuple[str, bytes | str]]:
         worker: Any = self.worker if self.worker and self.worker.poll() is None else _start()
         self.worker = None
         try:
             pickle.dump(scene, worker.stdin)
             worker.stdin.flush()
-            drawn = pickle.load(worker.stdout)
+            yield from iter(lambda: pickle.load(worker.stdout), None)
         except BaseException as error:
             # Its answer would be taken for the next job's.
             _stop(worker)
@@ -77,7 +76,6 @@ class Painter:
                 raise RuntimeError(f"the drawing process ended with status {worker.returncode}") from error
             raise
         self.worker = worker
-        return drawn
 
 
 def _report(what: str, cause: str) -> None:

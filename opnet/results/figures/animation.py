@@ -19,29 +19,34 @@ Mover = Callable[[View], list[Artist]]
 """Adds one output's moving parts to its panels."""
 
 
-def animation(frames: list[list[View]], record_end: float | None) -> bytes:
-    outputs = list(zip(*frames, strict=True))
-    first = frames[0][0]
+def animation(frames: dict[float, list[View]], record_end: float | None) -> bytes:
+    outputs = list(zip(*frames.values(), strict=True))
+    first = outputs[0][0]
     if len(first.prediction.coords) == 2:
         width, height = marks.map_size(first.prediction, 2.6, 2.2)
         sheet = Sheet(
-            max(4, 1.5 + (width + 0.25) * (2 if first.truth else 1)), 0.3 + (height + 0.8) * len(outputs)
+            max(4, 1.5 + (width + 0.35) * (2 if first.truth else 1)), 0.3 + (height + 0.8) * len(outputs)
         )
         movers = [
             _maps(sheet, 0.65 + (height + 0.8) * row, width, height, views)
             for row, views in enumerate(outputs)
         ]
     else:
-        sheet = Sheet(6.2, 0.3 + 2.7 * len(outputs))
-        movers = [_curves(sheet, 0.55 + 2.7 * row, views, record_end) for row, views in enumerate(outputs)]
+        sheet = Sheet(6.2, 0.25 + 2.8 * len(outputs))
+        movers = [_curves(sheet, 0.5 + 2.8 * row, views, record_end) for row, views in enumerate(outputs)]
     sheet.canvas.draw()
     background = sheet.canvas.copy_from_bbox(sheet.figure.bbox)
 
     pictures = []
-    for views in frames:
+    for time, views in frames.items():
         sheet.canvas.restore_region(background)
         moving = [artist for mover, view in zip(movers, views, strict=True) for artist in mover(view)]
-        for artist in [*moving, sheet.heading(0.8, 0.3, views[0].caption)]:
+        beyond = (
+            "  (beyond the record)"
+            if record_end is not None and time > record_end + 1e-6 * abs(record_end)
+            else ""
+        )
+        for artist in [*moving, sheet.heading(0.8, 0.3, views[0].caption + beyond)]:
             sheet.figure.draw_artist(artist)
             artist.remove()
         pictures.append(sheet.pixels())
@@ -71,9 +76,9 @@ def _maps(sheet: Sheet, top: float, width: float, height: float, views: tuple[Vi
     colours = marks.colour_scale(sample for view in views for sample in (view.truth, view.prediction))
     panels = {}
     for column, part in enumerate(["truth", "prediction"] if views[0].truth else ["prediction"]):
-        axes = panels[part] = sheet.panel(0.8 + (width + 0.25) * column, top, width, height)
+        axes = panels[part] = sheet.panel(0.8 + (width + 0.35) * column, top, width, height)
         marks.frame_map(axes, views[-1].prediction, f"{views[0].output}, {part}", leftmost=not column)
-    sheet.colour_bar(0.65 + (width + 0.25) * len(panels), top, height, colours)
+    sheet.colour_bar(0.55 + (width + 0.35) * len(panels), top, height, colours)
     return lambda view: [marks.draw_map(axes, getattr(view, part), colours) for part, axes in panels.items()]
 
 
@@ -81,6 +86,11 @@ def _gif(pictures: list[Image.Image]) -> bytes:
     # One palette for all frames is quicker than one each, and does not flicker.
     palette = pictures[-1].quantize(method=Image.Quantize.MAXCOVERAGE)
     first, *rest = (picture.quantize(palette=palette, dither=Image.Dither.NONE) for picture in pictures)
+    # Pillow matches colours only roughly, which would leave the paper off-white.
+    colours, paper = first.getpalette() or [], 3 * first.tobytes()[0]
+    colours[paper : paper + 3] = 255, 255, 255
+    for picture in (first, *rest):
+        picture.putpalette(colours)
     encoded = io.BytesIO()
     pause = min(500, LOOP_MILLISECONDS // len(pictures))
     first.save(encoded, "GIF", save_all=True, append_images=rest, duration=pause, loop=0, optimize=False)

@@ -84,8 +84,8 @@ class Spectrum:
 class Scene:
     views: list[list[View]]
     """For each output, a view of each case shown. Outputs without coordinates have one view of all cases."""
-    frames: list[list[View]]
-    """For each moment of the animation, a view of each output."""
+    frames: dict[float, list[View]]
+    """For each time of the animation, a view of each output."""
     spectra: list[Spectrum]
     by_time: dict[str, list[float]] | None
     record_end: float | None

@@ -26,6 +26,7 @@ from opnet.results.figures.scene import Sample, evenly
 from opnet.results.wording import percent
 
 BLUE, ORANGE, GREY, INK = "#1f63b5", "#d9631e", "#b4b9c0", "#33373d"
+PALETTE = [BLUE, ORANGE, "#2e9169", "#8e5bb5", "#c9a227", "#c2436e", "#3aa6c4", INK]
 MOST_DOTS = 6000
 
 STYLE = {
@@ -71,19 +72,18 @@ class Sheet:
     def heading(self, left: float, top: float, text: str) -> Artist:
         return self.figure.text(left / self.width, 1 - top / self.height, text, size=10.5, weight="bold")
 
-    def colour_bar(self, left: float, top: float, height: float, colours: ScalarMappable) -> Axes:
-        axes = self.panel(left, top, 0.11, height)
+    def colour_bar(self, left: float, top: float, height: float, colours: ScalarMappable) -> None:
+        """A strip of pixels with a few labels, which costs a fraction of what a panel would."""
         low, high = colours.get_clim()
-        ramp = np.linspace(low, high, 129)
-        axes.add_image(
-            PcolorImage(
-                axes, [0, 1], ramp, ramp[1:, None], cmap=colours.cmap, norm=Normalize(*colours.get_clim())
-            )
+        dpi = self.figure.dpi
+        ramp = np.linspace(high, low, round(height * dpi))[:, None].repeat(11, axis=1)
+        self.figure.figimage(
+            colours.to_rgba(ramp, bytes=True), round(left * dpi), round((self.height - top - height) * dpi)
         )
-        axes.set(xlim=(0, 1), ylim=(low, high), xticks=[], frame_on=False)
-        axes.yaxis.tick_right()
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.6g}"))
-        return axes
+        for tick in MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(low, high):
+            if low <= tick <= high:
+                level = 1 - (top + height * (high - tick) / (high - low)) / self.height
+                self.figure.text((left + 0.15) / self.width, level, plain(tick), va="center")
 
     def pixels(self) -> Image.Image:
         """What has been drawn so far."""
@@ -94,6 +94,11 @@ class Sheet:
         encoded = io.BytesIO()
         self.pixels().save(encoded, "PNG", compress_level=2)
         return encoded.getvalue()
+
+
+def plain(value: float, _: object = None) -> str:
+    """A tick's label, complete in itself: a factor shared by the axis is easily overlooked."""
+    return f"{value + 0:.6g}"
 
 
 def extent(arrays: Iterable[np.ndarray]) -> tuple[float, float]:
@@ -114,12 +119,15 @@ def colour_scale(samples: Iterable[Sample | None], signed: bool = False) -> Scal
 
 
 def logarithmic(axis: Axis, as_percent: bool = True) -> None:
-    """Call once the data is drawn, since a narrow range needs ticks between the powers of ten."""
+    """Call once the data is drawn, since the ticks depend on its range."""
     axis.axes.set(**{f"{axis.axis_name}scale": "log"})  # type: ignore[attr-defined]
     low, high = sorted(axis.get_view_interval())
+    if high < 6 * low:
+        middle = (low * high) ** 0.5
+        axis.set_view_interval(middle / 2.5, middle * 2.5, ignore=True)
     axis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5), numticks=9))
     axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(lambda value, _: percent(value) if as_percent else f"{value:g}"))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: percent(value) if as_percent else plain(value)))
 
 
 def plane(sample: Sample) -> list[str]:
@@ -171,7 +179,7 @@ def draw_curve(axes: Axes, sample: Sample, colour: str, width: float = 1.4, join
     return axes.plot(along, sample.values, "o", color=colour, markersize=2 + width, markeredgewidth=0)[0]
 
 
-def mark_record_end(axes: Axes, record_end: float | None, labelled: bool = True) -> None:
+def mark_record_end(axes: Axes, record_end: float | None, labelled: bool = False) -> None:
     """On a panel whose horizontal coordinate is time."""
     start, end = axes.get_xlim()
     if record_end is None or not start < record_end < end:
@@ -179,4 +187,4 @@ def mark_record_end(axes: Axes, record_end: float | None, labelled: bool = True)
     axes.axvline(record_end, color=INK, linewidth=0.9, linestyle=(0, (4, 3)))
     if labelled:
         place = axes.get_xaxis_transform()
-        axes.text(record_end, 0.98, " record ends", transform=place, va="top", size=8.5)
+        axes.text(record_end, 1.01, "record ends", transform=place, ha="center", va="bottom", size=8.5)

@@ -31,7 +31,7 @@ def stage(operator: Operator, signature: Signature, cases: Observations, metrics
     by_time, record_end = metrics.get("by_time"), metrics.get("record_end")
     if survey.points.grid and survey.points.count == 1:
         views = [[_all_cases(name, answers[name], survey.values[name])] for name in outputs]
-        return Scene(views, [], [], None, None)
+        return Scene(views, {}, [], None, None)
 
     whole = [
         _views(operator, signature, _thin(cases.take(slice(index, index + 1)), SHOWN_POINTS), caption)
@@ -129,7 +129,7 @@ def _views(operator: Operator, signature: Signature, case: Observations, caption
         if not canvas.shared and canvas is case.points:
             predicted = np.where(np.isnan(truth), np.nan, predicted)  # Padding is no part of the mesh.
         size = np.sqrt(np.nansum(truth**2))
-        verdict = f": {percent(np.sqrt(np.nansum(error**2)) / size)}" if size else ""
+        verdict = f", error {percent(np.sqrt(np.nansum(error**2)) / size)}" if size else ""
         observed = (_sample(signature, case.points, values) for values in (truth, error))
         views[name] = View(name, caption + verdict, _sample(signature, canvas, predicted), *observed)
     return views
@@ -158,16 +158,16 @@ def _flatten(view: View) -> View:
     return view
 
 
-def _frames(views: list[View]) -> list[list[View]]:
+def _frames(views: list[View]) -> dict[float, list[View]]:
     first = views[0].truth or views[0].prediction
     if "t" not in first.coords:
-        return []
+        return {}
     views = [replace(view, caption="") for view in views]
     if len(first.coords) == 1:
         times = np.linspace(first.coords["t"].min(), first.coords["t"].max(), FRAMES)
-        return [[_until(view, time) for view in views] for time in times]
+        return {time: [_until(view, time) for view in views] for time in times}
     times = first.stops("t", FRAMES)
-    return [[_flatten(view.cut("t", time, 1 / len(times))) for view in views] for time in times]
+    return {time: [_flatten(view.cut("t", time, 1 / len(times))) for view in views] for time in times}
 
 
 def _until(view: View, time: float) -> View:

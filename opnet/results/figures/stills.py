@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from opnet.results.figures import sheet as marks
 from opnet.results.figures.scene import Sample, Spectrum, View
-from opnet.results.figures.sheet import BLUE, GREY, INK, ORANGE, Sheet
+from opnet.results.figures.sheet import BLUE, GREY, INK, ORANGE, PALETTE, Sheet
 
 
 def prediction(views: list[list[View]], record_end: float | None) -> bytes:
     draw = (_parity, _curves, _maps)[len(views[0][0].prediction.coords)]
-    return draw(views, record_end).png()
+    sheet = draw(views, record_end)
+    times = views[0][0].prediction.coords.get("t")
+    if times is not None and record_end is not None and record_end < times.max():
+        sheet.figure.text(
+            0.995, 0.04 / sheet.height, "The record ends at the dashed line.", ha="right", size=8
+        )
+    return sheet.png()
 
 
 def _parity(views: list[list[View]], record_end: float | None) -> Sheet:
@@ -34,10 +41,10 @@ def _parity(views: list[list[View]], record_end: float | None) -> Sheet:
 
 def _curves(views: list[list[View]], record_end: float | None) -> Sheet:
     pitch = 4.1 if any(view.error for row in views for view in row) else 3.1
-    sheet = Sheet(0.2 + 5.2 * len(views[0]), pitch * len(views))
+    sheet = Sheet(0.2 + 5.2 * len(views[0]), pitch * len(views) + 0.12)
     for row, cases in enumerate(views):
         for column, view in enumerate(cases):
-            left, top = 0.9 + 5.2 * column, pitch * row
+            left, top = 1 + 5.2 * column, pitch * row
             (coordinate,) = view.prediction.coords
             sheet.heading(left, top + 0.3, f"{view.output}, {view.caption}")
             panels = [sheet.panel(left, top + 0.55, 4.2, 2)]
@@ -50,10 +57,11 @@ def _curves(views: list[list[View]], record_end: float | None) -> Sheet:
                 marks.draw_curve(panels[1], view.error, ORANGE, 1.1)
                 panels[1].set(ylabel="error", xlim=panels[0].get_xlim())
                 panels[1].locator_params("y", nbins=2)
+                panels[1].yaxis.set_major_formatter(marks.plain)
                 panels[0].tick_params(labelbottom=False)
             panels[-1].set_xlabel(coordinate)
             for axes in panels if coordinate == "t" else []:
-                marks.mark_record_end(axes, record_end, labelled=axes is panels[0])
+                marks.mark_record_end(axes, record_end)
     return sheet
 
 
@@ -73,7 +81,7 @@ def _maps(views: list[list[View]], record_end: float | None) -> Sheet:
     rows = [view for cases in views for view in cases[: 2 if len(views) <= 2 else 1]]
     width, height = marks.map_size(rows[0].prediction, 2.8, 2.3)
     compared = any(view.truth for view in rows)
-    sheet = Sheet(max(3 * width + 3.1 if compared else width + 1.8, 5), (height + 1.1) * len(rows))
+    sheet = Sheet(max(3 * width + 3.2 if compared else width + 1.8, 5), (height + 1.1) * len(rows) + 0.12)
     for row, view in enumerate(rows):
         top = (height + 1.1) * row + 0.6
         sheet.heading(0.75, top - 0.32, f"{view.output}, {view.caption}")
@@ -91,23 +99,21 @@ def _maps(views: list[list[View]], record_end: float | None) -> Sheet:
             marks.draw_map(axes, sample, colours)
             marks.frame_map(axes, view.prediction, title, leftmost=left == 0.75)
             if "t" in sample.coords:
-                marks.mark_record_end(axes, record_end, labelled=False)
-            left += width + 0.3
+                marks.mark_record_end(axes, record_end)
+            left += width + 0.4
             if sample is not view.truth:
-                sheet.colour_bar(left - 0.2, top, height, colours)
-                left += 0.7
+                sheet.colour_bar(left - 0.3, top, height, colours)
+                left += 0.6
     return sheet
 
 
-def error_by_time(
-    curves: Mapping[str, tuple[Sequence, Sequence]], record_ends: Sequence[float | None]
-) -> bytes:
+def error_by_time(curves: Mapping[str, tuple[Any, Any]], record_ends: Sequence[float | None]) -> bytes:
     """Each named curve is (times, errors)."""
     longest = max(map(len, curves))
-    sheet = Sheet(7.2 + 0.075 * longest, 3.8)
+    sheet = Sheet(7.2 + 0.075 * longest, 3.9)
     sheet.heading(1, 0.3, "Relative error against time")
-    axes = sheet.panel(1, 0.5, 5.4, 2.75)
-    axes.set_prop_cycle(color=[BLUE, ORANGE, "#2e9169", "#8e5bb5", "#c9a227", "#c2436e", "#3aa6c4", INK])
+    axes = sheet.panel(1, 0.6, 5.4, 2.75)
+    axes.set_prop_cycle(color=PALETTE)
     lines = []
     for times, errors in curves.values():
         positive = np.ma.masked_less_equal(np.array(errors, dtype=float), 0)
@@ -117,7 +123,7 @@ def error_by_time(
     axes.grid(axis="y")
     axes.legend(lines, curves, loc="upper left", bbox_to_anchor=(1, 1))
     for end in record_ends:
-        marks.mark_record_end(axes, end, labelled=len(record_ends) == 1)
+        marks.mark_record_end(axes, end, labelled=len(set(record_ends) - {None}) == 1)
     return sheet.png()
 
 
@@ -135,8 +141,7 @@ def basis(spectra: list[Spectrum]) -> bytes:
 
 
 def _singular_values(axes: Axes, spectrum: Spectrum) -> None:
-    weighing = f"over {spectrum.cases} cases" if spectrum.cases > 1 else "term by term"
-    label = "answers" if spectrum.p is None else "basis times coefficients"
+    label = "answers" if spectrum.p is None else f"weighted basis, p = {spectrum.p}"
     # A few values past p show what a larger basis would have to offer.
     count = len(spectrum.learned) if spectrum.p is None else round(1.25 * spectrum.p) + 2
     for values, name, colour, size in (
@@ -147,14 +152,13 @@ def _singular_values(axes: Axes, spectrum: Spectrum) -> None:
             relative = np.maximum(values[:count] / values[0], 1e-17)
             axes.plot(np.arange(len(relative)) + 1, relative, "o", color=colour, markersize=size, label=name)
     marks.logarithmic(axes.yaxis, as_percent=False)
-    axes.set(xlabel="mode", ylabel="relative to the first", title=weighing)
+    weighing = f"over {spectrum.cases} cases" if spectrum.cases > 1 else "term by term"
+    axes.set(xlabel="mode", ylabel=f"singular value, {weighing}")
     axes.locator_params("x", integer=True, min_n_ticks=1)
     axes.grid(axis="y")
-    if spectrum.p is not None and spectrum.p <= count and spectrum.p <= 2 * len(spectrum.learned):
-        axes.axvline(spectrum.p, color=INK, linewidth=0.9, linestyle=(0, (4, 3)), label=f"p = {spectrum.p}")
-    elif spectrum.p is not None:
-        axes.set_title(f"{weighing}; p = {spectrum.p}")
-    axes.legend(loc="upper right", frameon=True, edgecolor="white")
+    if spectrum.p is not None and spectrum.p <= len(spectrum.learned):
+        axes.axvline(spectrum.p + 0.5, color=INK, linewidth=0.9, linestyle=(0, (4, 3)))
+    axes.legend(loc="lower left", bbox_to_anchor=(-0.03, 0.98), ncols=2, handletextpad=0)
 
 
 def _mode(sheet: Sheet, left: float, top: float, mode: Sample, number: int) -> None:

@@ -1,0 +1,141 @@
+"""The progress lines, the summary and the TensorBoard events."""
+
+import shlex
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
+
+from opnet.results.board import Board
+from opnet.results.progress import ProgressDisplay
+from opnet.results.summary import payback, print_summary
+from opnet.results.wording import duration, percent
+
+ONE_PIXEL = b"P5 1 1 255 \x00"
+
+
+@pytest.mark.parametrize(
+    ("fraction", "text"),
+    [
+        (None, "not measured"),
+        (0, "0%"),
+        (8.123e-5, "0.00812%"),
+        (0.245, "24.5%"),
+        (11.3, "1,130%"),
+        (2e-11, "2.0e-09%"),
+    ],
+)
+def test_percentages(fraction, text):
+    assert percent(fraction) == text
+
+
+def test_durations_change_unit_before_they_get_long():
+    assert list(map(duration, [2e-5, 0.9999, 90, 600, 9000])) == ["20 us", "1 s", "90 s", "10 min", "2.5 h"]
+
+
+@pytest.mark.parametrize("start", [0, 1000])
+def test_progress_is_ten_plain_lines_off_a_terminal(start, capsys):
+    with ProgressDisplay(2000, start) as display:
+        for step in range(start + 20, 2001, 20):
+            display.update(step, {"total": 1 / step})
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 10
+    assert lines[0].endswith("left)")
+    assert lines[-1].startswith("step 2,000/2,000  total 5.00e-04")
+
+
+def test_progress_is_a_bar_on_a_terminal_and_shows_names_as_they_are(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr("multiprocessing.parent_process", lambda: None)
+    monkeypatch.setenv("TERM", "xterm")
+    with ProgressDisplay(100) as display:
+        display.update(50, {"[/bold]": 0.25})
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("━", "50/100", "left", "[/bold] 2.50e-01"))
+
+
+def summary(capsys, folder, **metrics):
+    print_summary(folder, metrics)
+    return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_the_summary_gives_the_errors_and_a_command_that_a_shell_reads_back(tmp_path, capsys):
+    folder = tmp_path / "it's a $(run)"
+    curve = {"t": [0.1, 0.2, 0.3], "mean": [0.01, 0.02, 0.5], "median": [0.01, 0.01, 0.4]}
+    lines = summary(
+        capsys,
+        folder,
+        interpolation=1e-4,
+        record_end=0.25,
+        by_time=curve,
+        constants={"c": 1.37},
+        notes=["A note."],
+    )
+    expected = [
+        "Interpolation error 0.01%",
+        "Error beyond the record not measured",
+        "Fitted c 1.37",
+        "A note.",
+    ]
+    assert {*expected, "t 0.1 0.2 | 0.3", "mean 1% 2% | 50%"} <= set(lines)
+    assert shlex.split(lines[-1]) == ["Dashboard", "tensorboard", "--logdir", str(folder)]
+
+
+@pytest.mark.parametrize(("centered", "shown"), [(0.012, False), (0.3, True)])
+def test_the_centered_error_is_shown_where_an_offset_flatters(centered, shown, tmp_path, capsys):
+    lines = summary(capsys, tmp_path, interpolation=0.01, centered=centered)
+    assert any(line.startswith("Centered error") for line in lines) == shown
+
+
+def test_payback_counts_the_time_that_each_query_saves():
+    assert (
+        "after 20 queries" in payback({"train_seconds": 10, "solver_seconds": 0.75, "query_seconds": 0.25})[0]
+    )
+    assert "No number" in payback({"train_seconds": 10, "solver_seconds": 0.1, "query_seconds": 0.25})[0]
+    assert payback({"train_seconds": 10, "solver_seconds": None, "query_seconds": 0.25}) == []
+
+
+def logged(folder):
+    (path,) = folder.iterdir()
+    events = LegacyEventFileLoader(str(path)).Load()
+    return [(event.step, value) for event in events for value in event.summary.value]
+
+
+def run(board, steps):
+    for step in steps:
+        board.scalars(step, {"loss/total": 1 / step, "error/extrapolation": None})
+    board.hparams(
+        {"p": 8, "loss": "data", "times": [1, 2], "unset": None}, {"steps": step, "validation": 0.5}
+    )
+    board.image(step, "figures/basis", ONE_PIXEL)
+
+
+def test_a_run_has_one_row_of_hparams_and_its_final_errors(tmp_path):
+    with Board(tmp_path) as board:
+        run(board, [1])
+    values = {value.tag: value for _, value in logged(tmp_path)}
+    row = parse_session_start_info_plugin_data(values[SESSION_START_INFO_TAG].metadata.plugin_data.content)
+    assert (row.hparams["p"].number_value, row.hparams["times"].string_value) == (8, "[1, 2]")
+    assert values["Final/validation"].simple_value == 0.5
+    assert "error/extrapolation" not in values
+
+
+@pytest.mark.parametrize("resume_step", [3, 5])
+@pytest.mark.parametrize("torn_bytes", [0, 1, 30, 200])
+def test_a_resumed_run_logs_what_an_unbroken_one_does(tmp_path, resume_step, torn_bytes):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    for folder, last in ((whole, 8), (broken, 5)):
+        folder.mkdir()
+        with Board(folder) as board:
+            run(board, range(1, last + 1))
+    (path,) = broken.iterdir()
+    path.write_bytes(path.read_bytes()[: path.stat().st_size - torn_bytes])
+
+    with Board(broken, resume_step) as board:
+        run(board, range(resume_step, 9))
+
+    expected, found = (
+        [(step, value.tag, value.simple_value) for step, value in logged(f)] for f in (whole, broken)
+    )
+    assert found == expected

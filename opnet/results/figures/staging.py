@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from torch import Tensor
 from opnet.data.cases import Observations, Signature
 from opnet.fields import Points
 from opnet.model.operator import Operator
+from opnet.results.figures import sections
 from opnet.results.figures.scene import Sample, Scene, Spectrum, View, evenly, levels
 from opnet.results.metrics import answer
 from opnet.results.wording import percent
 
 # Bounds that keep the figures' cost apart from the data's size.
-OUTPUTS, CASES, FRAMES, MODES = 4, 200, 25, 6
+OUTPUTS, CASES, MODES = 4, 200, 6
 SURVEYED_POINTS, SHOWN_POINTS = 2500, 200_000
 
 
@@ -37,8 +37,8 @@ def stage(operator: Operator, signature: Signature, cases: Observations, metrics
         _views(operator, signature, _thin(cases.take(slice(index, index + 1)), SHOWN_POINTS), caption)
         for index, caption in _cases_to_show(answers, survey).items()
     ]
-    views = [[_flatten(case[name]) for case in whole] for name in outputs]
-    frames = _frames([whole[0][name] for name in outputs])
+    views = [[sections.flatten(case[name]) for case in whole] for name in outputs]
+    frames = sections.frames([whole[0][name] for name in outputs])
 
     if not survey.points.shared:
         unknown = torch.full((len(survey), 1), torch.nan)
@@ -144,39 +144,6 @@ def _canvas(signature: Signature, case: Observations) -> Points:
     return Points(tuple(axes.values()), grid=True)
 
 
-def _hidden(sample: Sample) -> list[str]:
-    """The coordinates to hold fixed so that two are left: time first, then the last ones."""
-    order = sorted(sample.coords, key=lambda name: name == "t")
-    return order[2:][::-1]
-
-
-def _flatten(view: View) -> View:
-    """At most two coordinates: the last time and the middle of the others."""
-    for name in _hidden(view.prediction):
-        stops = (view.truth or view.prediction).stops(name, 3)
-        view = view.cut(name, stops[-1] if name == "t" else stops[len(stops) // 2])
-    return view
-
-
-def _frames(views: list[View]) -> dict[float, list[View]]:
-    first = views[0].truth or views[0].prediction
-    if "t" not in first.coords:
-        return {}
-    views = [replace(view, caption="") for view in views]
-    if len(first.coords) == 1:
-        times = np.linspace(first.coords["t"].min(), first.coords["t"].max(), FRAMES)
-        return {time: [_until(view, time) for view in views] for time in times}
-    times = first.stops("t", FRAMES)
-    return {time: [_flatten(view.cut("t", time, 1 / len(times))) for view in views] for time in times}
-
-
-def _until(view: View, time: float) -> View:
-    """A curve in time, with the prediction drawn only so far."""
-    curve = view.prediction
-    so_far = replace(curve, values=np.where(curve.coords["t"] <= time, curve.values, np.nan))
-    return replace(view, prediction=so_far, caption=f"t = {time:.3g}")
-
-
 def _spectrum(
     operator: Operator, signature: Signature, cases: Observations, output: str, answers: Tensor
 ) -> Spectrum:
@@ -206,15 +173,7 @@ def _spectrum(
         learned,
         np.linalg.svd(truth, compute_uv=False) if comparable else None,
         [
-            _through_peak(_sample(signature, cases.points, mode.reshape(cases.points.shape)))
+            sections.through_peak(_sample(signature, cases.points, mode.reshape(cases.points.shape)))
             for mode in leading
         ],
     )
-
-
-def _through_peak(mode: Sample) -> Sample:
-    """A section of at most two coordinates, through the peak because the middle is often a node."""
-    for name in _hidden(mode):
-        peak = np.unravel_index(np.abs(mode.values).argmax(), mode.values.shape)
-        mode = mode.cut(name, mode.coords[name][peak[list(mode.coords).index(name) if mode.grid else 0]])
-    return mode

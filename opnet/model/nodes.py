@@ -1,0 +1,207 @@
+"""Interpolation between the points at which data was stored, exact at those points themselves."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opnet.errors import UserError
+from opnet.fields import Orders, Points
+from opnet.model.part import Part
+
+HIGHEST_DERIVATIVE = 2
+
+
+class Stencil(NamedTuple):
+    """A value at each point as a weighted sum of values at a few nodes. Both are (..., points, slots)."""
+
+    nodes: Tensor
+    weights: Tensor
+
+    def of_rows(self, table: Tensor, axis: int = 0) -> Tensor:
+        """Interpolate `table` along `axis`, for one list of points."""
+        shape = [-1 if other == axis else 1 for other in range(table.ndim)]
+        slots = zip(self.nodes.unbind(-1), self.weights.unbind(-1), strict=True)
+        terms = (
+            table.index_select(axis, nodes.flatten()) * weights.reshape(shape) for nodes, weights in slots
+        )
+        return functools.reduce(torch.add, terms)
+
+    def of_cases(self, values: Tensor) -> Tensor:
+        """Interpolate (cases, nodes), each case at its own points."""
+        return (values.gather(1, self.nodes.flatten(1)).view_as(self.weights) * self.weights).sum(-1)
+
+
+class Nodes(Part):
+    def stencil(self, coords: Sequence[Tensor], orders: Orders) -> Stencil:
+        """For points given as one (lists, count) tensor per coordinate."""
+        raise NotImplementedError
+
+    def interpolate(self, table: Tensor, points: Points, orders: Orders) -> Tensor:
+        """(nodes, columns) to (points, columns), for points that all cases share."""
+        return self.stencil(points.scattered().coords, orders).of_rows(table)
+
+
+class Axis(Part):
+    """Cubic interpolation through the four nearest of some rising positions."""
+
+    positions: Tensor
+    spacing: Tensor
+    first: Tensor
+    polynomials: Tensor
+
+    def __init__(self, positions: Tensor) -> None:
+        super().__init__()
+        count, at = len(positions), positions.double()
+        self.slots = min(4, count)
+        spacing = torch.cat([at.diff(), at.diff()[-1:]]) if count > 1 else torch.ones_like(at)
+        first = (torch.arange(count) - 1).clamp(0, count - self.slots)
+        offsets = (at[first[:, None] + torch.arange(self.slots)] - at[:, None]) / spacing[:, None]
+        self.keep("positions", positions)
+        self.keep("spacing", spacing.to(positions))
+        self.keep("first", first)
+        self.keep(
+            "polynomials", torch.linalg.inv(offsets[..., None] ** torch.arange(self.slots)).to(positions)
+        )
+
+    def forward(self, x: Tensor, order: int) -> Stencil:
+        if order > min(HIGHEST_DERIVATIVE, self.slots - 1):
+            raise _too_high(order)
+        # Bisection by hand, because searchsorted does not export.
+        cell, last = torch.zeros_like(x, dtype=torch.long), len(self.positions) - 1
+        for bit in reversed(range(last.bit_length())):
+            further = (cell + 2**bit).clamp(max=last)
+            cell = torch.where(self.positions[further] <= x, further, cell)
+        # More than a spacing past either end, the value stays as it is there.
+        offset = ((x - self.positions[cell]) / self.spacing[cell]).clamp(-1, 1)
+        if not order and not torch.compiler.is_exporting() and not x.requires_grad and not offset.any():
+            return Stencil(cell[..., None], torch.ones_like(x)[..., None])
+        polynomial = self.polynomials[cell]
+        weights = polynomial[..., -1, :] * math.perm(self.slots - 1, order)
+        for power in reversed(range(order, self.slots - 1)):
+            weights = weights * offset[..., None] + polynomial[..., power, :] * math.perm(power, order)
+        nodes = self.first[cell][..., None] + torch.arange(self.slots, device=x.device)
+        return Stencil(nodes, weights / self.spacing[cell][..., None] ** order if order else weights)
+
+
+class Lattice(Nodes):
+    """A grid, whose nodes are numbered with the last axis fastest. Without axes it is a single node."""
+
+    def __init__(self, axes: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.axes = torch.nn.ModuleList(Axis(positions) for positions in axes)
+        self.shape = [len(positions) for positions in axes]
+
+    def stencil(self, coords: Sequence[Tensor], orders: Orders) -> Stencil:
+        whole, *others = (axis(x, order) for axis, x, order in zip(self.axes, coords, orders, strict=True))
+        for own, size in zip(others, self.shape[1:], strict=True):
+            nodes = whole.nodes[..., None] * size + own.nodes[..., None, :]
+            whole = Stencil(
+                nodes.flatten(-2), (whole.weights[..., None] * own.weights[..., None, :]).flatten(-2)
+            )
+        return whole
+
+    def interpolate(self, table: Tensor, points: Points, orders: Orders) -> Tensor:
+        if not points.grid:
+            return super().interpolate(table, points, orders)
+        values = table.reshape(*self.shape, -1)
+        for index, (axis, x, order) in enumerate(zip(self.axes, points.coords, orders, strict=True)):
+            if order or torch.compiler.is_exporting() or not torch.equal(x, axis.get_buffer("positions")):
+                values = axis(x, order).of_rows(values, index)
+        return values.reshape(-1, table.shape[1])
+
+
+class Mesh(Nodes):
+    """Nodes anywhere, (nodes, coordinates). Distances along each coordinate are counted in its `units`."""
+
+    positions: Tensor
+    units: Tensor
+
+    def __init__(self, positions: Tensor, units: Tensor) -> None:
+        super().__init__()
+        self.keep("positions", positions)
+        self.keep("units", units)
+        self.trees: dict[torch.dtype, Any] = {}
+
+    def stencil(self, coords: Sequence[Tensor], orders: Orders) -> Stencil:
+        points = torch.stack(list(coords), dim=-1)
+        flat = points.flatten(0, 1)[None]
+        found = local_fit(self.positions[None], flat, self.units, orders, self.trees)
+        return Stencil(*(part.reshape(*points.shape[:2], part.shape[-1]) for part in found))
+
+
+def local_fit(
+    nodes: Tensor, points: Tensor, units: Tensor, orders: Orders, trees: dict | None = None
+) -> Stencil:
+    """Moving least squares: a quadratic fitted around each point, with a weight that is infinite at a node.
+
+    `nodes` is (lists, nodes, coordinates) and `points` is (lists, count, coordinates). `trees` keeps the
+    search tree of nodes that never change.
+    """
+    if sum(orders) > HIGHEST_DERIVATIVE:
+        raise _too_high(sum(orders))
+    axes, eps = range(nodes.shape[-1]), torch.finfo(nodes.dtype).eps
+    terms = [term for degree in (1, 2) for term in itertools.combinations_with_replacement(axes, degree)]
+    slots = min(2 * len(terms) + 5, nodes.shape[1])
+    near = _nearest(nodes / units, points / units, slots, trees)
+    around = nodes.gather(1, near.flatten(1)[..., None].expand(-1, -1, len(axes)))
+    offsets = (around.unflatten(1, (points.shape[1], slots)) - points[:, :, None]) / units
+    squares = offsets.square().sum(-1)
+    if not (any(orders) or torch.compiler.is_exporting() or squares.requires_grad or squares[..., 0].any()):
+        return Stencil(near[..., :1], torch.ones_like(squares[..., :1]))
+    # The farthest node has no weight, so that nothing jumps when another takes its place.
+    reach = squares.amax(-1, keepdim=True) * (1 if slots < nodes.shape[1] else 2) + eps**2
+    offsets, squares = offsets / reach.sqrt()[..., None], squares / reach
+    weights = ((1 - squares).square() + eps) / (squares + eps)
+    basis = torch.stack([math.prod(offsets[..., axis] for axis in term) for term in terms], dim=-1)  # type: ignore[misc]
+    shares = weights / weights.sum(-1, keepdim=True)
+    mean = (shares[..., None] * basis).sum(-2)
+    weighted = weights[..., None] * (basis - mean[..., None, :])
+    normal = weighted.mT @ (basis - mean[..., None, :])
+    # Damping grows where the nodes lie all to one side, as in a hole or off a surface.
+    damping = eps**0.6 + 0.1 * mean[..., : len(axes)].square().sum(-1) ** 3
+    identity = torch.eye(len(terms), dtype=nodes.dtype, device=nodes.device)
+    normal = normal + damping[..., None, None] * identity
+    if not any(orders):
+        return Stencil(near, shares - (weighted * _solve(normal, mean)[..., None, :]).sum(-1))
+    term = tuple(axis for axis in axes for _ in range(orders[axis]))
+    slope = (weighted * _solve(normal, identity[terms.index(term)].expand_as(mean))[..., None, :]).sum(-1)
+    return Stencil(near, slope * max(orders) / math.prod(units[axis] * reach.sqrt() for axis in term))
+
+
+def _nearest(nodes: Tensor, points: Tensor, count: int, trees: dict | None) -> Tensor:
+    if torch.compiler.is_exporting():
+        squares = (points[:, :, None] - nodes[:, None]).square().sum(-1)
+        return squares.topk(count, largest=False).indices
+    from scipy.spatial import KDTree
+
+    found = []
+    for own, asked in zip(nodes.numpy(force=True), points.numpy(force=True), strict=True):
+        known = {} if trees is None else trees
+        if nodes.dtype not in known:
+            known[nodes.dtype] = KDTree(own)
+        found.append(torch.from_numpy(known[nodes.dtype].query(asked, range(1, count + 1))[1]))
+    return torch.stack(found).to(nodes.device)
+
+
+def _solve(matrix: Tensor, right: Tensor) -> Tensor:
+    """Gauss-Jordan elimination on small positive definite systems, because linalg.solve does not export."""
+    rows = torch.cat([matrix, right[..., None]], dim=-1)
+    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    for index in range(matrix.shape[-1]):
+        pivot = rows[..., index, :] / rows[..., index, index, None]
+        rows = rows - (rows[..., index] - identity[index])[..., None] * pivot[..., None, :]
+    return rows[..., -1]
+
+
+def _too_high(order: int) -> UserError:
+    return UserError(
+        f"This operator interpolates between stored points, which give no derivative of order {order}. "
+        "For higher derivatives, train with model=separable."
+    )

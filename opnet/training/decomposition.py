@@ -1,0 +1,66 @@
+"""The leading modes of a table of cases, a block of rows at a time: time and memory grow with the table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BLOCK = 2**20
+FIRST_TRY, FEWEST_AT_MOST, MOST_MODES, MOST_MODE_VALUES = 64, 256, 1024, 2**23
+
+
+class Modes(NamedTuple):
+    """table = coefficients @ vectors.T, nearly. `vectors` is (columns, modes) and orthonormal."""
+
+    vectors: Tensor
+    coefficients: Tensor
+
+
+def blocks(table: Tensor, offset: Tensor | float = 0.0, scale: Tensor | float = 1.0) -> Iterator[Tensor]:
+    """(rows - offset) / scale, flattened and in float64."""
+    for rows in table.split(max(64, BLOCK // table[0].numel())):
+        yield rows.reshape(len(rows), -1).to(torch.float64, copy=True).sub_(offset).div_(scale)
+
+
+def moments(table: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and variance."""
+    mean = torch.stack([rows.sum(0) for rows in blocks(table)]).sum(0) / len(table)
+    return mean, torch.stack([rows.square_().sum(0) for rows in blocks(table, mean)]).sum(0) / len(table)
+
+
+def leading_modes(
+    table: Tensor, offset: Tensor | float, scale: Tensor | float, cut: float, count: int | None = None
+) -> Modes:
+    """The modes of (table - offset) / scale down to `cut` times the largest, or the first `count`."""
+    columns = table[0].numel()
+    full = min(len(table), columns)
+    most = min(
+        full, count + 10 if count else min(MOST_MODES, max(FEWEST_AT_MOST, MOST_MODE_VALUES // columns))
+    )
+    for tried in (most,) if count or most <= 4 * FIRST_TRY else (FIRST_TRY, most):
+        vectors = _range(table, offset, scale, tried)
+        coefficients = torch.cat([rows @ vectors for rows in blocks(table, offset, scale)])
+        squares, rotation = torch.linalg.eigh(coefficients.T @ coefficients)
+        kept = max(1, int((squares > cut**2 * squares[-1]).sum()))
+        if kept < tried:
+            break
+    rotation = rotation.flip(1)[:, : count or kept]
+    return Modes(vectors @ rotation, coefficients @ rotation)
+
+
+def _range(table: Tensor, offset: Tensor | float, scale: Tensor | float, count: int) -> Tensor:
+    """An orthonormal basis of `count` vectors that holds the leading modes."""
+    columns = table[0].numel()
+    if count == columns:
+        return torch.eye(count, dtype=torch.float64)
+    if count == len(table):
+        return torch.linalg.qr(torch.cat(list(blocks(table, offset, scale))).T).Q
+    probes = torch.randn(columns, count, generator=torch.Generator().manual_seed(0)).double()
+    sketch = torch.zeros_like(probes)
+    for rows in blocks(table, offset, scale):
+        sketch.addmm_(rows.T, rows @ probes)
+    del probes
+    return torch.linalg.qr(sketch).Q

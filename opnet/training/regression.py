@@ -1,0 +1,145 @@
+"""Ridge and kernel regression in closed form, tuned by their exact leave-one-out errors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opnet.model.regressors import KernelBranch, LinearBranch, matern
+
+Kernel = Callable[[Tensor, Tensor], Tensor]
+
+#: The cost of an exact fit is cubic, so the kernel is tuned on some cases and centred on some more.
+TUNING_CASES, MOST_CENTRES = 512, 2048
+TUNING_MODES, MOST_LENGTHS = 48, 12
+SMOOTHNESS = (2.5, math.inf, 1.5)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """For each output: its (cases, modes) coefficients, and the size of each case in the same units.
+
+    `eps` is the precision in which the branch will run, which limits how sharp a fit may be.
+    """
+
+    coefficients: Sequence[Tensor]
+    sizes: Sequence[Tensor]
+    eps: float
+
+    def take(self, cases: Tensor) -> Targets:
+        return Targets(
+            [own[cases] for own in self.coefficients], [own[cases] for own in self.sizes], self.eps
+        )
+
+
+class RidgePath:
+    """Every strength of ridge on one kernel matrix, from one eigendecomposition. The constant is free."""
+
+    def __init__(self, matrix: Tensor, targets: Targets) -> None:
+        centred = matrix - matrix.mean(0) - matrix.mean(1, keepdim=True) + matrix.mean()
+        size = float(matrix.trace()) or 1.0
+        # Sending the constant's eigenvalue below zero keeps it apart from the null space.
+        values, vectors = torch.linalg.eigh(centred.sub_(size / len(matrix)))
+        self.values, self.vectors = values[1:].clamp(min=0), vectors[:, 1:]
+        self.floor = 10 * targets.eps * size
+        ridges = torch.logspace(math.log10(size), math.log10(self.floor), 30, dtype=torch.float64)
+        inverses = 1 / (self.values + ridges[:, None])
+        diagonals = inverses @ self.vectors.T.square()
+        self.ridges, self.error = [], 0.0
+        for coefficients, sizes in zip(targets.coefficients, targets.sizes, strict=True):
+            rotated = self.vectors.T @ coefficients[:, :TUNING_MODES]
+            missed = (self.vectors @ (inverses[..., None] * rotated)).norm(dim=2) / diagonals
+            errors = (missed / sizes).mean(1)
+            # The strongest ridge that costs next to nothing amplifies the least noise in an input.
+            best = int((errors <= 1.002 * errors.min() + 1e-8).nonzero()[0])
+            self.ridges.append(float(ridges[best]))
+            self.error += float(errors[best]) / len(targets.sizes)
+
+
+def fit_linear(features: Tensor, groups: Tensor, targets: Targets) -> LinearBranch:
+    centres, weights, bias = _solve(lambda left, right: left @ right.T, features, targets)
+    return LinearBranch(centres.T @ weights, bias)
+
+
+def fit_kernel(features: Tensor, groups: Tensor, targets: Targets) -> KernelBranch:
+    """`groups` numbers the features; those with the same number share a length."""
+    some = _some(len(features), TUNING_CASES)
+    lengths, smoothness = _tune(features[some], groups, targets.take(some))
+    centres, weights, bias = _solve(partial(matern, smoothness=smoothness), features / lengths, targets)
+    return KernelBranch(centres * lengths, lengths, smoothness, LinearBranch(weights, bias))
+
+
+def _some(count: int, most: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:most].sort().values
+
+
+def _tune(features: Tensor, groups: Tensor, targets: Targets) -> tuple[Tensor, float]:
+    """Search the common length for each smoothness, and then each group's own."""
+
+    def error(lengths: Tensor, smoothness: float) -> float:
+        scaled = features / lengths
+        return RidgePath(matern(scaled, scaled, smoothness), targets).error
+
+    def descend(best: float, lengths: Tensor, smoothness: float, step: Tensor) -> tuple[float, Tensor, float]:
+        for factor in (step, 1 / step):
+            moved = 0
+            while moved < 6 and (tried := error(lengths * factor, smoothness)) < 0.995 * best:
+                best, lengths, moved = tried, lengths * factor, moved + 1
+            if moved:
+                break
+        return best, lengths, smoothness
+
+    ones = torch.ones_like(features[0])
+    unit = ones * (float(features.var(0).sum().sqrt()) or 1.0)
+    found = []
+    for smoothness in SMOOTHNESS:
+        start, length = min((error(length * unit, smoothness), length) for length in (0.25, 1, 4, 16))
+        found.append(descend(start, length * unit, smoothness, 2 * ones))
+    best = min(found, key=lambda own: own[0])
+    # With few cases for each length, separate lengths would fit the leave-one-out error and not the data.
+    separate = groups.unique() if 1 < len(groups.unique()) <= min(MOST_LENGTHS, len(features) // 8) else []
+    for step in (3, 1.5):
+        for group in separate:
+            best = descend(*best, torch.where(groups == group, step, ones))
+        best = descend(*best, 1.4 * ones) if step == 3 or len(separate) else best
+    return best[1:]
+
+
+def _solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
+    """Centres, weights and bias, such that coefficients = kernel(features, centres) @ weights + bias."""
+    some = _some(len(features), MOST_CENTRES)
+    centres = features[some]
+    matrix = kernel(centres, centres)
+    path = RidgePath(matrix, targets.take(some))
+    wanted = torch.cat(list(targets.coefficients), dim=1)
+    ridges = torch.cat(
+        [own.new_full(own.shape[1:], r) for own, r in zip(targets.coefficients, path.ridges, strict=True)]
+    )
+    mean = wanted.mean(0)
+    wanted -= mean
+    if len(some) == len(features):
+        weights = path.vectors @ (path.vectors.T @ wanted / (path.values[:, None] + ridges))
+        return centres, weights, mean - matrix.mean(0) @ weights
+    # Nyström: the same functions, fitted to every case.
+    usable = path.values > path.floor
+    whiten = path.vectors[:, usable] / path.values[usable].sqrt()
+    del matrix, path
+    typical = torch.stack([kernel(rows, centres).sum(0) for rows in features.split(512)]).sum(0) / len(
+        features
+    )
+    normal, right = (
+        whiten.new_zeros(whiten.shape[1], whiten.shape[1]),
+        whiten.new_zeros(whiten.shape[1], len(mean)),
+    )
+    for rows, own in zip(features.split(512), wanted.split(512), strict=True):
+        basis = (kernel(rows, centres) - typical) @ whiten
+        normal.addmm_(basis.T, basis)
+        right.addmm_(basis.T, own)
+    values, vectors = torch.linalg.eigh(normal)
+    weights = whiten @ (vectors @ (vectors.T @ right / (values[:, None] + ridges)))
+    return centres, weights, mean - typical @ weights

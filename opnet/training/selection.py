@@ -1,0 +1,181 @@
+"""Which branch goes with a POD trunk: closed-form fits first, and a network where it may do better."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opnet.data.cases import Observations, Signature
+from opnet.errors import UserError
+from opnet.fields import Points
+from opnet.model.operator import Operator
+from opnet.model.part import Part
+from opnet.planning.choices import Choices
+from opnet.results.metrics import errors
+from opnet.training import networks
+from opnet.training.encoding import Encoding, encode
+from opnet.training.regression import MOST_CENTRES, Targets, fit_kernel, fit_linear
+from opnet.training.snapshots import Basis, deforms, fixed_basis, moving_basis
+
+CLOSED_FORMS: dict[str, Callable[[Tensor, Tensor, Targets], Part]] = {
+    "linear": fit_linear,
+    "kernel": fit_kernel,
+}
+NETWORKS = {"network": networks.network, "convolution": networks.convolution}
+
+#: A network seldom beats a closed-form fit that is this good, or that had fewer cases than this.
+GOOD_ENOUGH, FEWEST_FOR_NETWORK = 2e-3, 150
+#: Beyond this many values, the validation cases add too little to be worth a copy and a second fit.
+MOST_REFITTED = 2**23
+
+
+@dataclass(frozen=True)
+class Start:
+    """`operator` is finished if there is no `recipe`; otherwise gradients train it, to beat `rival`.
+
+    `candidates` holds the closed-form fits' errors on the validation cases. A finished operator may have been
+    refitted with those cases, so its validation error is the least of these, and cannot be measured again.
+    A `rival` has not seen them.
+    """
+
+    operator: Operator
+    recipe: networks.Recipe | None
+    rival: Operator | None
+    candidates: dict[str, float]
+
+
+def describe(signature: Signature, train: Observations, choices: Choices) -> list[str]:
+    """The branches that will be tried, with the reasons noted in `choices`. Nothing is fitted."""
+    if not signature.sensors or len(train) < 2:
+        raise UserError("model=pod learns how cases differ: it needs inputs, and two training cases or more.")
+    for name in signature.outputs:
+        if name not in train.values or all(rows.isnan().all() for rows in train.values[name].split(64)):
+            raise UserError(
+                f"model=pod takes its basis from the data, and no training case has a value of '{name}'."
+            )
+    branch, modes = choices.given("model.branch"), choices.given("p")
+    branch = "linear" if branch == "affine" else branch
+    if branch is not None and branch not in CLOSED_FORMS | NETWORKS:
+        raise UserError(
+            f"model=pod has no {branch} branch. Choose from: {', '.join(CLOSED_FORMS | NETWORKS)}."
+        )
+    if branch == "convolution" and not networks.image_layouts(signature):
+        shapes = {name: tuple(values.shape[1:]) for name, values in train.inputs.items()}
+        raise UserError(
+            f"model.branch=convolution needs an input on a 2-D grid, {networks.SHORTEST_SIDE} or more a side, "
+            f"but the inputs' shapes are {shapes}. Use model.branch=network."
+        )
+    choices.note(
+        "p", modes or "all that the data holds", "as set" if modes else "the POD modes above rounding"
+    )
+    if branch is not None:
+        choices.note("model.branch", branch, "as set")
+        return [branch]
+    network, why = _network(signature, train, choices)
+    names = [*CLOSED_FORMS, *network]
+    choices.note("model.branch", ", ".join(names), f"the validation cases choose; {why}")
+    if len(train) > MOST_CENTRES:
+        choices.note(
+            "kernel", f"{MOST_CENTRES} centres", "one for each case would cost the cube of the cases"
+        )
+    return names
+
+
+def _network(signature: Signature, train: Observations, choices: Choices) -> tuple[list[str], str]:
+    name = "convolution" if networks.image_layouts(signature) else "network"
+    if _asks_for_gradients(choices):
+        return [name], "steps or an optimizer were given, so a network is among them"
+    if len(train) < FEWEST_FOR_NETWORK and (train.points.shared or train.points.count > 100):
+        return [], f"a network needs about {FEWEST_FOR_NETWORK} cases to compete"
+    return [name], f"the last is trained if the others miss by more than {GOOD_ENOUGH:.1%}"
+
+
+def _asks_for_gradients(choices: Choices) -> bool:
+    return choices.peek("optimizer.name") != "lstsq" and any(
+        choices.peek(key) is not None for key in ("steps", "optimizer.name", "optimizer.lr")
+    )
+
+
+def select(
+    signature: Signature, train: Observations, validation: Observations | None, choices: Choices
+) -> Start:
+    """Fit the closed-form candidates on `train`, and compare them on `validation`."""
+    names, modes = describe(signature, train, choices), choices.peek("p")
+    dtype = torch.float32 if choices.peek("dtype") == "float32" else torch.float64
+    train = Observations(train.inputs, train.points, {name: train.values[name] for name in signature.outputs})
+    encoding, fixed = encode(train.inputs, signature), fixed_basis(train, modes)
+    bases = {"": (fixed_basis, fixed)}
+    if names[0] in CLOSED_FORMS and deforms(train):
+        bases[" on a moving mesh"] = (moving_basis, moving_basis(train, modes))
+    fits, refits, candidates = {}, {}, {}
+    for suffix, (decompose, basis) in bases.items():
+        for name in filter(CLOSED_FORMS.__contains__, names):
+            fits[name + suffix] = _fit(name, encoding, basis, dtype)
+            refits[name + suffix] = partial(_refit, name, decompose, signature, modes, dtype)
+            error = errors(fits[name + suffix], signature, validation or train, None)["interpolation"]
+            candidates[name + suffix] = 0.0 if error is None else error
+    best = min(candidates, key=candidates.__getitem__, default="")
+    error = candidates.get(best, math.inf)
+    if names[-1] in NETWORKS and (error > GOOD_ENOUGH or _asks_for_gradients(choices)):
+        basis = networks.leading(fixed, 0 if modes else min(error / 20, 1e-3), modes or 256)
+        operator, recipe = NETWORKS[names[-1]](signature, train, encoding, basis, choices)
+        choices.note("model.branch", names[-1], f"to be compared with {best}" if best else "as set")
+        choices.note("p", _count(basis), "as set" if modes else "the modes that matter at this accuracy")
+        dtype = torch.float64 if choices.peek("dtype") == "float64" else torch.float32
+        return Start(operator.to(dtype), recipe, fits.get(best), candidates)
+    operator, why = fits[best], "the best on the validation cases" if len(fits) > 1 else "as set"
+    stored = sum(values.numel() for values in (*train.inputs.values(), *train.values.values()))
+    if validation is not None and stored <= MOST_REFITTED and ("moving" not in best or deforms(validation)):
+        operator, why = (
+            refits[best](_join(train, validation)),
+            f"{why}; fitted again with the validation cases",
+        )
+    choices.note("model.branch", best, why)
+    sizes = max(trunk.size for trunk in operator.trunk_of.values())
+    why = "as set" if sizes == modes else "all the POD modes that the data holds"
+    choices.note("p", sizes, why)
+    return Start(operator, None, None, candidates)
+
+
+def _count(basis: Basis) -> int:
+    return max(trunk.size for trunk in basis.trunks.values())
+
+
+def _fit(name: str, encoding: Encoding, basis: Basis, dtype: torch.dtype) -> Operator:
+    targets = Targets(basis.coefficients, basis.sizes, torch.finfo(dtype).eps)
+    branch = CLOSED_FORMS[name](encoding.features, encoding.groups, targets)
+    return Operator(encoding.encoder(), branch, basis.trunks, basis.offsets, basis.scales).to(dtype)
+
+
+def _refit(
+    name: str,
+    decompose: Callable[[Observations, int | None], Basis],
+    signature: Signature,
+    modes: int | None,
+    dtype: torch.dtype,
+    cases: Observations,
+) -> Operator:
+    return _fit(name, encode(cases.inputs, signature), decompose(cases, modes), dtype)
+
+
+def _join(first: Observations, second: Observations) -> Observations:
+    inputs = {name: torch.cat([values, second.inputs[name]]) for name, values in first.inputs.items()}
+    if first.points.shared:
+        values = {name: torch.cat([own, second.values[name]]) for name, own in first.values.items()}
+        return Observations(inputs, first.points, values)
+    width = max(first.points.count, second.points.count)
+
+    def stacked(pair: tuple[Tensor, Tensor], fill: float) -> Tensor:
+        return torch.cat(
+            [torch.nn.functional.pad(own, (0, width - own.shape[1]), value=fill) for own in pair]
+        )
+
+    places = [c.expand(len(second), -1) for c in second.points.coords]
+    coords = [stacked(pair, float(pair[0][0, 0])) for pair in zip(first.points.coords, places, strict=True)]
+    values = {name: stacked((own, second.values[name]), math.nan) for name, own in first.values.items()}
+    return Observations(inputs, Points(tuple(coords), grid=False), values)

@@ -1,0 +1,165 @@
+"""From observed cases, in any layout, to POD trunks and each case's coefficients on them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opnet.data.cases import Observations
+from opnet.fields import Points
+from opnet.model.nodes import Lattice, Mesh, Nodes, local_fit
+from opnet.model.pod import MovingTrunk, PodTrunk
+from opnet.training.decomposition import leading_modes, moments
+from opnet.training.gaps import MOST_KRIGED, fill_gaps, resample
+
+#: Modes weaker than this part of the strongest are the rounding of single precision.
+CUT = 2e-7
+
+
+@dataclass(frozen=True)
+class Basis:
+    """`coefficients` are (cases, modes) blocks in the order in which the trunks read them.
+
+    `sizes` has, for each block, the size of each case in the same units.
+    """
+
+    trunks: dict[str, Any]
+    offsets: dict[str, float]
+    scales: dict[str, float]
+    coefficients: list[Tensor]
+    sizes: list[Tensor]
+
+
+def fixed_basis(cases: Observations, modes: int | None) -> Basis:
+    """Modes on nodes that all cases share: the data's own points, or else common ones to resample on."""
+    basis, points = Basis({}, {}, {}, [], []), cases.points
+    if points.shared:
+        nodes, order = _nodes(points)
+    else:
+        common = _common_points(points)
+        nodes, order = _nodes(common)
+        span = _span(_places(points).flatten(0, 1))
+    for name, values in cases.values.items():
+        if points.shared:
+            table = _without_gaps(values, points)
+        else:
+            table = resample(_places(points) / span, values, _places(common)[0] / span)
+        vectors = _decompose(basis, name, table, modes)
+        basis.trunks[name] = PodTrunk(nodes, vectors if order is None else vectors[order])
+    return basis
+
+
+def moving_basis(cases: Observations, modes: int | None) -> Basis:
+    """Modes by node number, for the values and for the nodes' places."""
+    basis, places = Basis({}, {}, {}, [], []), _places(cases.points)
+    rest = places.mean(0)
+    span = _span(rest)
+    motions = leading_modes((places - rest) / span, 0.0, 1.0, CUT)
+    for name, values in cases.values.items():
+        vectors = _decompose(basis, name, values, modes)
+        basis.trunks[name] = MovingTrunk(
+            vectors, rest, motions.vectors * span.repeat(len(rest))[:, None], _units(rest)
+        )
+        basis.coefficients.append(motions.coefficients)
+        basis.sizes.append(torch.full_like(basis.sizes[-1], len(rest) ** 0.5))
+    return basis
+
+
+def deforms(cases: Observations) -> bool:
+    """Whether the cases' own points look like one mesh that moves: neighbours stay neighbours."""
+    if cases.points.shared or cases.points.count < 8 or any(v.isnan().any() for v in cases.values.values()):
+        return False
+    places = _places(cases.points.take(slice(16)))
+    places = places / _span(places[0])
+    some = torch.arange(0, places.shape[1], 1 + places.shape[1] // 200)
+    neighbour = torch.cdist(places[0, some], places[0]).topk(2, largest=False).indices[:, 1]
+    apart = (places[:, some] - places[:, neighbour]).norm(dim=2).mean(1)
+    return bool((apart <= 3 * apart[0]).all())
+
+
+def _decompose(basis: Basis, name: str, table: Tensor, count: int | None) -> Tensor:
+    """Add an output's scaling and coefficients to `basis`, and return its modes, each of mean square one."""
+    mean, variance = moments(table)
+    offset = float(mean.mean())
+    scale = float((variance + (mean - offset).square()).mean().sqrt()) or 1.0
+    root = math.sqrt(len(mean))
+    vectors, coefficients = leading_modes(table, offset, scale * root, CUT, count)
+    sizes = (
+        torch.linalg.vector_norm(table, dim=tuple(range(1, table.ndim))) if table.ndim > 1 else table.abs()
+    )
+    sizes = sizes.double() / (scale * root)
+    typical = float(sizes.square().mean().sqrt()) or 1.0
+    basis.offsets[name], basis.scales[name] = offset, scale
+    basis.coefficients.append(coefficients)
+    basis.sizes.append(torch.where(sizes > 1e-12 * typical, sizes, typical))
+    return vectors.mul_(root)
+
+
+def _places(points: Points) -> Tensor:
+    """(1 or cases, count, coordinates)."""
+    return torch.stack(points.scattered().coords, dim=-1).double()
+
+
+def _span(places: Tensor) -> Tensor:
+    span = places.amax(0) - places.amin(0)
+    return torch.where(span > 0, span, 1)
+
+
+def _nodes(points: Points) -> tuple[Nodes, Tensor | None]:
+    """What interpolates between shared points, and the point that each of its nodes is, if not in order."""
+    if not points.coords:
+        return Lattice([]), None
+    places = _places(points)[0]
+    axes, number = [], torch.zeros(len(places), dtype=torch.long)
+    for column in places.T:
+        positions, index = column.unique(return_inverse=True)
+        axes.append(positions)
+        number = number * len(positions) + index
+    if math.prod(map(len, axes)) != len(places) or len(number.unique()) != len(places):
+        return Mesh(places, _units(places)), None
+    return Lattice(axes), None if (number.diff() > 0).all() else number.argsort()
+
+
+def _units(places: Tensor) -> Tensor:
+    """The usual gap between nodes along each coordinate. A mesh may repeat at a few levels, as of time."""
+    levels = [len(column.unique()) for column in places.T]
+    layered = [
+        axis
+        for axis, count in enumerate(levels)
+        if 2 * count <= len(places)
+        and places[:, axis].unique(return_counts=True)[1].min() * 2 * count > len(places)
+    ]
+    free = max(1, len(levels) - len(layered))
+    across = max(1.0, len(places) / math.prod(levels[axis] for axis in layered)) ** (1 / free)
+    gaps = [max(1, count - 1) if axis in layered else across for axis, count in enumerate(levels)]
+    return _span(places) / places.new_tensor(gaps)
+
+
+def _common_points(points: Points) -> Points:
+    """A grid for sparse readings. For dense ones, a sample of all cases' points, which follows refinement."""
+    if points.count > MOST_KRIGED and len(points.coords) > 1:
+        places = _places(points).flatten(0, 1)
+        drawn = torch.randint(len(places), (2 * points.count,), generator=torch.Generator().manual_seed(0))
+        return Points(tuple(places[drawn].unique(dim=0).T[:, None]), grid=False)
+    across = math.ceil(max(4 * points.count, 8 ** min(len(points.coords) + 1, 4)) ** (1 / len(points.coords)))
+    axes = [torch.linspace(c.min(), c.max(), across, dtype=torch.float64).unique() for c in points.coords]
+    return Points(tuple(axes), grid=True)
+
+
+def _without_gaps(values: Tensor, points: Points) -> Tensor:
+    if not values.sum().isnan():
+        return values
+    table = values.reshape(len(values), -1)
+    never = table.isnan().all(0)
+    filled = fill_gaps(table)
+    if never.any():
+        # Points that no case has, as inside an obstacle, follow their neighbours.
+        places = _places(points)
+        stencil = local_fit(places[:, ~never], places[:, never], _units(places[0]), (0,) * places.shape[2])
+        stencil = stencil._replace(nodes=(~never).nonzero()[:, 0][stencil.nodes])
+        filled[:, never] = stencil.of_rows(filled, axis=1).to(filled)
+    return filled

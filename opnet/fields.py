@@ -38,7 +38,7 @@ class Points:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one case's values."""
-        return tuple(len(axis) for axis in self.coords) if self.grid else (self.coords[0].shape[1],)
+        return tuple(axis.shape[-1] for axis in self.coords) if self.grid else (self.coords[0].shape[1],)
 
     @property
     def count(self) -> int:
@@ -76,20 +76,23 @@ Fields = Callable[[Points, Sequence[Field]], Mapping[Field, Tensor]]
 def contract(coefficients: Tensor, tables: Sequence[Tensor], grid: bool) -> Tensor:
     """Sum a tensor-product series, given (cases, m1, m2, ...) and each axis's functions at the points.
 
-    A table is (n, m) on a grid and (1 or cases, count, m) otherwise.
+    A table is (n, m) on a grid, or (cases, n, m) if each case has that axis moved. Otherwise it is
+    (1 or cases, count, m).
     """
-    if not tables:
-        return coefficients
+    values = coefficients
     if grid:
-        values = coefficients
         for table in tables:
             # Each product moves the finished axis to the back, so the axes end up in order.
-            values = values.movedim(1, -1) @ table.T
+            values = values.movedim(1, -1)
+            if table.dim() == 2:
+                values = values @ table.T
+            else:
+                rows = values.reshape(len(values), -1, table.shape[-1])
+                values = (rows @ table.mT).reshape(*values.shape[:-1], -1)
         return values
-    values = tables[0] @ coefficients.flatten(2) if len(tables) > 1 else None
-    if values is None:
-        table = tables[0]
-        return coefficients @ table[0].T if table.shape[0] == 1 else (table * coefficients[:, None]).sum(-1)
+    if len(tables) == 1 and tables[0].shape[0] == 1:
+        return values @ tables[0][0].T
+    values = tables[0] @ values[..., None].flatten(2)
     for table in tables[1:]:
         values = (values.unflatten(-1, (table.shape[-1], -1)) * table[..., None]).sum(-2)
     return values[..., 0]

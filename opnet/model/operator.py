@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,10 @@ class Trunk(Part):
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
         """(cases, size) to one (cases, *points.shape) for each derivative in `orders`."""
         raise NotImplementedError
+
+    def bind(self, coefficients: Tensor) -> Callable[[Points, Sequence[Orders]], list[Tensor]]:
+        """The trunk for these cases. Override it to do once what does not depend on the points."""
+        return partial(self, coefficients)
 
 
 class Operator(Part):
@@ -58,13 +63,16 @@ class Operator(Part):
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Fields:
         """Run the branch once; the result answers for these cases at any points."""
-        coefficients = self.coefficients(inputs)
+        return self.fields(self.coefficients(inputs))
+
+    def fields(self, coefficients: Mapping[str, Tensor]) -> Fields:
+        trunks = {name: trunk.bind(coefficients[name]) for name, trunk in self.trunk_of.items()}
 
         def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
             answers = {}
             for name in dict.fromkeys(field.name for field in wanted):
                 own = [field for field in wanted if field.name == name]
-                raw = self.trunk_of[name](coefficients[name], points, [field.orders for field in own])
+                raw = trunks[name](points, [field.orders for field in own])
                 for field, values in zip(own, raw, strict=True):
                     values = values * self.scales[name]
                     shifted = self.offsets[name] and not any(field.orders)

@@ -1,0 +1,140 @@
+"""From inputs at their sensors to coefficients: the encoder, and the branch networks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from opnet.model.part import Part
+
+
+class Encoder(Part):
+    """Joins the inputs into one vector a case: each is centred on its mean and projected on its axes."""
+
+    def __init__(self, means: Mapping[str, Tensor], axes: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.names = list(means)
+        self.size = sum(matrix.shape[1] for matrix in axes.values()) or 1
+        self.keep("constant", torch.zeros(1, 1))
+        for number, name in enumerate(self.names):
+            self.keep(f"mean{number}", means[name])
+            self.keep(f"axes{number}", axes[name])
+
+    constant: Tensor
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        codes = [
+            (inputs[name][..., None].flatten(1) - self.get_buffer(f"mean{n}")) @ self.get_buffer(f"axes{n}")
+            for n, name in enumerate(self.names)
+        ]
+        return torch.cat(codes, dim=1) if codes else self.constant
+
+
+def principal_encoder(inputs: Mapping[str, Tensor], cut: float) -> Encoder:
+    """Keeps each input's principal components down to `cut` of the largest.
+
+    Each is divided by the geometric mean of its own size and the largest. Full whitening would blow up
+    sensor noise in the weak ones.
+    """
+    means, axes = {}, {}
+    for name, values in inputs.items():
+        rows = values.reshape(len(values), -1).double()
+        means[name] = rows.mean(0)
+        _, sizes, directions = torch.linalg.svd((rows - means[name]) / len(rows) ** 0.5, full_matrices=False)
+        # Variation at the level of rounding is no variation: such an input gets one component of zero.
+        varies = sizes[0] > 10 * torch.finfo(values.dtype).eps * means[name].norm()
+        kept = sizes > cut * sizes[0]
+        axes[name] = directions[kept].T / (sizes[kept] * sizes[0]).sqrt() if varies else 0 * directions[:1].T
+    return Encoder(means, axes)
+
+
+def plain_encoder(inputs: Mapping[str, Tensor]) -> Encoder:
+    """Passes the sensors' values on as they are."""
+    sizes = {name: values[0].numel() for name, values in inputs.items()}
+    return Encoder({n: torch.zeros(size) for n, size in sizes.items()}, {n: torch.eye(size) for n, size in sizes.items()})
+
+
+def layers(*sizes: int) -> nn.ModuleList:
+    return nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(sizes))
+
+
+class Identity(Part):
+    def forward(self, code: Tensor) -> Tensor:
+        return code
+
+
+class Affine(Part):
+    """All that an affine operator needs."""
+
+    def __init__(self, inputs: int, outputs: int, width: int = 0, depth: int = 0) -> None:
+        super().__init__()
+        # The bias is the last row, so that the optimizer sees one matrix.
+        self.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(inputs + 1, outputs)))
+
+    def forward(self, code: Tensor) -> Tensor:
+        return torch.addmm(self.weight[-1], code, self.weight[:-1])
+
+
+class Plain(Part):
+    """The textbook's branch: tanh layers and a linear one."""
+
+    def __init__(self, inputs: int, outputs: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.layers = layers(inputs, *[width] * depth, outputs)
+
+    def forward(self, code: Tensor) -> Tensor:
+        for layer in self.layers[:-1]:
+            code = torch.tanh(layer(code))
+        return self.layers[-1](code)
+
+
+class Network(Part):
+    """An affine path, and a SiLU network for what is not affine."""
+
+    def __init__(self, inputs: int, outputs: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.direct = Affine(inputs, outputs)
+        self.layers = layers(inputs, *[width] * depth, outputs)
+
+    def hidden(self, code: Tensor) -> Tensor:
+        for layer in self.layers[:-1]:
+            code = silu(layer(code))
+        return code
+
+    def forward(self, code: Tensor) -> Tensor:
+        return self.direct(code) + self.layers[-1](self.hidden(code))
+
+
+class Gated(Network):
+    """The same, with each layer blending two views of the input, so that products of inputs come easily."""
+
+    def __init__(self, inputs: int, outputs: int, width: int, depth: int) -> None:
+        super().__init__(inputs, outputs, width, depth)
+        self.views = nn.Linear(inputs, 2 * width)
+
+    def hidden(self, code: Tensor) -> Tensor:
+        first, second = silu(self.views(code)).chunk(2, dim=1)
+        for layer in self.layers[:-1]:
+            code = torch.lerp(first, second, silu(layer(code)))
+        return code
+
+
+class Stacked(Part):
+    """A SiLU network of its own for each coefficient, all in one batched product a layer."""
+
+    def __init__(self, inputs: int, outputs: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.direct = Affine(inputs, outputs)
+        shapes = list(pairwise([inputs, *[width] * depth, 1]))
+        self.weights = nn.ParameterList(torch.empty(outputs, a, b).uniform_(-1, 1) / a**0.5 for a, b in shapes)
+        self.biases = nn.ParameterList(torch.empty(outputs, 1, b).uniform_(-1, 1) / a**0.5 for a, b in shapes)
+
+    def forward(self, code: Tensor) -> Tensor:
+        hidden = code[None]
+        for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            hidden = (silu(hidden) if number else hidden) @ weight + bias
+        return self.direct(code) + hidden[..., 0].T

@@ -1,0 +1,153 @@
+"""Piecewise Chebyshev polynomials: the basis of the collocation solver, and the default features."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.polynomial import chebyshev, legendre
+from torch import Tensor
+
+from opnet.fields import MAX_ORDER
+from opnet.model.waves import Features
+
+gauss = cache(legendre.leggauss)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """An interval cut at `breaks`, ends included, with `terms` polynomials on each piece."""
+
+    breaks: list[float]
+    terms: list[int]
+
+    @property
+    def pieces(self) -> list[tuple[float, float]]:
+        return list(pairwise(self.breaks))
+
+    def nodes(self, span: Sequence[float] | None = None, density: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
+        """Gauss points, their weights for a mean, and their weights for a residual; each sums to one.
+
+        The last also counts each piece by its width. A residual in a thin piece changes the solution
+        little, and would otherwise outweigh all the rest.
+        """
+        start, stop = span or (self.breaks[0], self.breaks[-1])
+        points, weights, widths = [], [], []
+        for (low, high), terms in zip(self.pieces, self.terms, strict=True):
+            low, high = max(low, start), min(high, stop)
+            if high - low > 1e-9 * (stop - start):
+                unit, share = gauss(int(density * terms) + 2)
+                points.append(low + (high - low) * (unit + 1) / 2)
+                weights.append(share * (high - low))
+                widths.append(weights[-1] * (high - low))
+        x, plain, by_width = (torch.from_numpy(np.concatenate(parts)) for parts in (points, weights, widths))
+        return x, plain / plain.sum(), by_width / by_width.sum()
+
+
+@cache
+def _differentiation(terms: int) -> Tensor:
+    """Takes Chebyshev coefficients on [-1, 1] to those of the derivative."""
+    return torch.from_numpy(np.vstack([chebyshev.chebder(np.eye(terms + 1))[:, :terms]]))
+
+
+@cache
+def _interpolation(terms: int) -> tuple[Tensor, Tensor]:
+    """Chebyshev points, and the matrix that takes values there to coefficients."""
+    points = chebyshev.chebpts1(terms)
+    return torch.from_numpy(points), torch.from_numpy(np.linalg.inv(chebyshev.chebvander(points, terms - 1)))
+
+
+class Piecewise(Features):
+    """Functions given by Chebyshev coefficients, (pieces, terms, size). They are constant past the ends.
+
+    `vanishing` counts, for each end, the derivatives that are zero there. They then come out as exact
+    zeros, not as rounding error.
+    """
+
+    def __init__(
+        self, breaks: list[float], coefficients: Tensor, periodic: bool = False, vanishing: Sequence[int] = (0, 0)
+    ) -> None:
+        super().__init__()
+        self.ends, self.periodic, self.vanishing = (breaks[0], breaks[-1]), periodic, vanishing
+        self.coefficients = coefficients
+        pieces, terms, self.size = coefficients.shape
+        edges = torch.tensor(breaks, dtype=torch.float64)
+        halves = edges.diff() / 2
+        tables = [coefficients]
+        for _ in range(MAX_ORDER):
+            tables.append(_differentiation(terms) @ tables[-1] / halves[:, None, None])
+        self.keep("tables", torch.stack(tables).flatten(1, 2))
+        self.keep("edges", edges)
+        self.keep("halves", halves)
+        self.keep("degrees", torch.arange(terms, dtype=torch.float64))
+        self.keep("numbers", torch.arange(pieces))
+
+    tables: Tensor
+    edges: Tensor
+    halves: Tensor
+    degrees: Tensor
+    numbers: Tensor
+
+    def forward(self, x: Tensor, order: int) -> Tensor:
+        low, high = self.ends
+        if self.periodic:
+            x = x - (high - low) * torch.floor((x - low) / (high - low))
+        x, edges = x[..., None], self.edges.to(x)
+        local = (x - edges[:-1]) / self.halves.to(x) - 1
+        if several := len(self.numbers) > 1:
+            own = ((x >= edges[1:-1]).sum(-1, keepdim=True) == self.numbers).to(x.dtype)
+            local = (local * own).sum(-1, keepdim=True)
+        values = torch.cos(torch.acos(local.clamp(-1, 1)) * self.degrees.to(x))
+        if several:
+            values = (own[..., None] * values[..., None, :]).flatten(-2)
+        for end, count in zip((edges[0], edges[-1]), self.vanishing, strict=True):
+            if order < count:
+                values = values * (x != end)
+        return values @ self.tables[order].to(x)
+
+    def mixed(self, matrix: Tensor) -> Piecewise:
+        """New functions, each a combination of these."""
+        return Piecewise(self.arguments["breaks"], self.coefficients @ matrix, self.periodic, self.vanishing)
+
+
+def through(functions: Callable[[Tensor], Tensor], mesh: Mesh) -> Piecewise:
+    """The polynomials that interpolate `functions`, which map (n,) to (n, size)."""
+    points, fit = _interpolation(max(mesh.terms))
+    pieces = [fit @ functions(low + (high - low) * (points + 1) / 2) for low, high in mesh.pieces]
+    return Piecewise(mesh.breaks, torch.stack(pieces))
+
+
+def polynomials(
+    mesh: Mesh, order: int, rate: float, periodic: bool = False, vanishing: Sequence[int] = (0, 0)
+) -> Piecewise:
+    """All polynomials on the mesh that are smooth enough for an equation of this order.
+
+    They are continuous below that order, across the ends too if periodic, and meet `vanishing`. They are
+    rotated so that both they and their derivatives of that order are orthogonal, and scaled so that
+    neither the value nor `derivative / rate**order` exceeds one. That keeps every fit well conditioned.
+    """
+    most, length = max(mesh.terms), mesh.breaks[-1] - mesh.breaks[0]
+    points, fit = _interpolation(most)
+    orthonormal = fit @ torch.from_numpy(legendre.legvander(points.numpy(), most - 1) * np.sqrt(2 * np.arange(most) + 1))
+    blocks = [orthonormal[:, :terms] * (length / (b - a)) ** 0.5 for (a, b), terms in zip(mesh.pieces, mesh.terms, strict=True)]
+    loose = Piecewise(mesh.breaks, torch.block_diag(*blocks).unflatten(0, (len(blocks), most)))
+
+    tables = loose.tables.unflatten(1, (len(blocks), most))
+    left, right = (tables * (-1) ** loose.degrees[:, None]).sum(2), tables.sum(2)
+    rows = [left[: vanishing[0], 0], right[: vanishing[1], -1], (left[:order, 1:] - right[:order, :-1]).flatten(0, 1)]
+    if periodic:
+        matched = max(order, 2 if len(blocks) == 1 else 1)
+        rows.append(left[:matched, 0] - right[:matched, -1])
+    conditions = torch.nn.functional.normalize(torch.cat(rows), dim=1, eps=1e-300)
+    _, strengths, directions = torch.linalg.svd(conditions)
+    allowed = directions[int((strengths > 1e-10).sum()) :].T
+
+    x, _, weights = mesh.nodes()
+    steepness = loose(x, order) @ allowed * weights.sqrt()[:, None] / rate**order
+    _, sizes, rotation = torch.linalg.svd(steepness, full_matrices=False)
+    mixing = allowed @ rotation.T / (1 + sizes**2 * (order > 0)).sqrt()
+    return Piecewise(mesh.breaks, loose.coefficients @ mixing.flip(1), periodic, list(vanishing))

@@ -1,0 +1,172 @@
+"""The trunks. Each differentiates its own functions of the points, never the (case, point) pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor, nn
+
+from opnet.fields import Orders, Points, contract
+from opnet.model import jets
+from opnet.model.branches import layers
+from opnet.model.operator import Trunk
+from opnet.model.part import Part
+from opnet.model.waves import Features
+
+
+def tables(features: Sequence[Features], points: Points, orders: Orders) -> list[Tensor]:
+    return [axis.at(x, order) for axis, x, order in zip(features, points.coords, orders, strict=True)]
+
+
+class Series(Trunk):
+    """The coefficients are those of every product of the axes' features. It has nothing to learn."""
+
+    def __init__(self, features: Sequence[Features]) -> None:
+        super().__init__()
+        self.axes, self.features = nn.ModuleList(features), list(features)
+        self.shape = [axis.size for axis in features]
+        self.size = reduce(int.__mul__, self.shape)
+
+    def expand(self, coefficients: Tensor) -> Tensor:
+        return coefficients.unflatten(1, self.shape)
+
+    def bind(self, coefficients: Tensor) -> Callable[[Points, Sequence[Orders]], list[Tensor]]:
+        core = self.expand(coefficients)
+        return lambda points, wanted: [contract(core, tables(self.features, points, o), points.grid) for o in wanted]
+
+    def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
+        return self.bind(coefficients)(points, orders)
+
+
+class Spectral(Series):
+    """Each of the p basis functions is a learned sum of products of the axes' features."""
+
+    def __init__(self, features: Sequence[Features], p: int) -> None:
+        super().__init__(features)
+        self.weight = nn.Parameter(torch.randn(p, *self.shape) * 0.01 / (p * self.size) ** 0.5)
+        self.size = p
+
+    def expand(self, coefficients: Tensor) -> Tensor:
+        return super().expand(coefficients @ self.weight.flatten(1))
+
+
+def _feature_jet(features: Sequence[Features], coords: Sequence[Tensor], index: Sequence[Orders]) -> Tensor:
+    """The stacked jet of all axes' features, side by side. Each is constant along the other axes."""
+    rows = []
+    for orders in index:
+        own = [axis.at(x, order) for axis, x, order in zip(features, coords, orders, strict=True)]
+        rows.append(torch.cat([t if o == sum(orders) else 0 * t for t, o in zip(own, orders, strict=True)], -1))
+    return torch.stack(rows)
+
+
+class Basis(Part):
+    """p functions of the features: a tanh network, a linear path, or their sum."""
+
+    def __init__(self, features: Sequence[Features], p: int, width: int, depth: int, direct: bool) -> None:
+        super().__init__()
+        self.axes, self.features = nn.ModuleList(features), list(features)
+        size = sum(axis.size for axis in features)
+        self.layers = layers(size, *[width] * depth, p) if depth else nn.ModuleList()
+        self.direct = nn.Parameter(torch.randn(size, p) * 0.5 / size**0.5) if direct or not depth else None
+
+    def forward(self, coords: Sequence[Tensor], wanted: Sequence[Orders]) -> list[Tensor]:
+        index = jets.closure(wanted) if self.layers else list(wanted)
+        features = _feature_jet(self.features, coords, index)
+        paths = [] if self.direct is None else [(features @ self.direct).unbind()]
+        if self.layers:
+            first = jets.linear(self.layers[0], features)  # type: ignore[arg-type]
+            paths.append(jets.through(self.layers[1:], first, index))  # type: ignore[arg-type]
+        return [reduce(torch.add, (path[index.index(orders)] for path in paths)) for orders in wanted]
+
+
+def _inner(coefficients: Tensor, basis: Tensor) -> Tensor:
+    """(cases, p) with (1 or cases, count, p)."""
+    return contract(coefficients, [basis], grid=False)
+
+
+class Dense(Trunk):
+    """The classic trunk: one network on all coordinates."""
+
+    def __init__(self, features: Sequence[Features], p: int, width: int, depth: int, direct: bool) -> None:
+        super().__init__()
+        self.size, self.basis = p, Basis(features, p, width, depth, direct)
+
+    def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
+        functions = self.basis(points.scattered().coords, orders)
+        return [_inner(coefficients, basis).unflatten(1, points.shape) for basis in functions]
+
+
+class Separable(Trunk):
+    """Each basis function is a product of one function per axis, so a grid costs only the sum of its axes."""
+
+    def __init__(self, features: Sequence[Features], p: int, width: int, depth: int, direct: bool) -> None:
+        super().__init__()
+        self.size = p
+        self.factors = nn.ModuleList(Basis([axis], p, width, depth, direct) for axis in features)
+
+    def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
+        by_axis = []
+        for factor, x, wanted in zip(self.factors, points.coords, zip(*orders, strict=True), strict=True):
+            distinct = sorted(set(wanted))
+            functions = factor([x], [(order,) for order in distinct])
+            by_axis.append([functions[distinct.index(order)] for order in wanted])
+        answers = []
+        for factors in zip(*by_axis, strict=True):
+            if points.grid:
+                values = coefficients
+                for factor in factors[:0:-1]:
+                    values = values[..., None, :] * factor
+                answers.append((values @ factors[0].T).permute(0, *range(len(factors), 0, -1)))
+            else:
+                answers.append(_inner(coefficients, reduce(torch.mul, factors)))
+        return answers
+
+
+class Fused(Trunk):
+    """One network on the encoded input and the point together. It pays for every (case, point) pair."""
+
+    fixed_basis = False
+
+    def __init__(self, features: Sequence[Features], size: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.size, self.axes, self.features = size, nn.ModuleList(features), list(features)
+        self.reads_input = nn.Linear(size, width, bias=False)
+        self.layers = layers(sum(axis.size for axis in features), *[width] * depth, 1)
+
+    def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
+        index = jets.closure(orders)
+        features = _feature_jet(self.features, points.scattered().coords, index)
+        jet = jets.linear(self.layers[0], features)  # type: ignore[arg-type]
+        jet[0] = jet[0] + self.reads_input(coefficients)[:, None]
+        jet = jets.through(self.layers[1:], jet, index)
+        return [jet[index.index(wanted)][..., 0].unflatten(1, points.shape) for wanted in orders]
+
+
+class Modulated(Trunk):
+    """A tanh network whose first and last layers come from the branch, so its fronts move with the input."""
+
+    fixed_basis = False
+    #: How far the branch moves the first layer from its shared weights, to begin with.
+    REACH = 0.3
+
+    def __init__(self, features: Sequence[Features], width: int, depth: int) -> None:
+        super().__init__()
+        self.axes, self.features = nn.ModuleList(features), list(features)
+        inputs = sum(axis.size for axis in features)
+        self.first = nn.Parameter(torch.randn(inputs + 1, width) / inputs**0.5)
+        self.layers = layers(*[width] * depth)
+        self.parts = [self.first.numel(), width, 1]
+        self.size = sum(self.parts)
+
+    def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
+        index = jets.closure(orders)
+        change, last, level = coefficients.split(self.parts, dim=1)
+        first = self.first + self.REACH * change.unflatten(1, self.first.shape)
+        jet = [part @ first[:, :-1] for part in _feature_jet(self.features, points.scattered().coords, index)]
+        jet[0] = jet[0] + first[:, -1:]
+        hidden = jets.tanh(jets.through(self.layers, jet, index), index)
+        value, *derivatives = (hidden * last[:, None]).sum(-1).unbind()
+        answers = [value + level, *derivatives]
+        return [answers[index.index(wanted)].unflatten(1, points.shape) for wanted in orders]

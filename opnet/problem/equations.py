@@ -1,0 +1,123 @@
+"""An equation: where it holds, and its residual for anything that supplies fields."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from opnet.errors import UserError, suggest
+from opnet.fields import Field, Fields, Points
+from opnet.problem.entries import blaming, mapping
+from opnet.problem.expression import Leaf, Node, Pins, Reading, Symbol, call, leaves, partial
+from opnet.problem.inputs import Sample
+from opnet.problem.parser import Scope
+
+MAX_EQUATIONS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Equation:
+    """`residual` is the left side less the right. `spans` gives each free axis its interval."""
+
+    name: str
+    text: str
+    residual: Node
+    spans: dict[int, tuple[float, float]]
+    coordinates: list[str]
+    outputs: Sequence[str] = field(repr=False)
+
+    @cached_property
+    def leaves(self) -> list[Leaf]:
+        return leaves(self.residual)
+
+    @cached_property
+    def readings(self) -> list[Reading]:
+        """Where and how the equation reads the outputs."""
+        return [leaf for leaf in self.leaves if isinstance(leaf, Reading) and leaf.field.name in self.outputs]
+
+    @cached_property
+    def slopes(self) -> dict[Reading, Node]:
+        return {reading: partial(self.residual, reading) for reading in self.readings}
+
+    @cached_property
+    def pinned(self) -> list[int]:
+        """The axes that every reading of an output holds fixed."""
+        return [a for a in range(len(self.coordinates)) if all(r.pins[a] is not None for r in self.readings)]
+
+    @property
+    def kind(self) -> str:
+        if any(self.coordinates[axis] == "t" for axis in self.pinned):
+            return "initial"
+        return "boundary" if self.pinned else "residual"
+
+    @cached_property
+    def _requests(self) -> dict[Pins, list[Field]]:
+        return {r.pins: [other.field for other in self.readings if other.pins == r.pins] for r in self.readings}
+
+    def values(
+        self, site: Mapping[Pins, Points], outputs: Fields, sample: Sample, constants: Mapping[str, Any]
+    ) -> dict[Leaf, Tensor]:
+        """Every leaf at the site's points. They broadcast against each other."""
+        free = site[(None,) * len(self.coordinates)]
+        values: dict[Leaf, Tensor] = {}
+        for pins, wanted in self._requests.items():
+            values.update({Reading(key, pins): value for key, value in outputs(site[pins], wanted).items()})
+        for leaf in self.leaves:
+            if isinstance(leaf, Reading):
+                if leaf not in values:
+                    values[leaf] = sample.functions[leaf.field.name].at(site[leaf.pins], leaf.field.orders)
+            elif leaf.name in constants:
+                values[leaf] = constants[leaf.name]
+            elif leaf.name in sample.functions:
+                values[leaf] = sample.functions[leaf.name].at(free, (0,) * len(self.coordinates))
+            else:
+                values[leaf] = free.along(self.coordinates.index(leaf.name))
+        return values
+
+
+def read_equations(entries: Any, scope: Scope, outputs: list[str]) -> list[Equation]:
+    if isinstance(entries, str):
+        entries = [entries]
+    if isinstance(entries, list):
+        entries = {f"equation_{number}": entry for number, entry in enumerate(entries, 1)}
+    if len(mapping(entries)) > MAX_EQUATIONS:
+        raise UserError(f"There are {len(entries)} equations; the limit is {MAX_EQUATIONS}.")
+    equations = []
+    for name, entry in entries.items():
+        text = str(entry.get("eq") if isinstance(entry, dict) else entry)
+        with blaming(f"equation '{name}' ({text[:100]})"):
+            if text.count("(") > text.count(")") and "=" not in text.rpartition("(")[2]:
+                raise UserError(
+                    "A bracket is not closed. Inside [...] or {...} YAML cuts an equation at its commas: "
+                    "put it in quotes, or on a line of its own."
+                )
+            where = mapping(entry, ["eq", "where"], ["eq"]).get("where") if isinstance(entry, dict) else None
+            equations.append(_read_equation(str(name), text, mapping(where), scope, outputs))
+    return equations
+
+
+def _read_equation(name: str, text: str, where: dict[str, Any], scope: Scope, outputs: list[str]) -> Equation:
+    if text.count("=") != 1:
+        raise UserError(f"An equation has exactly one '='; this has {text.count('=')}.")
+    residual = call("-", *map(scope.parse, text.split("=")))
+    coordinates = list(scope.domain)
+    free: set[int] = set()
+    for leaf in leaves(residual):
+        if isinstance(leaf, Reading):
+            free.update(axis for axis in scope.axes_of[leaf.field.name] if leaf.pins[axis] is None)
+        elif isinstance(leaf, Symbol) and leaf.name in coordinates:
+            free.add(coordinates.index(leaf.name))
+    spans = {coordinates[axis]: scope.domain[coordinates[axis]] for axis in sorted(free)}
+    for coordinate, ends in where.items():
+        if coordinate not in spans:
+            raise UserError(f"'where' names '{coordinate}', which does not range here. {suggest(str(coordinate), spans)}")
+        spans[coordinate] = [scope.inside(coordinate, end) for end in scope.interval(ends)]
+    by_axis = {coordinates.index(coordinate): (low, high) for coordinate, (low, high) in spans.items()}
+    equation = Equation(name, text, residual, by_axis, coordinates, outputs)
+    if not equation.readings:
+        raise UserError(f"It says nothing about any output ({', '.join(outputs)}).")
+    return equation

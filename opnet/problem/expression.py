@@ -1,0 +1,171 @@
+"""Expression trees: building, evaluating and differentiating them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opnet.errors import UserError
+from opnet.fields import MAX_ORDER, Field
+
+MAX_NODES = 10_000
+MAX_DEPTH = 150
+
+Pins = tuple[float | None, ...]
+"""For each coordinate, the value at which it is held, or None where it ranges."""
+
+
+class Symbol(NamedTuple):
+    """A coordinate, a scalar input, an unknown constant or a drawn number."""
+
+    name: str
+
+
+class Reading(NamedTuple):
+    """A field, read where the coordinates range or are pinned: u_x(0, t)."""
+
+    field: Field
+    pins: Pins
+
+
+class Call(NamedTuple):
+    function: str
+    arguments: tuple[Node, ...]
+    size: int
+    depth: int
+
+
+Leaf = Symbol | Reading
+Node = float | Leaf | Call
+
+
+def _extreme(choose: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Any, Any], Tensor]:
+    def extreme(a: Any, b: Any) -> Tensor:
+        a, b = (a, b) if isinstance(a, Tensor) else (b, a)
+        return choose(a, b if isinstance(b, Tensor) else torch.full_like(a, b))
+
+    return extreme
+
+
+UNARY: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name) for name in ("sin", "cos", "tan", "exp", "log", "sqrt")},
+    **{name: getattr(torch, name) for name in ("tanh", "sinh", "cosh", "abs")},
+    "step": lambda x: (x >= 0).to(x.dtype),
+}
+EXTREMES = {"min": _extreme(torch.minimum), "max": _extreme(torch.maximum)}
+ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "**": pow}
+FUNCTIONS: dict[str, Callable[..., Any]] = {**UNARY, **EXTREMES, **ARITHMETIC}
+
+
+def call(function: str, *arguments: Node) -> Node:
+    """Apply a function, working out at once whatever is only numbers, and dropping zeros and ones."""
+    if all(isinstance(argument, float) for argument in arguments):
+        value = FUNCTIONS[function](*(torch.tensor(number, dtype=torch.float64) for number in arguments))
+        if not value.isfinite():
+            numbers = " and ".join(f"{number:g}" for number in arguments)  # type: ignore[str-format]
+            raise UserError(f"'{function}' of {numbers} is not a finite number.")
+        return float(value)
+    match function, *arguments:
+        case ("+", 0.0, kept) | ("+" | "-", kept, 0.0) | ("*", 1.0, kept) | ("*" | "/" | "**", kept, 1.0):
+            return kept
+        case ("/", _, 0.0):
+            raise UserError("It divides by zero.")
+        case ("*" | "/", 0.0, _) | ("*", _, 0.0):
+            return 0.0
+        case ("**", _, 0.0):
+            return 1.0
+    size = 1 + sum(getattr(argument, "size", 1) for argument in arguments)
+    depth = 1 + max(getattr(argument, "depth", 0) for argument in arguments)
+    if size > MAX_NODES or depth > MAX_DEPTH:
+        raise UserError(f"It expands to more than {MAX_NODES} operations, or {MAX_DEPTH} inside one another.")
+    return Call(function, arguments, size, depth)
+
+
+def evaluate(node: Node, values: Mapping[Leaf, Any]) -> Any:
+    if isinstance(node, Call):
+        return FUNCTIONS[node.function](*[evaluate(argument, values) for argument in node.arguments])
+    return node if isinstance(node, float) else values[node]
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    if isinstance(node, Call):
+        for argument in node.arguments:
+            yield from walk(argument)
+
+
+def leaves(node: Node) -> list[Leaf]:
+    return list(dict.fromkeys(part for part in walk(node) if isinstance(part, Leaf)))
+
+
+def substitute(node: Node, replacements: Mapping[Any, Node]) -> Node:
+    if isinstance(node, Call):
+        return call(node.function, *[substitute(argument, replacements) for argument in node.arguments])
+    return node if isinstance(node, float) else replacements.get(node, node)
+
+
+def _slope(node: Call, index: int) -> Node:
+    """The derivative of a call with respect to one of its arguments."""
+    a, b = node.arguments[0], node.arguments[-1]
+    rules: dict[str, Callable[[], Node]] = {
+        "+": lambda: 1.0,
+        "-": lambda: -1.0 if index else 1.0,
+        "*": lambda: a if index else b,
+        "/": lambda: call("/", call("*", -1.0, node) if index else 1.0, b),
+        "**": lambda: call("*", node, call("log", a)) if index else call("*", b, call("**", a, call("-", b, 1.0))),
+        "sin": lambda: call("cos", a),
+        "cos": lambda: call("*", -1.0, call("sin", a)),
+        "tan": lambda: call("+", 1.0, call("**", node, 2.0)),
+        "exp": lambda: node,
+        "log": lambda: call("/", 1.0, a),
+        "sqrt": lambda: call("/", 0.5, node),
+        "tanh": lambda: call("-", 1.0, call("**", node, 2.0)),
+        "sinh": lambda: call("cosh", a),
+        "cosh": lambda: call("sinh", a),
+        "abs": lambda: call("-", call("*", 2.0, call("step", a)), 1.0),
+        "step": lambda: 0.0,
+        "max": lambda: call("-", 1.0, call("step", call("-", a, b))) if index else call("step", call("-", a, b)),
+        "min": lambda: call("step", call("-", a, b)) if index else call("-", 1.0, call("step", call("-", a, b))),
+    }
+    return rules[node.function]()
+
+
+def _chain(node: Node, of_leaf: Callable[[Leaf], Node], across_steps: bool) -> Node:
+    if not isinstance(node, Call):
+        return 0.0 if isinstance(node, float) else of_leaf(node)
+    total: Node = 0.0
+    for index, argument in enumerate(node.arguments):
+        if (inner := _chain(argument, of_leaf, across_steps)) == 0.0:
+            continue
+        if node.function == "step" and not across_steps:
+            raise UserError(
+                "A step cannot be differentiated. For a layered material make the flux an output: "
+                "q = -k * T_x with the step in k, and a balance for q_x."
+            )
+        total = call("+", total, call("*", _slope(node, index), inner))
+    return total
+
+
+def partial(node: Node, leaf: Leaf) -> Node:
+    """The derivative with respect to one leaf, with all others held."""
+    return _chain(node, lambda other: float(other == leaf), across_steps=True)
+
+
+def differentiate(node: Node, axis: int, coordinate: str, axes_of: Mapping[str, tuple[int, ...]]) -> Node:
+    """The derivative along a coordinate. `axes_of` gives the axes on which each named field depends."""
+
+    def of_leaf(leaf: Leaf) -> Node:
+        if isinstance(leaf, Symbol):
+            return float(leaf.name == coordinate)
+        name, orders = leaf.field
+        if leaf.pins[axis] is not None or axis not in axes_of[name]:
+            return 0.0
+        if sum(orders) == MAX_ORDER:
+            raise UserError(f"It needs a derivative of {name} above order {MAX_ORDER}.")
+        return Reading(Field(name, tuple(n + (i == axis) for i, n in enumerate(orders))), leaf.pins)
+
+    return _chain(node, of_leaf, across_steps=False)

@@ -1,0 +1,194 @@
+"""Text to expression trees. Python's parser finds the structure; nothing is ever executed."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import accumulate
+from typing import Any
+
+from opnet.errors import UserError, suggest
+from opnet.fields import MAX_ORDER, Field
+from opnet.problem.expression import (
+    EXTREMES,
+    MAX_DEPTH,
+    UNARY,
+    Node,
+    Reading,
+    Symbol,
+    call,
+    differentiate,
+    leaves,
+)
+
+MAX_CHARACTERS = 4000
+MAX_BRACKETS = 32
+
+NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+WORD = re.compile(rf"{NUMBER}|[^\W\d]\w*")
+OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+# The caret, and the signs that come along when an equation is copied from a document.
+TYPESET = str.maketrans({"^": "**", "\u2212": "-", "\u00b7": "*", "\u00d7": "*"})
+GRAMMAR = "Expressions have numbers, names, + - * / ** and brackets; write every product with *."
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The names that an expression may use.
+
+    `values` maps plain names to what they stand for, and `axes_of` maps functions to their axes.
+    `extremes` maps ("min" or "max", a node) to what that extreme over the whole domain stands for.
+    """
+
+    values: Mapping[str, Node]
+    domain: Mapping[str, list[float]] = field(default_factory=dict)
+    axes_of: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    extremes: Mapping[tuple[str, Node], Node] = field(default_factory=dict)
+
+    def parse(self, text: Any) -> Node:
+        if isinstance(text, bool) or not isinstance(text, str | int | float):
+            raise UserError(f"Expected a number or an expression, found {text!r}.")
+        return _Reader(self, str(text)).tree()
+
+    def number(self, text: Any) -> float:
+        node = self.parse(text)
+        if not isinstance(node, float):
+            raise UserError(f"'{text}' must be a fixed number, but it depends on {_first_name(node)}.")
+        return node
+
+    def interval(self, ends: Any) -> list[float]:
+        if not isinstance(ends, list) or len(ends) != 2:
+            raise UserError(f"Expected [low, high], found {ends!r}.")
+        low, high = map(self.number, ends)
+        if not low < high:
+            raise UserError(f"The low end, {low:g}, must be below the high end, {high:g}.")
+        return [low, high]
+
+    def inside(self, coordinate: str, value: float) -> float:
+        """The position, moved onto an end of the domain that it misses only by rounding."""
+        low, high = self.domain[coordinate]
+        for end in (low, high):
+            if abs(value - end) <= 1e-9 * (high - low):
+                return end
+        if not low < value < high:
+            raise UserError(f"{coordinate} = {value:g} is outside the domain, [{low:g}, {high:g}].")
+        return value
+
+
+def _first_name(node: Node) -> str:
+    leaf = leaves(node)[0]
+    return leaf.name if isinstance(leaf, Symbol) else leaf.field.name
+
+
+class _Reader:
+    def __init__(self, scope: Scope, text: str) -> None:
+        self.scope, self.text = scope, text
+        self.words: list[str] = []
+
+    def tree(self) -> Node:
+        if len(self.text) > MAX_CHARACTERS:
+            raise UserError(f"It has {len(self.text)} characters; the limit is {MAX_CHARACTERS}.")
+        if max(accumulate((c == "(") - (c == ")") for c in self.text), default=0) > MAX_BRACKETS:
+            raise UserError(f"Its brackets are nested more than {MAX_BRACKETS} deep.")
+        if self.text.count("(") != self.text.count(")"):
+            raise UserError("Its brackets do not match.")
+        # Every word becomes a placeholder, so that `lambda` is a name and Python sees no keyword or literal.
+        code = " ".join(WORD.sub(self.placeholder, self.text.translate(TYPESET)).split())
+        if stray := re.search(r"[^w0-9 +\-*/(),]", code):
+            raise UserError(f"'{stray[0]}' is not arithmetic. {GRAMMAR}")
+        try:
+            return self.read(ast.parse(code, mode="eval").body)
+        except SyntaxError:
+            raise UserError(f"It is not arithmetic. {GRAMMAR}") from None
+        except (RecursionError, MemoryError):
+            raise UserError(f"It has more than {MAX_DEPTH} operations inside one another.") from None
+
+    def placeholder(self, word: re.Match[str]) -> str:
+        self.words.append(word[0])
+        return f" w{len(self.words) - 1} "
+
+    def read(self, syntax: ast.expr) -> Node:
+        match syntax:
+            case ast.BinOp(left, op, right) if type(op) in OPERATORS:
+                return call(OPERATORS[type(op)], self.read(left), self.read(right))
+            case ast.UnaryOp(op, operand):
+                return call("*", -1.0 if isinstance(op, ast.USub) else 1.0, self.read(operand))
+            case ast.Name(word):
+                return self.name(self.words[int(word[1:])])
+            case ast.Call(ast.Name(word), arguments, []):
+                return self.apply(self.words[int(word[1:])], [self.read(a) for a in arguments])
+        raise UserError(f"It is not arithmetic. {GRAMMAR}")
+
+    def name(self, word: str) -> Node:
+        scope = self.scope
+        if re.fullmatch(NUMBER, word):
+            return call("*", float(word), 1.0)
+        if word in scope.values:
+            return scope.values[word]
+        if word in scope.domain:
+            return Symbol(word)
+        if found := self.field(word):
+            return Reading(found, (None,) * len(scope.domain))
+        if word == "pi":
+            return math.pi
+        if word in UNARY or word in EXTREMES or word == "diff":
+            raise UserError(f"'{word}' is a function: write {word}(...).")
+        derivatives = [f"{n}_{c * k}" for n in scope.axes_of for c in scope.domain for k in (1, 2)]
+        known = [*scope.values, *scope.domain, *scope.axes_of, *derivatives, "pi", *UNARY, *EXTREMES]
+        raise UserError(f"Unknown name '{word}'. {suggest(word, known)}")
+
+    def field(self, word: str) -> Field | None:
+        coordinates = list(self.scope.domain)
+        name, _, letters = (word, "", "") if word in self.scope.axes_of else word.rpartition("_")
+        if name not in self.scope.axes_of or word == f"{name}_" or not set(letters) <= set(coordinates):
+            return None
+        if len(letters) > MAX_ORDER:
+            raise UserError(f"'{word}' is a derivative of order {len(letters)}; the limit is {MAX_ORDER}.")
+        for letter in letters:
+            if coordinates.index(letter) not in self.scope.axes_of[name]:
+                raise UserError(f"'{word}' differentiates {name} along {letter}, on which it does not depend.")
+        return Field(name, tuple(map(letters.count, coordinates)))
+
+    def apply(self, word: str, arguments: list[Node]) -> Node:
+        scope = self.scope
+        if word not in scope.values and word not in scope.domain and not self.field(word):
+            if word in UNARY:
+                if len(arguments) != 1:
+                    raise UserError(f"'{word}' takes 1 argument, not {len(arguments)}.")
+                return call(word, *arguments)
+            if word in EXTREMES:
+                if len(arguments) == 1 and (word, arguments[0]) in scope.extremes:
+                    return scope.extremes[word, arguments[0]]
+                if len(arguments) < 2:
+                    raise UserError(f"'{word}' takes 2 or more arguments, not {len(arguments)}.")
+                return reduce(lambda a, b: call(word, a, b), arguments)
+            if word == "diff":
+                return self.diff(arguments)
+        function = self.name(word)
+        if not isinstance(function, Reading):
+            raise UserError(f"'{word}' is not a function, so it takes no arguments. For a product, write *.")
+        return self.pinned(word, function.field, arguments)
+
+    def diff(self, arguments: list[Node]) -> Node:
+        coordinates = [Symbol(name) for name in self.scope.domain]
+        if len(arguments) != 2 or arguments[1] not in coordinates:
+            raise UserError("'diff' takes 2 arguments, an expression and a coordinate: diff(k * T_x, x).")
+        axis = coordinates.index(arguments[1])
+        return differentiate(arguments[0], axis, coordinates[axis].name, self.scope.axes_of)
+
+    def pinned(self, word: str, found: Field, arguments: list[Node]) -> Reading:
+        coordinates, axes = list(self.scope.domain), self.scope.axes_of[found.name]
+        form = f"{word}({', '.join(coordinates[axis] for axis in axes)})"
+        if len(arguments) != len(axes):
+            raise UserError(f"'{word}' takes {len(axes)} argument(s), as in {form}, not {len(arguments)}.")
+        pins: list[float | None] = [None] * len(coordinates)
+        for axis, argument in zip(axes, arguments, strict=True):
+            if isinstance(argument, float):
+                pins[axis] = self.scope.inside(coordinates[axis], argument)
+            elif argument != Symbol(coordinates[axis]):
+                raise UserError(f"Each argument of {form} must be that coordinate itself or a fixed number.")
+        return Reading(found, tuple(pins))

@@ -1,0 +1,107 @@
+"""The points at which equations are checked: a Gauss grid, or fresh random points."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, reduce
+
+import torch
+from torch import Tensor
+
+from opnet.fields import Points
+from opnet.model.polynomials import Mesh
+from opnet.problem.equations import Equation
+from opnet.problem.expression import Pins, Reading
+
+Span = tuple[float, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One equation's points, for each way in which it pins them, and each axis's weights for a mean."""
+
+    points: dict[Pins, Points]
+    weights: list[Tensor]
+
+    @cached_property
+    def free(self) -> Points:
+        return next(points for pins, points in self.points.items() if set(pins) <= {None})
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """Each point's share, shaped to broadcast against (cases, *shape)."""
+        return reduce(torch.mul, (self.free.along(axis, w) for axis, w in enumerate(self.weights)))
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The weighted mean of each case's values."""
+        return (values * self.weight).flatten(1).sum(1)
+
+
+def _points(equation: Equation, free: Sequence[Tensor], pinned: Callable[[float], Tensor], grid: bool) -> dict[Pins, Points]:
+    ways = [(None,) * len(free), *(leaf.pins for leaf in equation.leaves if isinstance(leaf, Reading))]
+    return {
+        pins: Points(tuple(x if pin is None else pinned(pin) for x, pin in zip(free, pins, strict=True)), grid)
+        for pins in dict.fromkeys(ways)
+    }
+
+
+def grid_sites(equations: Sequence[Equation], rule: Callable[[int, Span], tuple[Tensor, Tensor]], like: Tensor) -> list[Site]:
+    """`rule` gives an axis's points and weights on a span. Equations share axes, and so the work on them."""
+    pinned = cache(lambda value: like.new_full((1,), value))
+    rule = cache(rule)
+    sites = []
+    for equation in equations:
+        axes = [
+            rule(axis, equation.spans[axis]) if axis in equation.spans else (pinned(0.0), pinned(1.0))
+            for axis in range(len(equation.coordinates))
+        ]
+        sites.append(Site(_points(equation, [x for x, _ in axes], pinned, grid=True), [w for _, w in axes]))
+    return sites
+
+
+def gauss_sites(equations: Sequence[Equation], meshes: Sequence[Mesh], like: Tensor, density: float = 1.0) -> list[Site]:
+    def rule(axis: int, span: Span) -> tuple[Tensor, Tensor]:
+        points, _, weights = meshes[axis].nodes(span, density)
+        return points.to(like), weights.to(like)
+
+    return grid_sites(equations, rule, like)
+
+
+def _spread(unit: Tensor, mesh: Mesh, span: Span) -> tuple[Tensor, Tensor]:
+    """Points from [0, 1) put evenly on the mesh's pieces, with the same weighting as its Gauss points."""
+    edges = [span[0], *(edge for edge in mesh.breaks if span[0] < edge < span[1]), span[1]]
+    if len(edges) == 2:
+        return span[0] + (span[1] - span[0]) * unit, torch.ones_like(unit)
+    starts, widths = unit.new_tensor(edges[:-1]), unit.new_tensor(edges).diff()
+    position = unit * len(widths)
+    piece = position.long().clamp(max=len(widths) - 1)
+    return starts[piece] + widths[piece] * (position - piece), widths[piece] ** 2
+
+
+def jittered_sites(
+    equations: Sequence[Equation], meshes: Sequence[Mesh], count: int, generator: torch.Generator, like: Tensor
+) -> list[Site]:
+    """A fresh grid, with one random point in each of `count` cells an axis."""
+
+    def rule(axis: int, span: Span) -> tuple[Tensor, Tensor]:
+        jitter = like.new_empty(count).uniform_(generator=generator)
+        points, weights = _spread((jitter + torch.arange(count, device=like.device)) / count, meshes[axis], span)
+        return points, weights / weights.sum()
+
+    return grid_sites(equations, rule, like)
+
+
+def scattered_site(
+    equation: Equation, meshes: Sequence[Mesh], shape: tuple[int, int], generator: torch.Generator, like: Tensor
+) -> Site:
+    """Fresh random points, of shape (1 or cases, count)."""
+    shape = shape if equation.spans else (1, 1)
+    free, weight = [], like.new_ones(shape)
+    for axis, mesh in enumerate(meshes):
+        unit = like.new_empty(shape).uniform_(generator=generator)
+        points, weights = _spread(unit, mesh, equation.spans[axis]) if axis in equation.spans else (unit, 1.0)
+        free.append(points)
+        weight = weight * weights
+    points_by_pins = _points(equation, free, lambda value: like.new_full(shape, value), grid=False)
+    return Site(points_by_pins, [weight / weight.sum(1, keepdim=True)])

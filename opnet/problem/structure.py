@@ -1,0 +1,157 @@
+"""What can be read off the equations' trees: orders, periodicity, fixed faces, kinks and linearity."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from opnet.fields import Field
+from opnet.problem.equations import Equation
+from opnet.problem.expression import (
+    Call,
+    Leaf,
+    Node,
+    Reading,
+    Symbol,
+    call,
+    evaluate,
+    leaves,
+    partial,
+    substitute,
+    walk,
+)
+
+Domain = Mapping[str, list[float]]
+
+
+class Face(NamedTuple):
+    """A derivative of an output across one end (0 or 1) of an axis. Order 0 is the value itself."""
+
+    output: str
+    axis: int
+    end: int
+    order: int
+
+
+def name_of(leaf: Leaf) -> str:
+    return leaf.name if isinstance(leaf, Symbol) else leaf.field.name
+
+
+def spell(leaf: Leaf, coordinates: Sequence[str]) -> str:
+    if isinstance(leaf, Symbol):
+        return leaf.name
+    letters = "".join(name * order for name, order in zip(coordinates, leaf.field.orders, strict=True))
+    return f"{leaf.field.name}_{letters}".removesuffix("_")
+
+
+def order(equations: Iterable[Equation], output: str, axis: int) -> int:
+    """The highest derivative of an output along an axis, away from that axis's ends."""
+    readings = (r for equation in equations for r in equation.readings if r.field.name == output)
+    return max((r.field.orders[axis] for r in readings if r.pins[axis] is None), default=0)
+
+
+def nonlinear_term(equations: Iterable[Equation], names: Collection[str]) -> str | None:
+    """Describes the first term that keeps the equations from being affine in `names` jointly, if any."""
+    for equation in equations:
+        for node in walk(equation.residual):
+            if not isinstance(node, Call) or node.function in "+-":
+                continue
+            found = [[leaf for leaf in leaves(a) if name_of(leaf) in names] for a in node.arguments]
+            scaled = (node.function == "*" and not all(found)) or (node.function == "/" and not found[1])
+            if any(found) and not scaled:
+                shown = [
+                    spell(inside[0], equation.coordinates) if inside else f"{a:g}" if isinstance(a, float) else "..."
+                    for a, inside in zip(node.arguments, found, strict=True)
+                ]
+                term = f"{node.function}({', '.join(shown)})" if node.function.isalpha() else f" {node.function} ".join(shown)
+                return f"{term} in equation '{equation.name}'"
+    return None
+
+
+def _linear_form(equation: Equation, domain: Domain) -> tuple[dict[Face, float], float] | None:
+    """The equation as `sum(factor * face) + constant = 0`, if it is that and holds on whole faces."""
+    intervals = list(domain.values())
+    if len(equation.pinned) != 1 or len(equation.leaves) != len(equation.readings):
+        return None
+    axis, factors = equation.pinned[0], {}
+    if any(list(span) != intervals[other] for other, span in equation.spans.items()):
+        return None
+    for reading, slope in equation.slopes.items():
+        (name, orders), pins = reading
+        on_face = pins[axis] in intervals[axis] and pins.count(None) == len(pins) - 1
+        if not (on_face and isinstance(slope, float) and slope and sum(orders) == orders[axis]):
+            return None
+        factors[Face(name, axis, intervals[axis].index(pins[axis]), orders[axis])] = slope  # type: ignore[arg-type]
+    constant = substitute(equation.residual, dict.fromkeys(equation.readings, 0.0))
+    return factors, constant  # type: ignore[return-value]
+
+
+def fixed_face(equation: Equation, domain: Domain) -> tuple[Face, float] | None:
+    """The face and its value, if the equation holds one at a fixed number."""
+    factors, constant = _linear_form(equation, domain) or ({}, 0.0)
+    return next(((face, 0.0 - constant / factor) for face, factor in factors.items() if len(factors) == 1), None)
+
+
+def wrapped_face(equation: Equation, domain: Domain) -> Face | None:
+    """The low face, if the equation makes it equal to the high one."""
+    factors, constant = _linear_form(equation, domain) or ({}, 0.0)
+    if len(factors) != 2 or constant or sum(factors.values()):
+        return None
+    low, high = sorted(factors)
+    return low if low._replace(end=1) == high else None
+
+
+def with_periodic_slopes(equations: list[Equation], domain: Domain) -> list[Equation]:
+    """Equal values at two ends mean periodicity, so add the matching derivatives that are not stated."""
+    stated = {face: equation for equation in equations if (face := wrapped_face(equation, domain))}
+    added = []
+    for face, equation in stated.items():
+        for slope in range(1, 0 if face.order else order(equations, face.output, face.axis)):
+            if face._replace(order=slope) not in stated:
+                field = Field(face.output, tuple(slope * (axis == face.axis) for axis in range(len(domain))))
+                residual = substitute(equation.residual, {r: Reading(field, r.pins) for r in equation.readings})
+                added.append(replace(equation, residual=residual))
+    return equations + added
+
+
+def kinks(expressions: Iterable[Node], coordinate: str, low: float, high: float) -> set[float]:
+    """Where a step, abs, min or max of this coordinate alone changes sides."""
+    found: set[float] = set()
+    symbol = Symbol(coordinate)
+    for node in (node for expression in expressions for node in walk(expression)):
+        if not (isinstance(node, Call) and node.function in ("step", "abs", "min", "max")):
+            continue
+        switch = call("-", *node.arguments) if len(node.arguments) == 2 else node.arguments[0]
+        if leaves(switch) != [symbol]:
+            continue
+        grid = torch.linspace(low, high, 2049, dtype=torch.float64)
+        side = evaluate(switch, {symbol: grid}) >= 0
+        crossed = side[1:] != side[:-1]
+        left, right = grid[:-1][crossed], grid[1:][crossed]
+        for _ in range(45):
+            middle = (left + right) / 2
+            stays = (evaluate(switch, {symbol: middle}) >= 0) == side[:-1][crossed]
+            left, right = torch.where(stays, middle, left), torch.where(stays, right, middle)
+        found.update(right.tolist())
+    return found
+
+
+def carried_by(equations: Iterable[Equation], names: Collection[str]) -> str | None:
+    """Describes a term by which an output is carried through space at a speed that depends on `names`."""
+    for equation in equations:
+        if equation.kind != "residual" or len(equation.coordinates) < 2:
+            continue
+        if any(sum(reading.field.orders) > 1 for reading in equation.readings):
+            continue
+        moving = [reading for reading in equation.readings if any(reading.field.orders)]
+        if len({reading.field.orders for reading in moving}) < 2:
+            continue
+        for reading in moving:
+            for leaf in leaves(partial(equation.residual, reading)):
+                if name_of(leaf) in names:
+                    term = f"{spell(leaf, equation.coordinates)} * {spell(reading, equation.coordinates)}"
+                    return f"{term} in equation '{equation.name}'"
+    return None

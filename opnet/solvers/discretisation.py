@@ -1,0 +1,140 @@
+"""A problem on a mesh: its polynomial space, its weighted equations, and a first guess."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from opnet.errors import UserError
+from opnet.fields import Field, Fields
+from opnet.model.polynomials import Mesh, polynomials
+from opnet.problem import structure
+from opnet.problem.equations import Equation
+from opnet.problem.expression import Reading
+from opnet.problem.inputs import Sample
+from opnet.problem.problem import DOUBLE, Problem
+from opnet.problem.scales import Scales, along, slowest_rates, usable_spread
+from opnet.problem.sites import gauss_sites
+from opnet.solvers.collocation import Linearised, Rows, Solution, Space, solve
+
+# Conditions count more than the equations inside, whose residual is a derivative and so runs large.
+CONDITION_GAIN = 10.0
+MOST_PIECES = 40
+
+
+def first_meshes(problem: Problem, terms: int) -> list[Mesh]:
+    """Each axis, cut wherever a coefficient or an input has a kink, or an equation starts or stops."""
+    expressions = [e.residual for e in problem.equations] + [item.expression for item in problem.inputs.values()]
+    meshes = []
+    for axis, (name, (low, high)) in enumerate(problem.domain.items()):
+        ends = {end for equation in problem.equations for end in equation.spans.get(axis, ())}
+        breaks = [low]
+        for cut in sorted(structure.kinks(expressions, name, low, high) | ends):
+            if min(cut - breaks[-1], high - cut) > 1e-9 * (high - low):
+                breaks.append(cut)
+        if len(breaks) > MOST_PIECES:
+            raise UserError(f"The problem cuts {name} into {len(breaks)} pieces; the limit is {MOST_PIECES}.")
+        meshes.append(Mesh([*breaks, high], [max(5, round(terms / len(breaks) ** 0.5))] * len(breaks)))
+    return meshes
+
+
+def unknowns(problem: Problem, meshes: Iterable[Mesh]) -> int:
+    return len(problem.outputs) * math.prod(sum(mesh.terms) for mesh in meshes)
+
+
+def periodic_axes(equations: Iterable[Equation], problem: Problem) -> set[tuple[str, int]]:
+    faces = (structure.wrapped_face(equation, problem.domain) for equation in equations)
+    return {(face.output, face.axis) for face in faces if face and not face.order}
+
+
+@dataclass(frozen=True, eq=False)
+class Discretisation:
+    problem: Problem
+    meshes: list[Mesh]
+    scales: Scales
+
+    @cached_property
+    def linear(self) -> bool:
+        return not structure.nonlinear_term(self.problem.equations, self.problem.outputs)
+
+    @cached_property
+    def space(self) -> Space:
+        equations, scales = self.problem.equations, self.scales
+        periodic = periodic_axes(equations, self.problem)
+        bases = {
+            name: [
+                polynomials(mesh, structure.order(equations, name, axis), rate, (name, axis) in periodic)
+                for axis, (mesh, rate) in enumerate(zip(self.meshes, scales.rates[name], strict=True))
+            ]
+            for name in self.problem.outputs
+        }
+        return Space(self.meshes, bases, scales.means, scales.spreads)
+
+    def rows(self, outputs: Fields, sample: Sample, constants: Mapping[str, float] | None = None) -> list[Rows]:
+        """The equations, each divided by its size at these outputs."""
+        equations, known = self.problem.equations, constants or self.problem.unknowns
+        rows = []
+        for equation, site in zip(equations, gauss_sites(equations, self.meshes, DOUBLE, 1.15), strict=True):
+            gain = 1.0 if equation.kind == "residual" else CONDITION_GAIN
+            rows.append(Rows(equation, site, gain / self.scales.of_equation(equation, site, outputs, sample, known), known))
+        return rows
+
+    def solve(self, rows: Sequence[Rows], sample: Sample, start: Tensor, tolerance: float, limit: int = 400) -> Solution:
+        return solve(self.space, rows, sample, start, 0.0 if self.linear else 1e-5, tolerance, limit)
+
+    def measure(self, coefficients: Tensor) -> Scales:
+        """The scales of these solutions."""
+        fields, nodes = self.space.fields(coefficients), self.space.nodes
+        # Derivatives are weighted as residuals are, so that a thin layer does not set the scale of the rest.
+        rough = replace(nodes, weights=[mesh.nodes()[2] for mesh in self.meshes])
+        scales = Scales({}, {}, {})
+        for name, value in self.space.values.items():
+            values = fields(nodes.free, [value])[value]
+            mean = scales.means[name] = float(nodes.mean(values).mean())
+            spread = float(nodes.mean((values - mean) ** 2).mean().sqrt())
+            spread = scales.spreads[name] = usable_spread(spread if spread > 1e-11 * self.scales.spreads[name] else 0, mean)
+            scales.rates[name] = slowest_rates(self.problem)
+            for axis, slowest in enumerate(scales.rates[name]):
+                order = max(1, structure.order(self.problem.equations, name, axis))
+                steepest = Field(name, along(axis, order, self.problem.domain))
+                size = float(rough.mean(fields(nodes.free, [steepest])[steepest] ** 2).mean().sqrt())
+                scales.rates[name][axis] = max(slowest, (size / spread) ** (1 / order))
+        return scales
+
+
+def first_guess(problem: Problem, meshes: list[Mesh], sample: Sample) -> tuple[Fields, Scales]:
+    """The flattest outputs that take their given starting and boundary values.
+
+    Zero is no place to start: an equation may divide by a temperature, or take the root of a level.
+    """
+    ones = dict.fromkeys(problem.outputs, 1.0)
+    unit = Scales(dict.fromkeys(ones, 0.0), ones, dict.fromkeys(ones, slowest_rates(problem)))
+    given = [
+        equation
+        for equation in problem.equations
+        if equation.pinned and len(equation.readings) == 1 and not any(equation.readings[0].field.orders)
+        if not structure.nonlinear_term([equation], problem.outputs)
+    ]
+    coordinates, free = list(problem.domain), (None,) * len(meshes)
+    spans = {axis: (low, high) for axis, (low, high) in enumerate(problem.domain.values())}
+    flat = [
+        Equation("flat", "", Reading(Field(name, along(axis, 1, coordinates)), free), spans, coordinates, [name])
+        for name in problem.outputs
+        for axis in spans
+    ]
+    system = Discretisation(replace(problem, equations=given + flat), meshes, unit)
+    zero = torch.zeros(len(sample), system.space.size, dtype=torch.float64)
+    guess = system.solve(system.rows(system.space.fields(zero), sample), sample, zero, 1e-6, limit=6).coefficients
+    scales = system.measure(guess).flat(problem)
+    posed = Discretisation(problem, meshes, scales)
+    start = posed.space.project(system.space.fields(guess))
+    if not Linearised(posed.space, posed.rows(posed.space.fields(start), sample), sample, start).cost.isfinite().all():
+        # Some output with no given value is singular at zero.
+        scales = replace(scales, means={name: mean or 1.0 for name, mean in scales.means.items()})
+        return Discretisation(problem, meshes, scales).space.fields(start), scales
+    return posed.space.fields(start), scales

@@ -67,10 +67,9 @@ def readings(naming: Naming, single: bool, last: bool) -> list[Axes]:
     options = [labels.index("case")] if "case" in labels else dict.fromkeys([*ends, *range(len(shape))])
     fitting = [axis for axis in options if shape and all(_has_cases(naming, shape[axis]).values())]
     found = [axes for case in ([None] if single else fitting) for axes in _place(naming, shape, case, labels)]
-    fewest = min((len(axes.uncovered) for axes in found), default=0)
-    found = [axes for axes in found if len(axes.uncovered) == fewest and _explained(naming, axes)]
-    if found:
-        return found
+    if found := [axes for axes in found if _explained(naming, axes)]:
+        least = min(map(_strain, found))
+        return [axes for axes in found if _strain(axes) == least]
     if not single and not fitting:
         raise _different_cases(naming, output, shape[next(iter(options))] if shape else 1)
     coords = "; ".join(f"{array} has shape {array.shape}" for array in naming.coords.values())
@@ -81,6 +80,15 @@ def readings(naming: Naming, single: bool, last: bool) -> list[Axes]:
         f"{points}, but {coords or known}.\nGive one array for each axis, or one of shape (points, "
         "coordinates). data.axes states another order of axes, as in data.axes=[x,t,case]."
     )
+
+
+def _strain(axes: Axes) -> tuple[bool, int]:
+    """Beside a vector of (points, 2), a lone (points, 2) array is two coordinates, and no grid two wide."""
+    tables = [own for own in axes.placements.values() if len(own) > 1]
+    narrow = len(tables) == 1 and any(
+        axis not in (None, axes.case) and axes.shape[axis or 0] <= MOST_COORDINATES for axis in tables[0]
+    )
+    return narrow, len(axes.uncovered)
 
 
 def _has_cases(naming: Naming, cases: int) -> dict[str, bool]:

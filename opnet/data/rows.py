@@ -188,6 +188,12 @@ def _own_input(array: Stored, known: np.ndarray, table: Stored, notes: list[str]
                 f"has {len(own)} rows, and 'case' counts them from 0" if array.labels is None else "lacks it"
             )
             raise UserError(f"{table.file} has readings of case {label!r}, but {array} {counted}.")
+    rising = [row.size > 4 and bool((np.diff(row) > 0).all()) for row in values]
+    if array.lines is not None and known.tolist() == own[:-1].tolist() and rising[0] and sum(rising) == 1:
+        raise UserError(
+            f"Line {array.lines[0]} of {array.file} looks like the sensors' positions, and would be read as "
+            "case 0. Remove it: an input's table has one case a row, and `sensors` gives the positions."
+        )
     if len(known) < len(own):
         notes.append(f"{len(own) - len(known)} row(s) of {array} have no readings and are left out.")
     return values[[row_of[label] for label in known.tolist()]]

@@ -20,6 +20,8 @@ from opnet.errors import UserError
 NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+#: A spreadsheet's #DIV/0! or #N/A is a value, and no comment.
+COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
 #: The text, its lines and the parsed table are in memory together.
 MEMORY_PER_BYTE = 8
 
@@ -31,29 +33,31 @@ def read_table(file: Path, prefix: str) -> Iterator[Stored]:
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
-    lines = ["" if line.startswith("#") and "#N/A" not in line else line for line in text.split("\n")]
+    lines = text.split("\n")
+    top, lines = lines[:200], ["" if COMMENT.match(line) else line for line in lines]
     separator = _separator(lines)
-    names, start, width = _header(text.split("\n", 200)[:200], separator, file)
+    headers, start, width = _header(top, separator, file)
     if width == 1 and separator == ",":
         separator = ";"
+    names = [(key, name) for row in headers for key, name in enumerate(row) if any(map(str.isalnum, name))]
+    header = dict(reversed(names))
     frame = _cells(lines, start, separator, width, file)
-    header = dict(enumerate(names))
-    frame = frame[[key for key in frame if header.get(key) or frame[key].notna().any()]]
+    frame = frame[[key for key in frame if key in header or frame[key].notna().any()]]
     rows = frame.index.to_numpy()
-    case = next((key for key, name in header.items() if name.lower() == "case"), None)
+    case = next((key for key, name in names if name.lower() == "case"), None)
     labels = None if case is None else _labels(frame[case], file)
 
     def fetch(keys: list[int]) -> np.ndarray:
-        columns = [_numbers(frame[key], header.get(key) or f"{key + 1}", separator, file) for key in keys]
+        columns = [_numbers(frame[key], header.get(key, f"{key + 1}"), separator, file) for key in keys]
         return np.stack(columns, axis=1) if len(keys) > 1 else columns[0]
 
-    for key, name in header.items():
-        if name and not name.isdigit():
+    for key, name in dict.fromkeys(names):
+        if not name.isdigit():
             full = f"{prefix}.{name}" if prefix else name
             yield Stored(full, file, (len(frame),), 8, partial(fetch, [key]), rows, labels)
     # A first column without a name numbers the rows.
-    whole = [key for key in frame if key != case and (key or header.get(0) != "")]
-    if prefix or file.stem.lower() not in map(str.lower, names):
+    whole = [key for key in frame if key != case and (key or key in header or not headers)]
+    if prefix or file.stem.lower() not in (name.lower() for _, name in names):
         yield Stored(file.stem, file, (len(frame), len(whole)), 8, partial(fetch, whole), rows, labels)
 
 
@@ -65,34 +69,37 @@ def _separator(lines: list[str]) -> str:
     return " " if all(len(line.split()) > 1 for line in last[:3]) else ","
 
 
-def _header(lines: list[str], separator: str, file: Path) -> tuple[list[str], int, int]:
-    """The columns' names (none if the table has no header), the first line of values, and the width."""
+def _header(lines: list[str], separator: str, file: Path) -> tuple[list[list[str]], int, int]:
+    """The rows that may name the columns (one may hold units), the first line of values, and the width."""
     rows = [next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True)) for line in lines]
     rows = [[cell.strip() for cell in row] for row in rows]
-    filled = [sum(map(bool, row)) for row in rows]
     numbers = [sum(bool(NUMBER.fullmatch(cell)) for cell in row) for row in rows]
-    numbers = [0 if line.startswith("#") else count for line, count in zip(lines, numbers, strict=True)]
+    for at, line in enumerate(lines):
+        if COMMENT.match(line):  # NumPy writes its header as a comment.
+            opening = rows[at][0].lstrip("# ")
+            rows[at][:1], numbers[at] = [opening] if opening or separator != " " else [], 0
     if not any(numbers):
         raise UserError(f"{file} has no rows of numbers.")
+    filled = [sum(map(bool, row)) for row in rows]
     width = Counter(len(row) for row, count in zip(rows, numbers, strict=True) if count).most_common(1)[0][0]
     used = max(count for row, count in zip(rows, filled, strict=True) if len(row) == width)
-    first = next(at for at, count in enumerate(numbers) if count and 2 * filled[at] > used)
+    first = next(
+        at
+        for at, count in enumerate(numbers)
+        if count and (2 * filled[at] > used or (count == filled[at] and len(rows[at]) == width))
+    )
     numbered = [cell for cell in rows[first] if cell and cell.lower() != "case"]
     if len(numbered) > 2 and numbered == [str(index) for index in range(len(numbered))]:
-        return rows[first], first + 1, width  # The header that pandas gives to an array.
+        return [rows[first]], first + 1, width  # The header that pandas gives to an array.
     above = [at for at in range(first) if filled[at] and not numbers[at]]
-    above = [at for at in above if not all(cell[0] in "[(" for cell in rows[at] if cell)]  # Not units.
-    header = max(reversed(above), key=filled.__getitem__, default=None)
     decimals = all(DECIMAL_COMMA.fullmatch(line) or "," not in line for line in lines[first:])
-    if header is not None and (filled[header], used, separator) == (1, 2, ",") and decimals:
-        return rows[header], first, 1  # One name over "1,5": a single column with decimal commas.
-    if header is None or filled[header] < max(used - 1, min(used, 2)):
+    if above and (filled[above[-1]], used, separator) == (1, 2, ",") and decimals:
+        used = width = 1  # One name over "1,5": a single column with decimal commas.
+    headers = [at for at in above if max(used - 1, min(used, 2)) <= filled[at] <= width][-min(used, 2) :]
+    if not headers:
         return [], first, width
-    names = [rows[header][0].lstrip("# "), *rows[header][1:]]
-    if separator == " " and not names[0]:
-        names = names[1:]
-    start = next(at for at in range(header + 1, first + 1) if numbers[at])
-    return names, start, max(width, len(names))
+    start = next(at for at in range(headers[0] + 1, first + 1) if numbers[at] and at > headers[-1])
+    return [rows[at] for at in headers], start, max(width, *(len(rows[at]) for at in headers))
 
 
 def _cells(lines: list[str], start: int, separator: str, width: int, file: Path) -> pd.DataFrame:
@@ -103,7 +110,7 @@ def _cells(lines: list[str], start: int, separator: str, width: int, file: Path)
             if lines[at].count(separator) != width - 1:
                 cells = next(csv.reader([lines[at]], delimiter=separator))
                 cut_off = at == len(lines) - 1 and len(cells) < width
-                if cut_off or any(map(str.strip, cells[width:])):
+                if cut_off or len(cells) > width:
                     raise UserError(
                         f"Line {at + 1} of {file} has {len(cells)} cells, where the table has {width}. "
                         + ("The file looks truncated." if cut_off else "Is there a separator within a value?")
@@ -117,7 +124,6 @@ def _cells(lines: list[str], start: int, separator: str, width: int, file: Path)
         usecols=range(width),
         index_col=False,
         skipinitialspace=True,
-        float_precision="round_trip",
         low_memory=False,
     )
     return frame.set_axis(np.array(kept) + 1)

@@ -52,12 +52,10 @@ class Start:
 def describe(signature: Signature, train: Observations, choices: Choices) -> list[str]:
     """The branches that will be tried, with the reasons noted in `choices`. Nothing is fitted."""
     if not signature.sensors or len(train) < 2:
-        raise UserError("model=pod learns how cases differ: it needs inputs, and two training cases or more.")
+        raise UserError("model=pod learns how cases differ: it needs inputs, and two cases or more.")
     for name in signature.outputs:
         if name not in train.values or all(rows.isnan().all() for rows in train.values[name].split(64)):
-            raise UserError(
-                f"model=pod takes its basis from the data, and no training case has a value of '{name}'."
-            )
+            raise UserError(f"model=pod takes its basis from the data, and no training case has '{name}'.")
     branch, modes = choices.given("model.branch"), choices.given("p")
     branch = "linear" if branch == "affine" else branch
     if branch is not None and branch not in CLOSED_FORMS | NETWORKS:

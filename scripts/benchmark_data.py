@@ -1,0 +1,229 @@
+"""opnet on stored data, beside ridge, kernel regression and a plain DeepONet; and its growth with size.
+
+    python scripts/benchmark_data.py FOLDER              the real sets whose subfolders are in FOLDER
+    python scripts/benchmark_data.py --size              10,000 cases of 16,384 points, and a tenth of that
+
+Every method gets the same training and test cases. opnet runs as a whole command, with no settings. The
+baselines share no code with it; they regress the values node by node.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.spatial.distance import cdist
+from textbook import network
+
+from opnet.data import files
+
+
+@dataclass(frozen=True)
+class Set:
+    """`test` is a second file, or the cases to hold out."""
+
+    train: str
+    test: str | slice
+    input: str
+    outputs: tuple[str, ...]
+    coords: tuple[str, ...] = ()
+    cases_last: tuple[str, ...] = ()
+
+
+SETS = {
+    "neuralop_darcy": Set("darcy_train_16.pt", "darcy_test_16.pt", "x", ("y",)),
+    "uqpy_elastic": Set("linear_elastic_data.mat", slice(-10, None), "F", ("Ux", "Uy"), ("X",)),
+    "smithers_airfoil": Set(
+        ".", slice(2, None, 5), "params", ("snapshots_p_airfoil", "snapshots_wn_airfoil"), ("coords_airfoil",)
+    ),
+    "pina_holed_poisson": Set(
+        "holed_poisson.pt", slice(2, None, 5), "mu", ("u",), ("x", "y"), ("x", "y", "u")
+    ),
+    "deepxde_antiderivative_aligned": Set(
+        "antiderivative_aligned_train.npz", "antiderivative_aligned_test.npz", "X.0", ("y",), ("X.1",)
+    ),
+}
+Arrays = dict[str, np.ndarray]
+
+
+def split(folder: Path, data: Set) -> tuple[Arrays, Arrays]:
+    def read(file: str) -> Arrays:
+        stored = files.read(folder / file)
+        names = (data.input, *data.outputs, *data.coords)
+        return {name: stored[name].T if name in data.cases_last else stored[name] for name in names}
+
+    arrays = read(data.train)
+    if isinstance(data.test, str):
+        return arrays, read(data.test)
+    held = np.zeros(len(arrays[data.input]), dtype=bool)
+    held[data.test] = True
+    shared = set(data.coords) - set(data.cases_last)
+    train, test = ({n: a if n in shared else a[cases] for n, a in arrays.items()} for cases in (~held, held))
+    return train, test
+
+
+def rows(values: np.ndarray) -> np.ndarray:
+    return values.reshape(len(values), -1).astype(float)
+
+
+def error(found: np.ndarray, truth: np.ndarray) -> float:
+    return float(np.mean(np.linalg.norm(found - truth, axis=1) / np.linalg.norm(truth, axis=1)))
+
+
+def regress(kernels: Iterable[tuple[np.ndarray, np.ndarray]], y: np.ndarray) -> np.ndarray:
+    """The test answers of the (training, test) kernel matrices and ridge that do best on leave-one-out."""
+    best, answer, mean = np.inf, y, y.mean(0)
+    for inner, outer in kernels:
+        # The constant term lets each left-out fit find its own mean.
+        constant = inner.trace() / len(inner)
+        values, vectors = np.linalg.eigh(inner + constant)
+        rotated = vectors.T @ (y - mean)
+        for ridge in np.logspace(-14, 0, 15) * values[-1]:
+            inverse = 1 / (values.clip(0) + ridge)
+            weights = vectors @ (inverse[:, None] * rotated)
+            if (missed := error(y - weights / (vectors**2 @ inverse)[:, None], y)) < best:
+                best, answer = missed, mean + (outer + constant) @ weights
+    return answer
+
+
+def ridge(x: np.ndarray, y: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    return regress([(x @ x.T, asked @ x.T)], y)
+
+
+def kernel(x: np.ndarray, y: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    def matern(distances: np.ndarray) -> np.ndarray:
+        return (1 + distances + distances**2 / 3) * np.exp(-distances)
+
+    inner, outer = cdist(x, x), cdist(asked, x)
+    lengths = np.median(inner) * 2.0 ** np.arange(-4, 7)
+    return regress(((matern(inner / length), matern(outer / length)) for length in lengths), y)
+
+
+def deeponet(x: np.ndarray, y: np.ndarray, asked: np.ndarray, points: np.ndarray, steps: int) -> np.ndarray:
+    """Two tanh networks and their inner product, on standardised values, by full-batch Adam."""
+    torch.manual_seed(0)
+    points = (points - points.mean(0)) / points.std(0)
+    inputs, values, new, at = (torch.tensor(a).float() for a in (x, (y - y.mean()) / y.std(), asked, points))
+    branch, trunk = network(x.shape[1], 64, 64), network(points.shape[1], 64, 64)
+    optimizer = torch.optim.Adam([*branch.parameters(), *trunk.parameters()], lr=1e-3)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, max(1, steps // 4), 0.5)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (branch(inputs) @ trunk(at).T - values).square().mean().backward()
+        optimizer.step()
+        schedule.step()
+    return (branch(new) @ trunk(at).T).detach().numpy() * y.std() + y.mean()
+
+
+def nodes(train: Arrays, data: Set) -> np.ndarray:
+    """(points, coordinates); where each case has its own, their mean."""
+    if not data.coords:
+        return np.indices(train[data.outputs[0]].shape[1:]).reshape(train[data.outputs[0]].ndim - 1, -1).T
+    if data.cases_last:
+        return np.stack([train[name].mean(0) for name in data.coords], axis=1)
+    points = train[data.coords[0]]
+    return points if len(points) > points.shape[1] else points.T
+
+
+def opnet(scratch: Path, overrides: list[str]) -> tuple[float, float, int]:
+    """The test error, the seconds and the peak bytes of one whole command."""
+    run = Path(tempfile.mkdtemp(dir=scratch)) / "run"
+    start = time.perf_counter()
+    peak = peak_bytes(["-m", "opnet", "train", "problem=dataset", f"hydra.run.dir={run}", *overrides])
+    return json.loads((run / "metrics.json").read_text())["interpolation"], time.perf_counter() - start, peak
+
+
+def peak_bytes(arguments: list[str]) -> int:
+    # A child's peak starts at its parent's, so a small interpreter in between does the measuring.
+    measure = (
+        "import resource, subprocess, sys; "
+        "subprocess.run([sys.executable, *sys.argv[1:]], check=True, stdout=subprocess.DEVNULL); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    done = subprocess.run([sys.executable, "-c", measure, *arguments], check=True, stdout=subprocess.PIPE)
+    return int(done.stdout) * (1 if sys.platform == "darwin" else 1024)
+
+
+def compare(folder: Path, scratch: Path, steps: int) -> None:
+    present = {name: data for name, data in SETS.items() if (folder / name).is_dir()}
+    if not present:
+        sys.exit(f"{folder} has none of the subfolders {', '.join(SETS)}.")
+    print("| Set | opnet | Ridge | Kernel | Plain DeepONet | opnet over the better fit | Seconds |")
+    print("|---|---|---|---|---|---|---|")
+    for name, data in present.items():
+        train, test = split(folder / name, data)
+        np.savez(scratch / "train.npz", **train)
+        np.savez(scratch / "test.npz", **test)
+        roles = {"inputs": [data.input], "outputs": data.outputs, "coords": data.coords}
+        overrides = [f"data.{role}=[{','.join(names)}]" for role, names in roles.items() if names]
+        own, seconds, _ = opnet(
+            scratch, [*overrides, *(f"data.{f}={scratch / f}.npz" for f in ("train", "test"))]
+        )
+        x, asked = rows(train[data.input]), rows(test[data.input])
+        x, asked = ((values - x.mean(0)) / (x - x.mean(0)).std() for values in (x, asked))
+        by_output = []
+        for output in data.outputs:
+            y = rows(train[output])
+            answers = [
+                ridge(x, y, asked),
+                kernel(x, y, asked),
+                deeponet(x, y, asked, nodes(train, data), steps),
+            ]
+            by_output.append([error(answer, rows(test[output])) for answer in answers])
+        others = np.mean(by_output, axis=0)
+        errors = " | ".join(f"{100 * value:.3g}%" for value in (own, *others))
+        print(f"| {name} | {errors} | {own / min(others[:2]):.2f} | {seconds:.1f} |", flush=True)
+
+
+def write_large(folder: Path, cases: int) -> int:
+    """A nonlinear map from 64 sensors to a 128 x 128 grid, in float32. Returns its bytes."""
+    folder.mkdir()
+    generator, modes = np.random.default_rng(0), np.arange(1, 9)
+    weights = generator.normal(size=(cases, 8)) / modes
+    np.save(folder / "a.npy", (weights @ np.sin(np.pi * np.outer(modes, np.linspace(0, 1, 64)))).astype("f"))
+    x = np.linspace(0, 1, 128)
+    shapes = np.sin(np.pi * modes[:, None, None] * x[:, None]) * np.exp(-modes[:, None, None] * x)
+    np.save(folder / "u.npy", np.tanh(np.tensordot(weights.astype("f"), shapes.astype("f"), 1)))
+    return sum(file.stat().st_size for file in folder.iterdir())
+
+
+def size(scratch: Path) -> None:
+    print("| Cases | Data, MB | Peak, MB | Peak less the libraries, over the data | Seconds | Error |")
+    print("|---|---|---|---|---|---|")
+    libraries = peak_bytes(["-c", "import opnet.job, opnet.cli, hydra, matplotlib.pyplot"])
+    for cases in (1000, 10_000):
+        stored = write_large(scratch / str(cases), cases)
+        overrides = [f"data.train={scratch / str(cases)}", "data.inputs=[a]", "data.outputs=[u]"]
+        missed, seconds, peak = opnet(scratch, overrides)
+        memory = f"{stored / 1e6:.0f} | {peak / 1e6:.0f} | {(peak - libraries) / stored:.2f}"
+        print(f"| {cases:,} | {memory} | {seconds:.1f} | {100 * missed:.3g}% |", flush=True)
+    print(f"\nThe libraries alone take {libraries / 1e6:.0f} MB. Cores: {os.cpu_count()}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path, nargs="?", help=f"holds any of {', '.join(SETS)}")
+    parser.add_argument("--size", action="store_true", help="measure time and peak memory on large data")
+    parser.add_argument("--steps", type=int, default=5000, help="Adam steps of the plain DeepONet")
+    arguments = parser.parse_args()
+    if arguments.folder is None and not arguments.size:
+        parser.error("give the folder of the real sets, or --size")
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.folder is not None:
+            compare(arguments.folder, Path(scratch), arguments.steps)
+        if arguments.size:
+            size(Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+"""However the arrays are laid out, every value ends up with its own case and its own point."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+
+from opnet.config.schema import Settings
+from opnet.data import split, stored
+from opnet.data.cases import Signature
+from opnet.errors import UserError
+from opnet.planning.choices import Choices
+
+A, X, T = np.linspace(1, 2, 12), np.linspace(0, 2, 7), np.linspace(0.1, 0.5, 5)
+XX, TT = np.meshgrid(X, T, indexing="ij")
+MESH = np.stack([XX.ravel(), TT.ravel()], axis=1)
+OWN = np.random.default_rng(0).uniform(size=(12, 9, 2))
+
+
+def truth(a, x, t):
+    return a + 10 * x + 100 * t
+
+
+U = truth(A[:, None, None], XX, TT)
+ROWS = {"a": A.repeat(35), "x": np.tile(MESH[:, 0], 12), "t": np.tile(MESH[:, 1], 12), "u": U.ravel()}
+SHUFFLE = np.random.default_rng(1).permutation(12 * 35)
+
+
+def load(path, signature=None, **data):
+    config = asdict(Settings())
+    config["data"] |= {
+        "train": str(path),
+        **({} if signature else {"inputs": ["a"], "outputs": ["u"]}),
+        **data,
+    }
+    return stored.load(Choices(config), signature)
+
+
+def load_arrays(tmp_path, arrays, signature=None, **data):
+    np.savez(tmp_path / "f.npz", **arrays)
+    return load(tmp_path / "f.npz", signature, **data)
+
+
+def write_table(path, columns):
+    np.savetxt(
+        path, np.stack(list(columns.values()), axis=1), delimiter=",", header=",".join(columns), comments=""
+    )
+
+
+def require_truth(cases, total):
+    parts = [part for part in (cases.train, cases.validation, cases.test) if part]
+    for part in parts:
+        values = part.values["u"]
+        a = part.inputs["a"].reshape(len(part), -1)[:, 0].view(-1, *[1] * (values.ndim - 1))
+        expected = truth(a, part.points.along(0), part.points.along(1))
+        torch.testing.assert_close(values[~values.isnan()], expected[~values.isnan()])
+    assert sum(int((~part.values["u"].isnan()).sum()) for part in parts) == total
+    firsts = [part.inputs["a"].reshape(len(part), -1)[:, 0] for part in parts]
+    assert len(torch.cat(firsts).unique()) == sum(map(len, parts))
+
+
+LAYOUTS = {
+    "grid": ({"a": A, "x": X, "t": T, "u": U}, ["x", "t"]),
+    "time first": ({"a": A, "x": X, "t": T, "u": U.transpose(0, 2, 1)}, ["x", "t"]),
+    "cases last": ({"a": A[None], "x": X[:, None], "t": T[None], "u": U.transpose(1, 2, 0)}, ["x", "t"]),
+    "singletons": ({"a": A[:, None, None], "x": X, "t": T, "u": U[:, None, ..., None]}, ["x", "t"]),
+    "meshgrid": ({"a": A, "x": XX.T, "t": TT.T, "u": U}, ["x", "t"]),
+    "mesh": ({"a": A, "X": MESH, "u": U.reshape(12, -1)}, ["X"]),
+    "transposed mesh": ({"a": A, "X": MESH.T, "u": U.reshape(12, -1)}, ["X"]),
+    "flat mesh in 3-D": ({"a": A, "X": np.c_[MESH, np.zeros(35)], "u": U.reshape(12, -1)}, ["X"]),
+    "own points": ({"a": A, "X": OWN, "u": truth(A[:, None], *OWN.transpose(2, 0, 1))}, ["X"]),
+    "own points last": ({"a": A, "x": OWN.T[0], "t": OWN.T[1], "u": truth(A, *OWN.T)}, ["x", "t"]),
+    "rows": ({name: column[SHUFFLE] for name, column in ROWS.items()}, ["x", "t"]),
+    "ragged rows": ({name: column[SHUFFLE[:100], None] for name, column in ROWS.items()}, ["x", "t"]),
+    "rows by case": ({**ROWS, "a": A, "case": np.arange(12).repeat(35)}, ["x", "t"]),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_values_stay_with_their_case_and_point(tmp_path, layout):
+    arrays, coords = LAYOUTS[layout]
+    signature, cases = load_arrays(tmp_path, arrays, coords=coords)
+    assert list(signature.domain) == (["x", "y"] if coords == ["X"] else coords)
+    require_truth(cases, arrays["u"].size)
+
+
+def test_a_mesh_with_times_and_components(tmp_path):
+    nodes = OWN[0]
+    u = truth(A[:, None, None], nodes[:, 0], nodes[:, 1]) + 0 * T[:, None]
+    arrays = {"a": A, "X": nodes, "t": T, "U": np.stack([u, u + T[:, None]], axis=-1)}
+    signature, cases = load_arrays(tmp_path, arrays, outputs=["U"], coords=["X", "t"])
+    assert (list(signature.domain), signature.outputs) == (["x", "y", "t"], ["U.0", "U.1"])
+    values = cases.train.values
+    torch.testing.assert_close(values["U.1"][:1] - values["U.0"][:1], cases.train.points.coords[2])
+
+
+def test_a_table_of_runs_with_and_without_coordinates(tmp_path):
+    write_table(tmp_path / "fields.csv", ROWS)
+    require_truth(load(tmp_path / "fields.csv", coords=["x", "t"])[1], U.size)
+    write_table(tmp_path / "peaks.csv", {"a": A, "u": 2 * A})
+    signature, cases = load(tmp_path / "peaks.csv")
+    assert signature == Signature({}, {"a": {}}, ["u"])
+    torch.testing.assert_close(cases.test.values["u"], 2 * cases.test.inputs["a"])
+
+
+def test_ambiguous_axes_take_cases_first_and_say_so(tmp_path):
+    arrays = {"a": A, "u": A[None] + np.zeros((12, 1))}
+    _, cases = load_arrays(tmp_path, arrays)
+    assert any("cases first" in note for note in cases.notes)
+    assert cases.train.values["u"].std(0).max() < 1e-12
+    signature, cases = load_arrays(tmp_path, arrays, axes=["t", "case"])
+    assert signature.domain == {"t": [0, 1]}
+    torch.testing.assert_close(cases.train.values["u"][:, 3], cases.train.inputs["a"])
+
+
+def test_the_split_follows_its_seed_and_is_the_same_in_place(tmp_path, monkeypatch):
+    arrays, coords = LAYOUTS["cases last"]
+    held = [load_arrays(tmp_path, arrays, coords=coords, seed=seed)[1].test.inputs["a"] for seed in (0, 1)]
+    monkeypatch.setattr(split, "BLOCK", 50)
+    _, cases = load_arrays(tmp_path, arrays, coords=coords)
+    require_truth(cases, U.size)
+    assert cases.test.inputs["a"].equal(held[0]) and not held[0].equal(held[1])
+
+
+@pytest.mark.parametrize("layout", ["grid", "rows", "ragged rows"])
+def test_only_test_cases_go_beyond_the_record(tmp_path, layout):
+    arrays, coords = LAYOUTS[layout]
+    _, cases = load_arrays(tmp_path, arrays, coords=coords, record_end=0.3)
+    assert cases.record_end == pytest.approx(0.3)
+    assert all(part.points.coords[1].max() < 0.31 for part in (cases.train, cases.validation))
+    assert cases.test.points.coords[1].max() > 0.31
+    assert load_arrays(tmp_path, arrays, coords=coords)[1].record_end == 0.5
+
+
+STRING = Signature({"x": [0, 2], "t": [0, 1]}, {"a": {"x": np.linspace(0, 2, 4).tolist()}}, ["u", "v"])
+
+
+def write_measurements(folder, first_case=0):
+    np.savetxt(folder / "a.csv", A[:, None] + np.linspace(0, 2, 4), delimiter=",")
+    columns = {"case": first_case + np.arange(12).repeat(35), "t": ROWS["t"], "x": ROWS["x"], "u": ROWS["u"]}
+    write_table(folder / "readings.csv", {name: column[SHUFFLE[:120]] for name, column in columns.items()})
+
+
+def test_scattered_measurements_for_a_problem(tmp_path):
+    write_measurements(tmp_path)
+    signature, cases = load(tmp_path, STRING)
+    assert signature == STRING and cases.record_end == 0.5 and list(cases.train.values) == ["u"]
+    require_truth(cases, 120)
+    write_measurements(tmp_path, first_case=1)
+    with pytest.raises(UserError, match=r"case 12.* counts them from 0"):
+        load(tmp_path, STRING)
+
+
+def test_an_input_on_the_files_grid_is_interpolated_to_the_sensors(tmp_path):
+    _, cases = load_arrays(tmp_path, {"a": A[:, None] + X**2, "x": X, "t": T, "u": U}, STRING)
+    a = cases.train.inputs["a"]
+    torch.testing.assert_close(a - a[:, :1], torch.linspace(0, 2, 4).double().square().expand_as(a))
+
+
+def test_a_single_case_without_inputs(tmp_path):
+    _, cases = load_arrays(tmp_path, {"x": X, "t": T, "u": U[0].T}, Signature(STRING.domain, {}, ["u"]))
+    torch.testing.assert_close(cases.train.values["u"], torch.from_numpy(U[:1]))
+    assert cases.test is None
+
+
+GRID = LAYOUTS["grid"][0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "signature", "message"),
+    [
+        ({"a": A[:11]}, None, r"'a' in .*f.npz has shape \(11,\); expected \(12,\)"),
+        ({"x": X[:6]}, None, r"shape \(7, 5\), but 'x' in .* has shape \(6,\)"),
+        ({"a": np.r_[A[:4], np.nan, A[5:]]}, None, r"input 'a' .* at index \[4\]"),
+        ({"u": U * np.inf}, None, "output 'u' .* infinite"),
+        ({"u": U * np.nan}, None, "no values"),
+        ({"a": A[:3], "u": U[:3]}, None, "Too few cases"),
+        ({"a": A[:1], "u": U[:1]}, None, "Too few cases"),
+        ({"a": np.ones((12, 6))}, STRING, r"has shape \(12, 6\); expected \(12, 4\)"),
+        ({"a": np.ones((12, 4)), "x": 1000 * X}, STRING, "outside the problem's domain"),
+    ],
+)
+def test_bad_data_is_named(tmp_path, changes, signature, message):
+    with pytest.raises(UserError, match=message):
+        load_arrays(tmp_path, GRID | changes, signature, coords=["x", "t"])
+
+
+def test_inputs_and_points_to_ask_about(tmp_path):
+    a = np.arange(14.0).reshape(2, 7)
+    np.savez(tmp_path / "new.npz", a=a.T, x=X)
+    inputs, stations = stored.read_inputs(tmp_path / "new.npz", STRING)
+    np.testing.assert_equal((inputs, stations), ({"a": a}, {"x": X}))
+    np.savetxt(tmp_path / "one.csv", a[1:, :4], delimiter=",")
+    np.testing.assert_equal(stored.read_inputs(tmp_path / "one.csv", STRING), ({"a": a[1:, :4]}, {}))
+    write_table(tmp_path / "at.csv", {"t": MESH[:, 1], "x": MESH[:, 0]})
+    np.save(tmp_path / "at.npy", MESH)
+    for name in ("at.csv", "at.npy"):
+        np.testing.assert_equal(
+            stored.read_points(tmp_path / name, STRING), {"x": MESH[:, 0], "t": MESH[:, 1]}
+        )

@@ -1,0 +1,207 @@
+"""The POD trunk interpolates, its branches regress, and the validation cases choose between them."""
+
+from dataclasses import asdict
+
+import pytest
+import torch
+
+from opnet.config.schema import Settings
+from opnet.data.cases import Observations, Signature
+from opnet.errors import UserError
+from opnet.fields import Field, Points
+from opnet.model.nodes import Lattice, Mesh
+from opnet.model.part import build, describe
+from opnet.planning.choices import Choices
+from opnet.results.metrics import answer, errors
+from opnet.training import regression
+from opnet.training.decomposition import leading_modes
+from opnet.training.selection import select
+
+
+def uniform(*shape, seed=0):
+    return torch.rand(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+def even(count):
+    return torch.linspace(0, 1, count, dtype=torch.float64)
+
+
+def listed(places):
+    return Points(tuple(places.movedim(-1, 0).reshape(places.shape[-1], -1, places.shape[-2])), grid=False)
+
+
+def choices(branch=None, **settings):
+    config = asdict(Settings()) | settings
+    config["model"]["branch"] = branch
+    return Choices(config)
+
+
+def nonlinear(a, b, x, y):
+    return 300 + torch.exp(-a * x) * torch.sin(2 * b * y + 1)
+
+
+def observe(law, points, cases=60, seed=0):
+    """Two parameters in very different units."""
+    drawn = 1 + uniform(cases, 2, seed=seed)
+    a, b = drawn.T.reshape(2, cases, *[1] * len(points.shape))
+    values = law(a, b, *(points.along(axis) for axis in range(len(points.coords))))
+    return Observations({"a": drawn[:, 0] * 1e9, "b": drawn[:, 1] * 1e-6}, points, {"u": values})
+
+
+def signature_of(cases):
+    return Signature({name: [0, 1] for name in "xyzt"[: len(cases.points.coords)]}, {"a": {}, "b": {}}, ["u"])
+
+
+def fit(cases, **settings):
+    return select(
+        signature_of(cases), cases.take(slice(10, None)), cases.take(slice(10)), choices(**settings)
+    )
+
+
+def error(operator, cases):
+    return errors(operator, signature_of(cases), cases, None)["centered"]
+
+
+GRID, BETWEEN = Points((even(12).flip(0), even(15)), True), listed(0.1 + 0.8 * uniform(50, 2, seed=5))
+
+
+@pytest.mark.parametrize("dimensions", [1, 2, 3, 4])
+@pytest.mark.parametrize("kind", ["lattice", "mesh"])
+def test_interpolation_is_exact_at_nodes_and_for_quadratics(kind, dimensions):
+    axes = [even(5 + axis) ** 1.5 for axis in range(dimensions)]
+    places = (
+        torch.cartesian_prod(*axes).view(-1, dimensions) if kind == "lattice" else uniform(600, dimensions)
+    )
+    nodes = Lattice(axes) if kind == "lattice" else Mesh(places, torch.ones(dimensions).double())
+    none, rough = (0,) * dimensions, uniform(len(places), 1)
+    asked = 0.25 + 0.5 * uniform(20, dimensions, seed=1)
+    found = nodes.interpolate(rough, listed(torch.cat([places, asked])), none)
+    torch.testing.assert_close(found[: len(places)], rough)
+    table = places.sum(1, keepdim=True).square()
+    for order, expected in enumerate([asked.sum(1).square(), 2 * asked.sum(1), 2 + 0 * asked[:, 0]]):
+        found = nodes.interpolate(table, listed(asked), (order, *none[1:]))
+        assert (found[:, 0] - expected).abs().median() < 0.02
+    with pytest.raises(UserError, match="derivative of order 3"):
+        nodes.interpolate(table, listed(asked), (3, *none[1:]))
+
+
+def test_modes_of_a_large_table_equal_its_singular_vectors():
+    table = (uniform(400, 20) - 0.5) @ (uniform(20, 500, seed=1) * 0.6 ** torch.arange(20)[:, None])
+    vectors, coefficients = leading_modes(table, 0.0, 1.0, 1e-6)
+    torch.testing.assert_close(coefficients.norm(dim=0), torch.linalg.svdvals(table)[:20])
+    torch.testing.assert_close(coefficients @ vectors.T, table)
+
+
+def test_leave_one_out_in_closed_form_equals_refitting():
+    x, y = uniform(15, 3), uniform(15, 2, seed=1)
+    path = regression.RidgePath(x @ x.T, regression.Targets([y], [torch.ones(15)], 1e-16))
+    missed = []
+    for case in range(15):
+        a, b = x[torch.arange(15) != case], y[torch.arange(15) != case]
+        centred = a - a.mean(0)
+        weights = torch.linalg.solve(centred.T @ centred + path.ridges[0] * torch.eye(3), centred.T @ b)
+        missed.append(float(((x[case] - a.mean(0)) @ weights + b.mean(0) - y[case]).norm()))
+    assert path.error == pytest.approx(sum(missed) / 15)
+
+
+def test_a_linear_law_gets_the_linear_branch_and_a_nonlinear_one_the_kernel():
+    def linear(a, b, x, y):
+        return a * x + b * y**2
+
+    for law, winner, bound in [(linear, "linear", 1e-7), (nonlinear, "kernel", 1e-4)]:
+        start = fit(observe(law, GRID))
+        assert start.recipe is None and min(start.candidates, key=start.candidates.get) == winner
+        assert error(start.operator, observe(law, GRID, seed=1)) < bound
+
+
+def test_fewer_centres_than_cases_still_fit_every_case(monkeypatch):
+    monkeypatch.setattr(regression, "MOST_CENTRES", 40)
+    start = fit(observe(nonlinear, GRID, 120), branch="kernel")
+    assert len(start.operator.branch.centres) == 40
+    assert error(start.operator, observe(nonlinear, GRID, seed=1)) < 1e-3
+
+
+def with_gaps(cases):
+    values = cases.values["u"]
+    values[uniform(*values.shape) < 0.3], values[:, 4, 5] = torch.nan, torch.nan
+    return cases
+
+
+LAYOUTS = {
+    "grid": (lambda: observe(nonlinear, GRID), 1e-3),
+    "mesh": (lambda: observe(nonlinear, listed(uniform(400, 2))), 2e-3),
+    "gaps": (lambda: with_gaps(observe(nonlinear, GRID)), 5e-3),
+    "scattered": (lambda: observe(nonlinear, listed(uniform(60, 40, 2))), 5e-3),
+    "dense and scattered": (lambda: observe(nonlinear, listed(uniform(30, 600, 2)), 30), 5e-3),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_answers_between_its_points_also_when_rebuilt_and_exported(layout):
+    make, bound = LAYOUTS[layout]
+    operator, test = build(describe(fit(make()).operator)).double(), observe(nonlinear, BETWEEN, seed=1)
+    assert error(operator, test) < bound
+    if layout in ("grid", "mesh"):
+        require_export(operator, test)
+
+
+def require_export(operator, cases):
+    class Plain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.operator = operator
+
+        def forward(self, inputs, places):
+            field = Field("u", (0,) * places.shape[1])
+            return self.operator(inputs)(Points(tuple(places.T[:, None]), grid=False), [field])[field]
+
+    places, free = torch.cat(cases.points.scattered().coords).T, {0: torch.export.Dim.DYNAMIC}
+    few = ({name: values[:3].clone() for name, values in cases.inputs.items()}, places[:5].clone())
+    program = torch.export.export(Plain(), few, dynamic_shapes=(dict.fromkeys(cases.inputs, free), free))
+    expected = answer(operator, cases.inputs, cases.points)["u"].flatten(1)
+    torch.testing.assert_close(program.module()(cases.inputs, places), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_mesh_that_moves_with_a_front_is_followed():
+    def moving(seed):
+        front = 0.3 + 0.4 * uniform(40, 1, seed=seed)
+        x = front + 0.3 * (2 * even(60) - 1) ** 3
+        inputs = {"a": front[:, 0], "b": torch.ones(40).double()}
+        return Observations(inputs, Points((x,), False), {"u": torch.tanh(200 * (x - front))})
+
+    start = fit(moving(0))
+    assert error(start.operator, moving(1)) < 1e-5 < min(start.candidates[n] for n in ("linear", "kernel"))
+    require_export(start.operator, Observations(moving(1).inputs, listed(0.3 + 0.4 * even(9)[:, None]), {}))
+
+
+def test_an_output_without_coordinates_and_a_case_of_zeros():
+    cases = observe(lambda a, b: (a - a[20]) * b, Points((), True))
+    start = fit(cases)
+    assert max(start.candidates.values()) < 10 and error(start.operator, cases) < 1e-3
+
+
+def test_p_is_the_number_of_modes():
+    assert fit(observe(nonlinear, GRID), p=3).operator.trunk_of["u"].size == 3
+
+
+@pytest.mark.parametrize(("branch", "side"), [("network", 9), ("convolution", 9), ("convolution", 40)])
+def test_a_network_branch_learns_and_every_weight_takes_part(branch, side):
+    torch.manual_seed(0)
+    grid = {"x": even(side).tolist(), "y": even(side + 1).tolist()}
+    inputs = {"k": uniform(12, side, side + 1).float(), "q": uniform(12).float()}
+    cases = Observations(inputs, Points((even(side), even(side + 1)), True), {"u": inputs["k"].square()})
+    signature = Signature({"x": [0, 1], "y": [0, 1]}, {"k": grid, "q": {}}, ["u"])
+    start = select(signature, cases, None, choices(branch))
+    operator, field, points = start.operator, Field("u", (0, 0)), cases.points.to(torch.float32)
+    optimizer, losses = torch.optim.Adam(operator.parameters(), start.recipe["lr"]), []
+    for _ in range(25):
+        optimizer.zero_grad()
+        losses.append((operator(inputs)(points, [field])[field] - cases.values["u"]).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.7 * losses[0] and all(weights.grad.any() for weights in operator.parameters())
+
+
+def test_a_convolution_needs_a_grid():
+    with pytest.raises(UserError, match="2-D grid"):
+        fit(observe(nonlinear, GRID), branch="convolution")

@@ -1,9 +1,10 @@
 """Overrides as the user types them: reading them, and writing their values into the settings."""
 
 import math
+import os
+import re
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
@@ -14,6 +15,8 @@ from hydra.errors import HydraException
 from opnet.errors import UserError, suggest
 
 PATH_KEYS = ("problem", "data.train", "data.test", "hydra.run.dir", "hydra.sweep.dir")
+# A path with an interpolation, quotes or a sweep's function is Hydra's to read.
+HYDRA_SYNTAX = r"""\$\{|(^|,)['"]|^(choice|glob|shuffle|sort)\(.*\)$"""
 # Mappings whose keys are the problem's own names, so that a new one is most likely a slip.
 NAMED = ("problem.constants", "problem.domain", "problem.inputs", "problem.equations")
 
@@ -33,18 +36,7 @@ def parse(line: str) -> Override:
         )
     if key == "hydra":
         raise UserError("'hydra' holds several settings. Set one of them, as in hydra.run.dir=DIR.")
-    readings = [line]
-    if key in PATH_KEYS and "${" not in value and not value.startswith(("'", '"')):
-        paths = [value] if key.startswith("hydra.") or is_there(value) else value.split(",")
-        if not value.startswith(("choice(", "glob(")) and value != "null":
-            readings = [f"{key}={','.join(map(quoted_if_needed, paths))}"]
-    elif value.startswith("[") and value.endswith("]") and "[" not in value[1:]:
-        readings.append(
-            f"{key}=[{','.join(quoted_if_needed(item.strip()) for item in value[1:-1].split(','))}]"
-        )
-    elif not value.startswith(("[", "{", "'", '"')):
-        readings.append(f"{key}={quoted(value)}")
-    for reading in readings:
+    for reading in readings(key, value) if equals else [line]:
         try:
             return OverridesParser.create().parse_override(reading)
         except HydraException:
@@ -55,13 +47,21 @@ def parse(line: str) -> Override:
     )
 
 
-def is_there(path: str) -> bool:
-    return "," in path and Path(path).expanduser().exists()
+def readings(key: str, value: str) -> list[str]:
+    """The ways to hand a value to Hydra's grammar, the likeliest first."""
+    values = [value]
+    if key in PATH_KEYS and not re.search(HYDRA_SYNTAX, value):
+        whole = key.startswith("hydra.") or os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
+        values = [",".join(map(quoted_if_needed, [value] if whole else value.split(",")))]
+    elif re.fullmatch(r"\[[^][]*\]", value):
+        values.append(f"[{','.join(quoted_if_needed(item.strip()) for item in value[1:-1].split(','))}]")
+    elif not value.startswith(("[", "{", "'", '"')):
+        values.append(quoted(value))
+    return [f"{key}={one}" for one in values]
 
 
 def quoted_if_needed(text: str) -> str:
-    bare = text.isascii() and all(letter.isalnum() or letter in "_-./" for letter in text)
-    return text if bare else quoted(text)
+    return text if re.fullmatch(r"[A-Za-z_./][A-Za-z0-9_./-]*", text) else quoted(text)
 
 
 def task_overrides(lines: list[str]) -> list[str]:

@@ -7,7 +7,9 @@ import math
 import multiprocessing
 import os
 import shlex
+import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
@@ -18,11 +20,14 @@ from typing import TYPE_CHECKING, Any
 from opnet.config.validation import validated
 from opnet.errors import RunFailed, UserError
 from opnet.launch.process import describe
+from opnet.results.sweep import read_outcomes
+from opnet.results.table import print_table
 
 if TYPE_CHECKING:
     from opnet.job import Run
 
 RECORD = "sweep.json"
+SECONDS_TO_SAVE = 2
 
 
 @dataclass
@@ -40,7 +45,7 @@ def record(sweep: Path, jobs: list[Job]) -> None:
         f"{sweep} already holds a run or a sweep, and neither is ever overwritten.\n"
         f"Choose another folder with hydra.sweep.dir=DIR, or carry on with: {resume_command(sweep)}"
     )
-    if started(sweep) or (sweep / "config.yaml").exists():
+    if any(sweep.rglob("config.yaml")):
         raise taken
     try:
         with (sweep / RECORD).open("x", encoding="utf-8") as file:
@@ -63,22 +68,9 @@ def is_inside(name: str, sweep: Path) -> bool:
     return sweep.resolve() in (sweep / name).resolve().parents
 
 
-def started(sweep: Path) -> list[Path]:
-    """The folders of the jobs that got as far as a configuration or a refusal."""
-    files = [file for name in ("config.yaml", "metrics.json") for file in sweep.rglob(name)]
-    return sorted({file.parent for file in files if not file.parent.name.startswith(".")} - {sweep})
-
-
-def metrics_of(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / "metrics.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
 def attempt(folder: Path, overrides: list[str], work: Callable[[], Run]) -> float:
     """The job's validation error. A failure is noted in the job's folder, and scores infinity."""
-    from opnet.runs.folder import write_metrics
+    from opnet.runs.folder import read_metrics, write_metrics
 
     try:
         with ExitStack() as stack:
@@ -90,7 +82,7 @@ def attempt(folder: Path, overrides: list[str], work: Callable[[], Run]) -> floa
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             traceback.print_exc()
         print(f"{folder} failed: {describe(error)}", file=sys.stderr)
-        if not metrics_of(folder):
+        if not read_metrics(folder):
             failure = {"status": "failed", "error": describe(error), "overrides": overrides}
             with suppress(RunFailed):
                 write_metrics(folder, failure | {"refused": isinstance(error, UserError)})
@@ -103,26 +95,37 @@ def score(metrics: dict[str, Any]) -> float:
     return math.inf if validation is None or math.isnan(validation) else float(validation)
 
 
-def conclude(sweep: Path, jobs: list[Job]) -> None:
+def conclude(sweep: Path) -> None:
     """Print the closing table, and fail if any job did."""
-    from opnet.results.table import print_table
-
     print_table(sweep)
-    outcomes = [
-        metrics_of(folder) for folder in sorted({*started(sweep), *(sweep / job.name for job in jobs)})
-    ]
-    if outcomes and all(metrics.get("refused") for metrics in outcomes):
-        raise UserError(f"Every job was refused. The first: {outcomes[0].get('error')}")
-    if failures := sum(metrics.get("status") != "finished" for metrics in outcomes):
-        raise RunFailed(f"{failures} of the {len(outcomes)} jobs in {sweep} did not finish.")
+    outcomes = read_outcomes(sweep)
+    if all(outcome.metrics.get("refused") for outcome in outcomes):
+        raise UserError("Every job was refused, for the reasons above.")
+    if failures := sum(outcome.status != "finished" for outcome in outcomes):
+        raise RunFailed(f"{failures} of the {len(outcomes)} jobs did not finish.")
 
 
 @contextmanager
 def resumable(sweep: Path) -> Iterator[None]:
+    """Ctrl-C or SIGTERM ends the sweep, with word of how to finish it."""
+    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"Interrupted. Finish the sweep with: {resume_command(sweep)}") from None
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def interrupt(number: int, _frame: object) -> None:
+    """joblib kills its workers at once when it is interrupted, so they first get a moment to save."""
+    if workers := multiprocessing.active_children():
+        if number == signal.SIGTERM:  # Ctrl-C has reached them by itself.
+            for worker in workers:
+                worker.terminate()
+        time.sleep(SECONDS_TO_SAVE)
+    raise KeyboardInterrupt
 
 
 def resume_command(sweep: Path) -> str:

@@ -8,7 +8,8 @@ from opnet.config.overrides import parse
 from opnet.config.validation import validated
 from opnet.errors import UserError
 from opnet.launch import jobs
-from opnet.runs.folder import CONFIG, METRICS, claim, read_config
+from opnet.results.sweep import read_outcomes
+from opnet.runs.folder import CONFIG, METRICS, claim
 from opnet.training import distributed
 
 
@@ -34,18 +35,22 @@ def resume_sweep(sweep: Path, steps: int | None, trust: bool) -> None:
     """One job after another, in this process. With `steps`, finished jobs that are short of it go on too."""
     if distributed.size() > 1:
         raise UserError("torchrun shares out one run. Resume a sweep without it.")
-    planned = jobs.recorded(sweep)
     with jobs.resumable(sweep):
-        for waiting in planned:
-            if not (sweep / waiting.name / CONFIG).exists():
-                # Once claimed it is a run without a checkpoint, and gets the same care as any stranger's.
-                (sweep / waiting.name / METRICS).unlink(missing_ok=True)
-                claim(sweep / waiting.name, waiting.config, waiting.overrides)
-        for folder in jobs.started(sweep):
-            metrics = jobs.metrics_of(folder)
-            done = metrics.get("status") == "finished" and (metrics.get("steps") or 0) >= (steps or 0)
-            if not done and (folder / CONFIG).exists():
-                typed = read_config(folder).get("overrides", [])
-                print(f"Resuming {folder}: {' '.join(typed)}")
-                jobs.attempt(folder, typed, partial(job.resume, folder, steps, trust))
-    jobs.conclude(sweep, planned)
+        planned = {sweep / one.name: one for one in jobs.recorded(sweep)}
+        for outcome in sorted(read_outcomes(sweep), key=lambda one: (len(one.name), one.name)):
+            folder = outcome.folder
+            if outcome.status == "finished" and (outcome.measure("steps") or 0) >= (steps or 0):
+                continue
+            typed = [f"{key}={value}" for key, value in outcome.typed.items()]
+            if (folder / CONFIG).exists() or folder in planned:
+                print(f"Job {outcome.name}: {' '.join(typed)}")
+                jobs.attempt(folder, typed, partial(carry_on, folder, planned.get(folder), steps, trust))
+    jobs.conclude(sweep)
+
+
+def carry_on(folder: Path, planned: jobs.Job | None, steps: int | None, trust: bool) -> job.Run:
+    if planned and not (folder / CONFIG).exists():
+        # Once claimed it is a run without a checkpoint, whose settings are trusted no more than any other's.
+        (folder / METRICS).unlink(missing_ok=True)
+        claim(folder, planned.config, planned.overrides)
+    return job.resume(folder, steps, trust)

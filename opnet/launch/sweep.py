@@ -49,7 +49,7 @@ def run(loader: Loader, config_name: str, overrides: list[str]) -> None:
         overrides.append(f"hydra.sweep.dir={quoted(literal(str(folder)))}")
         with jobs.resumable(folder), explained():
             Hydra("opnet", loader).multirun(config_name, do_job, overrides)
-    jobs.conclude(folder, planned)
+    jobs.conclude(folder)
 
 
 def swept_values(loader: Loader, master: DictConfig) -> list[list[str]]:
@@ -107,13 +107,13 @@ def task_lines(hydra: DictConfig) -> list[str]:
 def do_job(config: DictConfig) -> float:
     """What a launcher calls, maybe on another machine, and once more if the job was pre-empted."""
     from opnet import job
-    from opnet.runs.folder import CONFIG, read_config
+    from opnet.runs.folder import CONFIG, read_config, read_metrics
 
     hydra = cast(DictConfig, HydraConfig.get())
     folder, typed = Path(hydra.runtime.output_dir), task_lines(hydra)
     if not (folder / CONFIG).exists() or read_config(folder).get("overrides") != typed:
         return jobs.attempt(folder, typed, lambda: job.train(resolved(config), typed, folder))
-    if (metrics := jobs.metrics_of(folder)).get("status") == "finished":
+    if (metrics := read_metrics(folder)).get("status") == "finished":
         return jobs.score(metrics)
     # The sweep's folder held no run when the sweep began, so this one is the user's own.
     return jobs.attempt(folder, typed, partial(job.resume, folder, trust=True))

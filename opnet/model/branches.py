@@ -55,7 +55,9 @@ def principal_encoder(inputs: Mapping[str, Tensor], cut: float) -> Encoder:
 def plain_encoder(inputs: Mapping[str, Tensor]) -> Encoder:
     """Passes the sensors' values on as they are."""
     sizes = {name: values[0].numel() for name, values in inputs.items()}
-    return Encoder({n: torch.zeros(size) for n, size in sizes.items()}, {n: torch.eye(size) for n, size in sizes.items()})
+    return Encoder(
+        {n: torch.zeros(size) for n, size in sizes.items()}, {n: torch.eye(size) for n, size in sizes.items()}
+    )
 
 
 def layers(*sizes: int) -> nn.ModuleList:
@@ -130,7 +132,9 @@ class Stacked(Part):
         super().__init__()
         self.direct = Affine(inputs, outputs)
         shapes = list(pairwise([inputs, *[width] * depth, 1]))
-        self.weights = nn.ParameterList(torch.empty(outputs, a, b).uniform_(-1, 1) / a**0.5 for a, b in shapes)
+        self.weights = nn.ParameterList(
+            torch.empty(outputs, a, b).uniform_(-1, 1) / a**0.5 for a, b in shapes
+        )
         self.biases = nn.ParameterList(torch.empty(outputs, 1, b).uniform_(-1, 1) / a**0.5 for a, b in shapes)
 
     def forward(self, code: Tensor) -> Tensor:

@@ -109,7 +109,11 @@ def kernel(axis: Axis) -> Features:
     def covariances(unit: Tensor) -> Tensor:
         apart = warped(unit, found.warp)[:, None] - warped(found.positions, found.warp)
         apart = torch.sin(math.pi * apart) / math.pi if axis.periodic else apart
-        return torch.exp(-((apart / found.length) ** 2) / 2) * envelope(unit, 0)[:, None] * envelope(found.positions, 0)
+        return (
+            torch.exp(-((apart / found.length) ** 2) / 2)
+            * envelope(unit, 0)[:, None]
+            * envelope(found.positions, 0)
+        )
 
     sizes, vectors = torch.linalg.eigh(covariances(found.positions))
     kept = sizes > sizes[-1] * max(1e-13, 0.1 * found.noise / len(sizes))

@@ -29,7 +29,11 @@ def closure(wanted: Sequence[Orders]) -> list[Orders]:
 @cache
 def _splits(orders: Orders) -> list[tuple[int, Orders, Orders]]:
     return [
-        (math.prod(map(math.comb, orders, first)), first, tuple(n - k for n, k in zip(orders, first, strict=True)))
+        (
+            math.prod(map(math.comb, orders, first)),
+            first,
+            tuple(n - k for n, k in zip(orders, first, strict=True)),
+        )
         for first in below(orders)
     ]
 

@@ -29,7 +29,9 @@ class Mesh:
     def pieces(self) -> list[tuple[float, float]]:
         return list(pairwise(self.breaks))
 
-    def nodes(self, span: Sequence[float] | None = None, density: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
+    def nodes(
+        self, span: Sequence[float] | None = None, density: float = 1.0
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Gauss points, their weights for a mean, and their weights for a residual; each sums to one.
 
         The last also counts each piece by its width. A residual in a thin piece changes the solution
@@ -69,7 +71,11 @@ class Piecewise(Features):
     """
 
     def __init__(
-        self, breaks: list[float], coefficients: Tensor, periodic: bool = False, vanishing: Sequence[int] = (0, 0)
+        self,
+        breaks: list[float],
+        coefficients: Tensor,
+        periodic: bool = False,
+        vanishing: Sequence[int] = (0, 0),
     ) -> None:
         super().__init__()
         self.ends, self.periodic, self.vanishing = (breaks[0], breaks[-1]), periodic, vanishing
@@ -132,13 +138,22 @@ def polynomials(
     """
     most, length = max(mesh.terms), mesh.breaks[-1] - mesh.breaks[0]
     points, fit = _interpolation(most)
-    orthonormal = fit @ torch.from_numpy(legendre.legvander(points.numpy(), most - 1) * np.sqrt(2 * np.arange(most) + 1))
-    blocks = [orthonormal[:, :terms] * (length / (b - a)) ** 0.5 for (a, b), terms in zip(mesh.pieces, mesh.terms, strict=True)]
+    orthonormal = fit @ torch.from_numpy(
+        legendre.legvander(points.numpy(), most - 1) * np.sqrt(2 * np.arange(most) + 1)
+    )
+    blocks = [
+        orthonormal[:, :terms] * (length / (b - a)) ** 0.5
+        for (a, b), terms in zip(mesh.pieces, mesh.terms, strict=True)
+    ]
     loose = Piecewise(mesh.breaks, torch.block_diag(*blocks).unflatten(0, (len(blocks), most)))
 
     tables = loose.tables.unflatten(1, (len(blocks), most))
     left, right = (tables * (-1) ** loose.degrees[:, None]).sum(2), tables.sum(2)
-    rows = [left[: vanishing[0], 0], right[: vanishing[1], -1], (left[:order, 1:] - right[:order, :-1]).flatten(0, 1)]
+    rows = [
+        left[: vanishing[0], 0],
+        right[: vanishing[1], -1],
+        (left[:order, 1:] - right[:order, :-1]).flatten(0, 1),
+    ]
     if periodic:
         matched = max(order, 2 if len(blocks) == 1 else 1)
         rows.append(left[:matched, 0] - right[:matched, -1])

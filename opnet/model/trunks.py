@@ -34,7 +34,9 @@ class Series(Trunk):
 
     def bind(self, coefficients: Tensor) -> Callable[[Points, Sequence[Orders]], list[Tensor]]:
         core = self.expand(coefficients)
-        return lambda points, wanted: [contract(core, tables(self.features, points, o), points.grid) for o in wanted]
+        return lambda points, wanted: [
+            contract(core, tables(self.features, points, o), points.grid) for o in wanted
+        ]
 
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
         return self.bind(coefficients)(points, orders)
@@ -57,7 +59,9 @@ def _feature_jet(features: Sequence[Features], coords: Sequence[Tensor], index: 
     rows = []
     for orders in index:
         own = [axis.at(x, order) for axis, x, order in zip(features, coords, orders, strict=True)]
-        rows.append(torch.cat([t if o == sum(orders) else 0 * t for t, o in zip(own, orders, strict=True)], -1))
+        rows.append(
+            torch.cat([t if o == sum(orders) else 0 * t for t, o in zip(own, orders, strict=True)], -1)
+        )
     return torch.stack(rows)
 
 

@@ -52,7 +52,9 @@ class Process:
         weights = torch.linalg.solve(covariance + ridge, self.values)
         step = 0.1 * self.lengths * (torch.arange(len(self.lengths)) == axis)
         shifted = (
-            (-1) ** k * math.comb(order, k) * _kernel(self.points + (k - order / 2) * step, self.points, self.lengths)
+            (-1) ** k
+            * math.comb(order, k)
+            * _kernel(self.points + (k - order / 2) * step, self.points, self.lengths)
             for k in range(order + 1)
         )
         return float((sum(shifted) @ weights).square().mean().sqrt() / step[axis] ** order)  # type: ignore[operator]
@@ -99,7 +101,9 @@ class Record:
         if not self.points.grid:
             return None
         chosen = _some(len(self.units[axis]), MOST_POSITIONS)
-        cases = self.values[_some(len(self.values), max(8, MOST_LINES * len(self.units[axis]) // self.points.count))]
+        cases = self.values[
+            _some(len(self.values), max(8, MOST_LINES * len(self.units[axis]) // self.points.count))
+        ]
         lines = cases.movedim(1 + axis, -1).flatten(0, -2)[:, chosen].double()
         lines = lines[lines.isfinite().all(1)]
         if len(lines) < min(8, len(cases)):
@@ -153,9 +157,13 @@ class Record:
         process, place = self._process(axis)
         if axis not in self.processes:
             positions = self.units[axis].flatten().nan_to_num().unique()
-            return Correlation(positions[_some(len(positions), MOST_POSITIONS)], self.length(axis), 0.0, process.noise)
+            return Correlation(
+                positions[_some(len(positions), MOST_POSITIONS)], self.length(axis), 0.0, process.noise
+            )
         options = {0.0: process}
         for warp in WARPS[1:] if self.names[axis] == "t" else ():
             options[warp] = _fit(warped(process.points, warp), process.values)
         warp = max(options, key=lambda warp: options[warp].evidence)
-        return Correlation(process.points[0, :, place], float(options[warp].lengths[0]), warp, options[warp].noise)
+        return Correlation(
+            process.points[0, :, place], float(options[warp].lengths[0]), warp, options[warp].noise
+        )

@@ -15,7 +15,9 @@ def blaming(place: str) -> Iterator[None]:
         raise UserError(f"In {place}: {error}") from None
 
 
-def mapping(entry: Any, allowed: Collection[str] | None = None, required: Collection[str] = ()) -> dict[str, Any]:
+def mapping(
+    entry: Any, allowed: Collection[str] | None = None, required: Collection[str] = ()
+) -> dict[str, Any]:
     entry = {} if entry is None else entry
     if not isinstance(entry, dict):
         raise UserError(f"Expected entries of the form 'name: value', found {entry!r}.")

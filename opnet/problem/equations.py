@@ -56,7 +56,9 @@ class Equation:
 
     @cached_property
     def _requests(self) -> dict[Pins, list[Field]]:
-        return {r.pins: [other.field for other in self.readings if other.pins == r.pins] for r in self.readings}
+        return {
+            r.pins: [other.field for other in self.readings if other.pins == r.pins] for r in self.readings
+        }
 
     def values(
         self, site: Mapping[Pins, Points], outputs: Fields, sample: Sample, constants: Mapping[str, Any]
@@ -95,6 +97,8 @@ def read_equations(entries: Any, scope: Scope, outputs: list[str]) -> list[Equat
                     "A bracket is not closed. Inside [...] or {...} YAML cuts an equation at its commas: "
                     "put it in quotes, or on a line of its own."
                 )
+            if name in ("data", "total"):
+                raise UserError(f"'{name}' is the name of another term of the loss. Choose a different one.")
             where = mapping(entry, ["eq", "where"], ["eq"]).get("where") if isinstance(entry, dict) else None
             equations.append(_read_equation(str(name), text, mapping(where), scope, outputs))
     return equations
@@ -114,7 +118,9 @@ def _read_equation(name: str, text: str, where: dict[str, Any], scope: Scope, ou
     spans = {coordinates[axis]: scope.domain[coordinates[axis]] for axis in sorted(free)}
     for coordinate, ends in where.items():
         if coordinate not in spans:
-            raise UserError(f"'where' names '{coordinate}', which does not range here. {suggest(str(coordinate), spans)}")
+            raise UserError(
+                f"'where' names '{coordinate}', which does not range here. {suggest(str(coordinate), spans)}"
+            )
         spans[coordinate] = [scope.inside(coordinate, end) for end in scope.interval(ends)]
     by_axis = {coordinates.index(coordinate): (low, high) for coordinate, (low, high) in spans.items()}
     equation = Equation(name, text, residual, by_axis, coordinates, outputs)

@@ -116,7 +116,9 @@ def _slope(node: Call, index: int) -> Node:
         "-": lambda: -1.0 if index else 1.0,
         "*": lambda: a if index else b,
         "/": lambda: call("/", call("*", -1.0, node) if index else 1.0, b),
-        "**": lambda: call("*", node, call("log", a)) if index else call("*", b, call("**", a, call("-", b, 1.0))),
+        "**": lambda: (
+            call("*", node, call("log", a)) if index else call("*", b, call("**", a, call("-", b, 1.0)))
+        ),
         "sin": lambda: call("cos", a),
         "cos": lambda: call("*", -1.0, call("sin", a)),
         "tan": lambda: call("+", 1.0, call("**", node, 2.0)),
@@ -128,8 +130,12 @@ def _slope(node: Call, index: int) -> Node:
         "cosh": lambda: call("sinh", a),
         "abs": lambda: call("-", call("*", 2.0, call("step", a)), 1.0),
         "step": lambda: 0.0,
-        "max": lambda: call("-", 1.0, call("step", call("-", a, b))) if index else call("step", call("-", a, b)),
-        "min": lambda: call("step", call("-", a, b)) if index else call("-", 1.0, call("step", call("-", a, b))),
+        "max": lambda: (
+            call("-", 1.0, call("step", call("-", a, b))) if index else call("step", call("-", a, b))
+        ),
+        "min": lambda: (
+            call("step", call("-", a, b)) if index else call("-", 1.0, call("step", call("-", a, b)))
+        ),
     }
     return rules[node.function]()
 

@@ -37,11 +37,15 @@ def _refuse_too_many(counts: Sequence[int]) -> None:
         raise UserError(f"The family needs {math.prod(counts)} modes; the limit is {MAX_TERMS}.")
 
 
-def modal(turn: float, phases: list[float], entry: dict[str, Any], intervals: Intervals, scope: Scope) -> Series:
+def modal(
+    turn: float, phases: list[float], entry: dict[str, Any], intervals: Intervals, scope: Scope
+) -> Series:
     modes = [whole(n, "'modes'", 1, 4096) for n in per_axis(entry["modes"], intervals, "modes", scope)]
     _refuse_too_many([count * len(phases) for count in modes])
     numbers = [torch.arange(1, count + 1, dtype=torch.float64) for count in modes]
-    waves = [Waves(low, turn * k / (high - low), phases) for k, (low, high) in zip(numbers, intervals, strict=True)]
+    waves = [
+        Waves(low, turn * k / (high - low), phases) for k, (low, high) in zip(numbers, intervals, strict=True)
+    ]
     mesh = torch.meshgrid(*(k.repeat(len(phases)) for k in numbers), indexing="ij")
     lengths = torch.stack(mesh).norm(dim=0)
     amplitude = replace(scope, values={**scope.values, "k": Symbol("k")}).parse(entry.get("amplitude", 1))

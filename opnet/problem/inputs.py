@@ -81,7 +81,9 @@ class Input:
         }
         series = None
         if self.spread is not None:
-            series = like.new_empty(count, *self.spread.shape).normal_(generator=generator) * self.spread.to(like)
+            series = like.new_empty(count, *self.spread.shape).normal_(generator=generator) * self.spread.to(
+                like
+            )
         if self.untransformed is not None:
             raw = Functions(replace(self, expression=self.untransformed), count, like, numbers, series)
             numbers[LOWEST], numbers[HIGHEST] = raw.at_sensors().flatten(1).aminmax(dim=1)
@@ -90,7 +92,9 @@ class Input:
     def on(self, bases: tuple[Features, ...]) -> Input:
         """The same input as a plain series of other functions."""
         if bases not in self._recast:
-            self._recast[bases] = Input(self.coordinates, self.sensors, _series(len(self.coordinates)), bases=bases)
+            self._recast[bases] = Input(
+                self.coordinates, self.sensors, _series(len(self.coordinates)), bases=bases
+            )
         return self._recast[bases]
 
     @cached_property
@@ -126,7 +130,9 @@ class Functions:
                 return self.numbers[leaf].reshape(-1, *(1 for _ in points.shape))
             return points.along(self.input.coordinates.index(leaf.name))
         orders = leaf.field.orders
-        tables = [basis.at(points.coords[a], orders[a]) for a, basis in zip(axes, self.input.bases, strict=True)]
+        tables = [
+            basis.at(points.coords[a], orders[a]) for a, basis in zip(axes, self.input.bases, strict=True)
+        ]
         values = contract(self.series, tables, points.grid)  # type: ignore[arg-type]
         shape = (size if axis in axes else 1 for axis, size in enumerate(points.shape))
         return values.reshape(self.count, *shape) if points.grid else values
@@ -138,7 +144,15 @@ class Functions:
 
     def take(self, cases: Tensor) -> Functions:
         numbers = {symbol: values[cases] for symbol, values in self.numbers.items()}
-        return Functions(self.input, len(cases), self.like, numbers, None if self.series is None else self.series[cases])
+        return Functions(
+            self.input, len(cases), self.like, numbers, None if self.series is None else self.series[cases]
+        )
+
+    def to(self, like: Tensor) -> Functions:
+        numbers = {symbol: values.to(like) for symbol, values in self.numbers.items()}
+        return Functions(
+            self.input, self.count, like, numbers, None if self.series is None else self.series.to(like)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,6 +170,9 @@ class Sample:
 
     def take(self, cases: Tensor) -> Sample:
         return Sample({name: batch.take(cases) for name, batch in self.functions.items()})
+
+    def to(self, like: Tensor) -> Sample:
+        return Sample({name: batch.to(like) for name, batch in self.functions.items()})
 
 
 def _series(dimensions: int) -> Reading:
@@ -206,7 +223,9 @@ def read_input(name: str, entry: Any, scope: Scope) -> Input:
 def _sensors(entry: dict[str, Any], scope: Scope) -> dict[str, list[float]]:
     over = listed(entry["over"])
     if not over or over != [name for name in scope.domain if name in over]:
-        raise UserError(f"'over' must list coordinates in the domain's order, {list(scope.domain)}; found {over}.")
+        raise UserError(
+            f"'over' must list coordinates in the domain's order, {list(scope.domain)}; found {over}."
+        )
     given = entry.get("sensors", DEFAULT_SENSORS[len(over)])
     if isinstance(given, dict):
         given = [mapping(given, over, over)[name] for name in over]

@@ -150,7 +150,9 @@ class _Reader:
             raise UserError(f"'{word}' is a derivative of order {len(letters)}; the limit is {MAX_ORDER}.")
         for letter in letters:
             if coordinates.index(letter) not in self.scope.axes_of[name]:
-                raise UserError(f"'{word}' differentiates {name} along {letter}, on which it does not depend.")
+                raise UserError(
+                    f"'{word}' differentiates {name} along {letter}, on which it does not depend."
+                )
         return Field(name, tuple(map(letters.count, coordinates)))
 
     def apply(self, word: str, arguments: list[Node]) -> Node:

@@ -18,7 +18,18 @@ from opnet.problem.inputs import Input, Sample, read_input
 from opnet.problem.parser import Scope
 from opnet.problem.structure import with_periodic_slopes
 
-KEYS = ["domain", "constants", "inputs", "outputs", "equations", "reference", "record", "loss", "name", "folder"]
+KEYS = [
+    "domain",
+    "constants",
+    "inputs",
+    "outputs",
+    "equations",
+    "reference",
+    "record",
+    "loss",
+    "name",
+    "folder",
+]
 DOUBLE = torch.zeros((), dtype=torch.float64)
 
 
@@ -35,7 +46,9 @@ class Problem:
 
     @property
     def signature(self) -> Signature:
-        return Signature(self.domain, {name: item.sensors for name, item in self.inputs.items()}, self.outputs)
+        return Signature(
+            self.domain, {name: item.sensors for name, item in self.inputs.items()}, self.outputs
+        )
 
     @property
     def drawable(self) -> bool:
@@ -84,7 +97,9 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
     constants = _Constants(sections["constants"])
     values = dict(constants)
     if not 1 <= len(sections["domain"]) <= 4 or any(len(name) > 1 for name in sections["domain"]):
-        raise UserError(f"The domain needs one to four coordinates of one letter each, not {list(file['domain'])}.")
+        raise UserError(
+            f"The domain needs one to four coordinates of one letter each, not {list(file['domain'])}."
+        )
     domain = {}
     for name, ends in sections["domain"].items():
         with blaming(f"the domain of {name}"):
@@ -98,7 +113,9 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
     axes_of = {name: item.axes for name, item in inputs.items() if item.axes}
     axes_of.update(dict.fromkeys(outputs, tuple(range(len(domain)))))
     equations = read_equations(file["equations"], Scope({**values, **scalars}, domain, axes_of), outputs)
-    problem = Problem(domain, known, constants.guesses, inputs, outputs, with_periodic_slopes(equations, domain))
+    problem = Problem(
+        domain, known, constants.guesses, inputs, outputs, with_periodic_slopes(equations, domain)
+    )
     _check_use(problem)
     return problem
 
@@ -111,7 +128,9 @@ def _check_names(names: list[Any]) -> None:
                 "as something else, such as 'on' or 'NO'."
             )
         if names.count(name) > 1:
-            raise UserError(f"'{name}' is declared twice among the coordinates, constants, inputs and outputs.")
+            raise UserError(
+                f"'{name}' is declared twice among the coordinates, constants, inputs and outputs."
+            )
 
 
 def _check_use(problem: Problem) -> None:
@@ -127,5 +146,8 @@ def _check_use(problem: Problem) -> None:
             if name not in used:
                 raise UserError(f"{kind} '{name}' is in no equation. Use it in one, or remove it.")
     for name, item in problem.inputs.items():
-        if item.drawable and not item.draw(64, torch.Generator().manual_seed(0), DOUBLE).at_sensors().isfinite().all():
+        if (
+            item.drawable
+            and not item.draw(64, torch.Generator().manual_seed(0), DOUBLE).at_sensors().isfinite().all()
+        ):
             raise UserError(f"Input '{name}' is not finite for some draws. Check its formula and transform.")

@@ -33,20 +33,30 @@ class Site:
         """Each point's share, shaped to broadcast against (cases, *shape)."""
         return reduce(torch.mul, (self.free.along(axis, w) for axis, w in enumerate(self.weights)))
 
+    @cached_property
+    def root(self) -> Tensor:
+        return self.weight.sqrt()
+
     def mean(self, values: Tensor) -> Tensor:
         """The weighted mean of each case's values."""
         return (values * self.weight).flatten(1).sum(1)
 
 
-def _points(equation: Equation, free: Sequence[Tensor], pinned: Callable[[float], Tensor], grid: bool) -> dict[Pins, Points]:
+def _points(
+    equation: Equation, free: Sequence[Tensor], pinned: Callable[[float], Tensor], grid: bool
+) -> dict[Pins, Points]:
     ways = [(None,) * len(free), *(leaf.pins for leaf in equation.leaves if isinstance(leaf, Reading))]
     return {
-        pins: Points(tuple(x if pin is None else pinned(pin) for x, pin in zip(free, pins, strict=True)), grid)
+        pins: Points(
+            tuple(x if pin is None else pinned(pin) for x, pin in zip(free, pins, strict=True)), grid
+        )
         for pins in dict.fromkeys(ways)
     }
 
 
-def grid_sites(equations: Sequence[Equation], rule: Callable[[int, Span], tuple[Tensor, Tensor]], like: Tensor) -> list[Site]:
+def grid_sites(
+    equations: Sequence[Equation], rule: Callable[[int, Span], tuple[Tensor, Tensor]], like: Tensor
+) -> list[Site]:
     """`rule` gives an axis's points and weights on a span. Equations share axes, and so the work on them."""
     pinned = cache(lambda value: like.new_full((1,), value))
     rule = cache(rule)
@@ -60,7 +70,9 @@ def grid_sites(equations: Sequence[Equation], rule: Callable[[int, Span], tuple[
     return sites
 
 
-def gauss_sites(equations: Sequence[Equation], meshes: Sequence[Mesh], like: Tensor, density: float = 1.0) -> list[Site]:
+def gauss_sites(
+    equations: Sequence[Equation], meshes: Sequence[Mesh], like: Tensor, density: float = 1.0
+) -> list[Site]:
     def rule(axis: int, span: Span) -> tuple[Tensor, Tensor]:
         points, _, weights = meshes[axis].nodes(span, density)
         return points.to(like), weights.to(like)
@@ -80,20 +92,30 @@ def _spread(unit: Tensor, mesh: Mesh, span: Span) -> tuple[Tensor, Tensor]:
 
 
 def jittered_sites(
-    equations: Sequence[Equation], meshes: Sequence[Mesh], count: int, generator: torch.Generator, like: Tensor
+    equations: Sequence[Equation],
+    meshes: Sequence[Mesh],
+    count: int,
+    generator: torch.Generator,
+    like: Tensor,
 ) -> list[Site]:
     """A fresh grid, with one random point in each of `count` cells an axis."""
 
     def rule(axis: int, span: Span) -> tuple[Tensor, Tensor]:
         jitter = like.new_empty(count).uniform_(generator=generator)
-        points, weights = _spread((jitter + torch.arange(count, device=like.device)) / count, meshes[axis], span)
+        points, weights = _spread(
+            (jitter + torch.arange(count, device=like.device)) / count, meshes[axis], span
+        )
         return points, weights / weights.sum()
 
     return grid_sites(equations, rule, like)
 
 
 def scattered_site(
-    equation: Equation, meshes: Sequence[Mesh], shape: tuple[int, int], generator: torch.Generator, like: Tensor
+    equation: Equation,
+    meshes: Sequence[Mesh],
+    shape: tuple[int, int],
+    generator: torch.Generator,
+    like: Tensor,
 ) -> Site:
     """Fresh random points, of shape (1 or cases, count)."""
     shape = shape if equation.spans else (1, 1)

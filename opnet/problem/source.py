@@ -29,7 +29,10 @@ class Source:
         functions = {}
         if self.recorded:
             available = len(next(iter(self.recorded.values())))
-            chosen = torch.randperm(max(count, available), generator=generator, device=like.device)[:count] % available
+            chosen = (
+                torch.randperm(max(count, available), generator=generator, device=like.device)[:count]
+                % available
+            )
         for name, item in self.problem.inputs.items():
             if name in self.recorded:
                 functions[name] = item.through(self.recorded[name][chosen].to(like))

@@ -63,10 +63,18 @@ def nonlinear_term(equations: Iterable[Equation], names: Collection[str]) -> str
             scaled = (node.function == "*" and not all(found)) or (node.function == "/" and not found[1])
             if any(found) and not scaled:
                 shown = [
-                    spell(inside[0], equation.coordinates) if inside else f"{a:g}" if isinstance(a, float) else "..."
+                    spell(inside[0], equation.coordinates)
+                    if inside
+                    else f"{a:g}"
+                    if isinstance(a, float)
+                    else "..."
                     for a, inside in zip(node.arguments, found, strict=True)
                 ]
-                term = f"{node.function}({', '.join(shown)})" if node.function.isalpha() else f" {node.function} ".join(shown)
+                term = (
+                    f"{node.function}({', '.join(shown)})"
+                    if node.function.isalpha()
+                    else f" {node.function} ".join(shown)
+                )
                 return f"{term} in equation '{equation.name}'"
     return None
 
@@ -92,7 +100,9 @@ def _linear_form(equation: Equation, domain: Domain) -> tuple[dict[Face, float],
 def fixed_face(equation: Equation, domain: Domain) -> tuple[Face, float] | None:
     """The face and its value, if the equation holds one at a fixed number."""
     factors, constant = _linear_form(equation, domain) or ({}, 0.0)
-    return next(((face, 0.0 - constant / factor) for face, factor in factors.items() if len(factors) == 1), None)
+    return next(
+        ((face, 0.0 - constant / factor) for face, factor in factors.items() if len(factors) == 1), None
+    )
 
 
 def wrapped_face(equation: Equation, domain: Domain) -> Face | None:
@@ -112,7 +122,9 @@ def with_periodic_slopes(equations: list[Equation], domain: Domain) -> list[Equa
         for slope in range(1, 0 if face.order else order(equations, face.output, face.axis)):
             if face._replace(order=slope) not in stated:
                 field = Field(face.output, tuple(slope * (axis == face.axis) for axis in range(len(domain))))
-                residual = substitute(equation.residual, {r: Reading(field, r.pins) for r in equation.readings})
+                residual = substitute(
+                    equation.residual, {r: Reading(field, r.pins) for r in equation.readings}
+                )
                 added.append(replace(equation, residual=residual))
     return equations + added
 

@@ -17,7 +17,9 @@ def find_alignment(problem: Problem, sample: Sample) -> Alignment | None:
     """The way to move inputs like these along such an axis, if there is one."""
     for axis, (name, ends) in enumerate(problem.domain.items()):
         wrapped = {e: face for e in problem.equations if (face := structure.wrapped_face(e, problem.domain))}
-        if {face.output for face in wrapped.values() if face.axis == axis and not face.order} != set(problem.outputs):
+        if {face.output for face in wrapped.values() if face.axis == axis and not face.order} != set(
+            problem.outputs
+        ):
             continue
         others = [e for e in problem.equations if e not in wrapped or wrapped[e].axis != axis]
         placed = any(
@@ -30,7 +32,9 @@ def find_alignment(problem: Problem, sample: Sample) -> Alignment | None:
         moving = {key: item for key, item in problem.inputs.items() if axis in item.axes}
         if not moving or any(len(item.axes) > 1 or len(item.sensors[name]) < 8 for item in moving.values()):
             continue
-        alignment = Alignment(axis, {key: Phase(ends, len(item.sensors[name])) for key, item in moving.items()})
+        alignment = Alignment(
+            axis, {key: Phase(ends, len(item.sensors[name])) for key, item in moving.items()}
+        )
         if all(_is_its_series(sample.functions[key], phase, ends) for key, phase in alignment.phases.items()):
             return alignment
     return None
@@ -41,7 +45,9 @@ def _is_its_series(functions: Functions, phase: Phase, ends: list[float]) -> boo
     item = functions.input
     between = torch.linspace(ends[0], ends[1], 257, dtype=torch.float64)
     stations = item.stations(between)
-    points = replace(stations, coords=tuple(between if a in item.axes else x for a, x in enumerate(stations.coords)))
+    points = replace(
+        stations, coords=tuple(between if a in item.axes else x for a, x in enumerate(stations.coords))
+    )
     true = functions.at(points, (0,) * len(points.coords)).reshape(-1, len(between))
     series = functions.at_sensors() @ phase.analysis @ phase.waves(between, 0).T
     return bool((series - true).norm() <= 1e-4 * true.norm())
@@ -50,5 +56,7 @@ def _is_its_series(functions: Functions, phase: Phase, ends: list[float]) -> boo
 def aligned(sample: Sample, alignment: Alignment) -> Sample:
     functions = dict(sample.functions)
     for name, series in alignment.series(sample.sensors).items():
-        functions[name] = Functions(functions[name].input.on((alignment.phases[name].waves,)), len(series), series, {}, series)
+        functions[name] = Functions(
+            functions[name].input.on((alignment.phases[name].waves,)), len(series), series, {}, series
+        )
     return Sample(functions)

@@ -41,10 +41,12 @@ class Solver:
             meshes = [Mesh(ends, [4]) for ends in self.problem.domain.values()]
             if (least := unknowns(self.problem, meshes)) > MOST_UNKNOWNS:
                 raise UserError(f"The problem has too many outputs: even its scales take {least} unknowns.")
-        self.work = self.case_work = 0.0
+        self.work = 0.0
         self._explore(meshes)
 
-    def _solve(self, meshes: list[Mesh], scales: Scales, start: Fields, sample: Sample) -> tuple[Discretisation, Solution]:
+    def _solve(
+        self, meshes: list[Mesh], scales: Scales, start: Fields, sample: Sample
+    ) -> tuple[Discretisation, Solution]:
         system = Discretisation(self.problem, meshes, scales)
         begin, size = system.space.project(start), system.space.size
         iteration = ITERATION_OVERHEAD + 4 * size**2 * (len(sample) + 16)
@@ -96,7 +98,9 @@ class Solver:
     def _coarser(self, factor: float, sample: Sample, coefficients: Tensor) -> tuple[Tensor, Solution]:
         """Each case's distance from its solution on fewer terms, as a share of the spread; and that solution."""
         space = self.system.space
-        system, coarse = self._solve(rescaled(self.meshes, factor), self.system.scales, space.fields(coefficients), sample)
+        system, coarse = self._solve(
+            rescaled(self.meshes, factor), self.system.scales, space.fields(coefficients), sample
+        )
         difference = space.project(system.space.fields(coarse.coefficients)) - coefficients
         distances = [part.sum(1) for part in (difference.square() * space.mass).split(space.sizes, dim=1)]
         return torch.stack(distances).amax(0).sqrt().nan_to_num(math.inf), coarse
@@ -106,12 +110,15 @@ class Solver:
         """How far two resolutions are apart on its own draws."""
         if self.too_large or self.solution.settled.double().mean() < 0.75:
             return math.inf
-        return float(self._coarser(0.85, self.sample, self.solution.coefficients)[0][self.solution.settled].mean())
+        return float(
+            self._coarser(0.85, self.sample, self.solution.coefficients)[0][self.solution.settled].mean()
+        )
 
     @property
     def converged(self) -> bool:
         return self.uncertainty <= AGREEMENT
 
+    @cached_property
     def contradiction(self) -> str | None:
         """Names the equations that stay unmet although the solution no longer changes with the resolution."""
         misfits = self.solution.misfits.mean(0)
@@ -124,6 +131,7 @@ class Solver:
         pairs = zip(self.problem.equations, misfits, strict=True)
         return ", ".join(f"'{equation.name}'" for equation, own in pairs if own > 1e-5 * misfits.sum())
 
+    @cached_property
     def freedom(self) -> str | None:
         """Names an output that can change without changing any residual, if there is one."""
         if self.too_large:
@@ -137,7 +145,9 @@ class Solver:
         for meshes in (fine, rescaled(fine, 0.7)):
             system = Discretisation(self.problem, meshes, scales)
             space = system.space
-            response, change = weakest_response(Linearised(space, system.rows(fields, case), case, space.project(fields)))
+            response, change = weakest_response(
+                Linearised(space, system.rows(fields, case), case, space.project(fields))
+            )
             responses.append(response)
             if responses[0] > 1e-6:
                 return None
@@ -166,10 +176,15 @@ class Solver:
             sizes = [64] if len(waiting) > 128 and not attempt else []
             for batch in waiting.tensor_split([*sizes, *range(320, len(waiting), 256)]):
                 start = solved[torch.cdist(wanted[batch], known).argmin(1)]
-                found = self.system.solve(rows, sample.take(batch), start, max(self.tolerance, self.uncertainty / 30))
+                found = self.system.solve(
+                    rows, sample.take(batch), start, max(self.tolerance, self.uncertainty / 30)
+                )
                 good = found.settled & (found.misfits.sum(1) < worst)
                 answers[batch[good]] = found.coefficients[good]
-                known, solved = torch.cat([known, wanted[batch[good]]]), torch.cat([solved, found.coefficients[good]])
+                known, solved = (
+                    torch.cat([known, wanted[batch[good]]]),
+                    torch.cat([solved, found.coefficients[good]]),
+                )
             waiting = answers[:, 0].isnan().nonzero()[:, 0]
             if not len(waiting):
                 break

@@ -49,7 +49,9 @@ class Space:
         self.operator = Operator(Identity(), Identity(), self.series, offsets, scales)
         self.change = Operator(Identity(), Identity(), self.series, dict.fromkeys(bases, 0.0), scales)
         nodes = [mesh.nodes() for mesh in meshes]
-        self.nodes = Site({(None,) * len(nodes): Points(tuple(n[0] for n in nodes), True)}, [n[1] for n in nodes])
+        self.nodes = Site(
+            {(None,) * len(nodes): Points(tuple(n[0] for n in nodes), True)}, [n[1] for n in nodes]
+        )
         self.values = {name: Field(name, (0,) * len(meshes)) for name in bases}
 
     def fields(self, coefficients: Tensor) -> Fields:
@@ -62,7 +64,9 @@ class Space:
     @cached_property
     def mass(self) -> Tensor:
         """The mean square of each basis function."""
-        squares = ([(weighted * table.T).sum(1) for table, weighted in self._weighted_tables(n)] for n in self.bases)
+        squares = (
+            [(weighted * table.T).sum(1) for table, weighted in self._weighted_tables(n)] for n in self.bases
+        )
         return torch.cat([reduce(torch.kron, by_axis) for by_axis in squares])
 
     def project(self, fields: Fields) -> Tensor:
@@ -70,7 +74,10 @@ class Space:
         found, parts = fields(self.nodes.free, list(self.values.values())), []
         for name, value in self.values.items():
             scaled = (found[value] - self.offsets[name]) / self.scales[name]
-            fits = [torch.linalg.solve(weighted @ table, weighted) for table, weighted in self._weighted_tables(name)]
+            fits = [
+                torch.linalg.solve(weighted @ table, weighted)
+                for table, weighted in self._weighted_tables(name)
+            ]
             parts.append(contract(scaled.expand(-1, *self.nodes.free.shape), fits, grid=True).flatten(1))
         return torch.cat(parts, dim=1)
 
@@ -86,7 +93,7 @@ class Rows:
 
     @cached_property
     def root(self) -> Tensor:
-        return self.gain * self.site.weight.sqrt()
+        return self.gain * self.site.root
 
 
 def observed_rows(observed: Observations, coordinates: list[str], gains: Mapping[str, float]) -> list[Rows]:
@@ -100,7 +107,9 @@ def observed_rows(observed: Observations, coordinates: list[str], gains: Mapping
         residual = call("*", Symbol("(seen)"), call("-", output, Symbol("(recorded)")))
         seen = values.isfinite().double()
         known = {"(seen)": seen if seen.min() == 0 else 1.0, "(recorded)": values.nan_to_num()}
-        rows.append(Rows(Equation("data", "data", residual, {}, coordinates, [name]), site, gains[name], known))
+        rows.append(
+            Rows(Equation("data", "data", residual, {}, coordinates, [name]), site, gains[name], known)
+        )
     return rows
 
 
@@ -111,9 +120,13 @@ class Linearised:
         self.space, self.rows = space, rows
         fields = space.fields(coefficients)
         self.values = [row.equation.values(row.site.points, fields, sample, row.known) for row in rows]
-        self.residuals = [evaluate(r.equation.residual, v) * r.root for r, v in zip(rows, self.values, strict=True)]
+        self.residuals = [
+            evaluate(r.equation.residual, v) * r.root for r, v in zip(rows, self.values, strict=True)
+        ]
         #: (cases, rows): the weighted mean square of each residual.
-        self.misfits = torch.stack([residual.square().flatten(1).sum(1) for residual in self.residuals], dim=1)
+        self.misfits = torch.stack(
+            [residual.square().flatten(1).sum(1) for residual in self.residuals], dim=1
+        )
         self.cost = self.misfits.sum(1).nan_to_num(math.inf, math.inf)
 
     @cached_property
@@ -121,14 +134,19 @@ class Linearised:
         """Each residual's slopes, without the points' weights, so that constant ones stay small."""
         one = self.cost.new_ones((1,) * self.residuals[0].dim())
         return [
-            {reading: (one.view((1,) * row.root.dim()) * evaluate(slope, values)).nan_to_num(0, 0, 0) for reading, slope in row.equation.slopes.items()}
+            {
+                reading: (one.view((1,) * row.root.dim()) * evaluate(slope, values)).nan_to_num(0, 0, 0)
+                for reading, slope in row.equation.slopes.items()
+            }
             for row, values in zip(self.rows, self.values, strict=True)
         ]
 
     def _respond(self, change: Tensor) -> list[Tensor]:
         fields, responses = self.space.change(change), []
         for row, slopes in zip(self.rows, self.slopes, strict=True):
-            terms = (slope * fields(row.site.points[r.pins], [r.field])[r.field] for r, slope in slopes.items())
+            terms = (
+                slope * fields(row.site.points[r.pins], [r.field])[r.field] for r, slope in slopes.items()
+            )
             responses.append(reduce(torch.add, terms) * row.root)
         return responses
 
@@ -137,7 +155,11 @@ class Linearised:
         with torch.enable_grad():
             change = change.detach().requires_grad_()
             responses = self._respond(change)
-            pulled = [r.detach().nan_to_num(0, 0, 0) for r in residuals] if residuals else [r.detach() for r in responses]
+            pulled = (
+                [r.detach().nan_to_num(0, 0, 0) for r in residuals]
+                if residuals
+                else [r.detach() for r in responses]
+            )
             return torch.autograd.grad(responses, change, pulled)[0]
 
     def normal_matrix(self) -> Tensor:
@@ -151,7 +173,9 @@ class Linearised:
                 a, b = (reading.field.name for reading in pair)
                 # Half of each diagonal term, since the transpose is added below.
                 gain = row.gain**2 * space.scales[a] * space.scales[b] / (2 if pair[0] == pair[1] else 1)
-                sides = [tables(space.bases[r.field.name], row.site.points[r.pins], r.field.orders) for r in pair]
+                sides = [
+                    tables(space.bases[r.field.name], row.site.points[r.pins], r.field.orders) for r in pair
+                ]
                 factors = _grid_factors if row.site.free.grid else _scattered_factors
                 products[a, b].append(factors(gain * slopes[pair[0]] * slopes[pair[1]], row.site, *sides))
         matrix = self.cost.new_zeros(space.size, space.size)
@@ -166,7 +190,9 @@ def _pairs(first: Tensor, second: Tensor) -> Tensor:
     return (first[:, :, None] * second[:, None, :]).flatten(1)
 
 
-def _grid_factors(weight: Tensor, site: Site, first: list[Tensor], second: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _grid_factors(
+    weight: Tensor, site: Site, first: list[Tensor], second: list[Tensor]
+) -> tuple[Tensor, Tensor]:
     """One term of J'J as `left.T @ right`, summed one axis at a time, which is far cheaper than forming J."""
     weight = weight.mean(0, keepdim=True)
     pairs = []
@@ -177,16 +203,24 @@ def _grid_factors(weight: Tensor, site: Site, first: list[Tensor], second: list[
     return left.reshape(len(pairs[-1]), -1), pairs[-1]
 
 
-def _scattered_factors(weight: Tensor, site: Site, first: list[Tensor], second: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _scattered_factors(
+    weight: Tensor, site: Site, first: list[Tensor], second: list[Tensor]
+) -> tuple[Tensor, Tensor]:
     weight = weight * site.weight
-    weight = weight.mean(0, keepdim=True) if site.free.shared else weight.expand_as(site.free.coords[0]) / len(first[0])
+    weight = (
+        weight.mean(0, keepdim=True)
+        if site.free.shared
+        else weight.expand_as(site.free.coords[0]) / len(first[0])
+    )
     pairs = [_pairs(a.flatten(0, 1), b.flatten(0, 1)) for a, b in zip(first, second, strict=True)]
     return reduce(_pairs, pairs[:-1], weight.reshape(-1, 1)), pairs[-1]
 
 
 def _assemble(block: Tensor, parts: list[tuple[Tensor, Tensor]], rows: list[int], columns: list[int]) -> None:
     lefts, rights = zip(*parts, strict=True)
-    interleaved = (torch.cat(lefts).T @ torch.cat(rights)).view([n for pair in zip(rows, columns, strict=True) for n in pair])
+    interleaved = (torch.cat(lefts).T @ torch.cat(rights)).view(
+        [n for pair in zip(rows, columns, strict=True) for n in pair]
+    )
     count = 2 * len(rows)
     block.copy_(interleaved.permute(*range(0, count, 2), *range(1, count, 2)).reshape(block.shape))
 
@@ -238,7 +272,13 @@ class Solution:
 
 
 def solve(
-    space: Space, rows: Sequence[Rows], sample: Sample, start: Tensor, damping: float, tolerance: float, limit: int = 400
+    space: Space,
+    rows: Sequence[Rows],
+    sample: Sample,
+    start: Tensor,
+    damping: float,
+    tolerance: float,
+    limit: int = 400,
 ) -> Solution:
     """Iterate from `start` until no step moves an output by `tolerance` of its scale.
 

@@ -29,7 +29,9 @@ MOST_PIECES = 40
 
 def first_meshes(problem: Problem, terms: int) -> list[Mesh]:
     """Each axis, cut wherever a coefficient or an input has a kink, or an equation starts or stops."""
-    expressions = [e.residual for e in problem.equations] + [item.expression for item in problem.inputs.values()]
+    expressions = [e.residual for e in problem.equations] + [
+        item.expression for item in problem.inputs.values()
+    ]
     meshes = []
     for axis, (name, (low, high)) in enumerate(problem.domain.items()):
         ends = {end for equation in problem.equations for end in equation.spans.get(axis, ())}
@@ -75,16 +77,27 @@ class Discretisation:
         }
         return Space(self.meshes, bases, scales.means, scales.spreads)
 
-    def rows(self, outputs: Fields, sample: Sample, constants: Mapping[str, float] | None = None) -> list[Rows]:
+    def rows(
+        self, outputs: Fields, sample: Sample, constants: Mapping[str, float] | None = None
+    ) -> list[Rows]:
         """The equations, each divided by its size at these outputs."""
         equations, known = self.problem.equations, constants or self.problem.unknowns
         rows = []
         for equation, site in zip(equations, gauss_sites(equations, self.meshes, DOUBLE, 1.15), strict=True):
             gain = 1.0 if equation.kind == "residual" else CONDITION_GAIN
-            rows.append(Rows(equation, site, gain / self.scales.of_equation(equation, site, outputs, sample, known), known))
+            rows.append(
+                Rows(
+                    equation,
+                    site,
+                    gain / self.scales.of_equation(equation, site, outputs, sample, known),
+                    known,
+                )
+            )
         return rows
 
-    def solve(self, rows: Sequence[Rows], sample: Sample, start: Tensor, tolerance: float, limit: int = 400) -> Solution:
+    def solve(
+        self, rows: Sequence[Rows], sample: Sample, start: Tensor, tolerance: float, limit: int = 400
+    ) -> Solution:
         return solve(self.space, rows, sample, start, 0.0 if self.linear else 1e-5, tolerance, limit)
 
     def measure(self, coefficients: Tensor) -> Scales:
@@ -97,7 +110,9 @@ class Discretisation:
             values = fields(nodes.free, [value])[value]
             mean = scales.means[name] = float(nodes.mean(values).mean())
             spread = float(nodes.mean((values - mean) ** 2).mean().sqrt())
-            spread = scales.spreads[name] = usable_spread(spread if spread > 1e-11 * self.scales.spreads[name] else 0, mean)
+            spread = scales.spreads[name] = usable_spread(
+                spread if spread > 1e-11 * self.scales.spreads[name] else 0, mean
+            )
             scales.rates[name] = slowest_rates(self.problem)
             for axis, slowest in enumerate(scales.rates[name]):
                 order = max(1, structure.order(self.problem.equations, name, axis))
@@ -123,17 +138,25 @@ def first_guess(problem: Problem, meshes: list[Mesh], sample: Sample) -> tuple[F
     coordinates, free = list(problem.domain), (None,) * len(meshes)
     spans = {axis: (low, high) for axis, (low, high) in enumerate(problem.domain.values())}
     flat = [
-        Equation("flat", "", Reading(Field(name, along(axis, 1, coordinates)), free), spans, coordinates, [name])
+        Equation(
+            "flat", "", Reading(Field(name, along(axis, 1, coordinates)), free), spans, coordinates, [name]
+        )
         for name in problem.outputs
         for axis in spans
     ]
     system = Discretisation(replace(problem, equations=given + flat), meshes, unit)
     zero = torch.zeros(len(sample), system.space.size, dtype=torch.float64)
-    guess = system.solve(system.rows(system.space.fields(zero), sample), sample, zero, 1e-6, limit=6).coefficients
+    guess = system.solve(
+        system.rows(system.space.fields(zero), sample), sample, zero, 1e-6, limit=6
+    ).coefficients
     scales = system.measure(guess).flat(problem)
     posed = Discretisation(problem, meshes, scales)
     start = posed.space.project(system.space.fields(guess))
-    if not Linearised(posed.space, posed.rows(posed.space.fields(start), sample), sample, start).cost.isfinite().all():
+    if (
+        not Linearised(posed.space, posed.rows(posed.space.fields(start), sample), sample, start)
+        .cost.isfinite()
+        .all()
+    ):
         # Some output with no given value is singular at zero.
         scales = replace(scales, means={name: mean or 1.0 for name, mean in scales.means.items()})
         return Discretisation(problem, meshes, scales).space.fields(start), scales

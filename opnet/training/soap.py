@@ -42,7 +42,8 @@ class Soap:
         self.means = [torch.zeros_like(weight) for weight in self.params]
         self.squares = [torch.zeros_like(weight) for weight in self.params]
         self.covariances = [
-            [w.new_zeros(n, n) if w.dim() > 1 and 1 < n <= LONGEST_AXIS else None for n in w.shape] for w in self.params
+            [w.new_zeros(n, n) if w.dim() > 1 and 1 < n <= LONGEST_AXIS else None for n in w.shape]
+            for w in self.params
         ]
         self.bases: list[list[Tensor | None]] = [[None] * weight.dim() for weight in self.params]
 
@@ -68,7 +69,10 @@ class Soap:
         torch._foreach_addcmul_(self.squares, rotated, rotated, 1 - second)
         sizes = torch._foreach_sqrt(self.squares)
         torch._foreach_add_(sizes, self.eps)
-        moves = [_rotate(move, bases, back=True) for move, bases in zip(torch._foreach_div(self.means, sizes), self.bases, strict=True)]
+        moves = [
+            _rotate(move, bases, back=True)
+            for move, bases in zip(torch._foreach_div(self.means, sizes), self.bases, strict=True)
+        ]
         unbiased = (1 - second ** (self.steps - 1)) ** 0.5 / (1 - first ** (self.steps - 1))
         torch._foreach_add_(self.params, moves, alpha=-self.param_groups[0]["lr"] * unbiased)
 

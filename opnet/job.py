@@ -1,0 +1,211 @@
+"""One run, from its configuration to its folder: check, train, or resume."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opnet.data.cases import Cases, Observations, Signature
+from opnet.errors import RunFailed, UserError
+from opnet.fields import Points
+from opnet.model.part import describe
+from opnet.planning.choices import Choices
+from opnet.planning.description import description
+from opnet.planning.plan import Plan
+from opnet.planning.recipes import find_device
+from opnet.planning.resolve import read_stored, resolve
+from opnet.results.board import Board
+from opnet.results.metrics import errors
+from opnet.results.painter import Painter
+from opnet.results.residuals import problem_of
+from opnet.results.summary import print_summary
+from opnet.runs import folder as files
+from opnet.runs import verdict
+from opnet.runs.folder import StoredRun
+from opnet.runs.guard import Guard
+from opnet.runs.session import carry_on
+from opnet.solvers.reference import BUILT_IN
+from opnet.training import distributed
+from opnet.training.optimizers import is_own
+
+LAYOUT_POINTS = {1: 101, 2: 101, 3: 25, 4: 11}
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    metrics: dict[str, Any]
+
+
+def check(config: Mapping[str, Any], typed: Sequence[str]) -> str:
+    return description(resolve(config, typed, describe_only=True))
+
+
+def train(config: Mapping[str, Any], typed: Sequence[str], folder: Path) -> Run:
+    if any((folder / name).exists() for name in (files.CONFIG, files.CHECKPOINT, files.METRICS)):
+        files.claim(folder, config, typed)  # refuses, before any work is done
+    # A later resume may start from another folder.
+    paths = {key: str(Path(path).absolute()) for key in ("train", "test") if (path := config["data"][key])}
+    config = {**config, "data": {**config["data"], **paths}, "overrides": list(typed)}
+    with Painter() as painter:
+        run, cases = _prepare(config, folder)
+        distributed.from_first(None)  # nobody may still be asking whether the folder is free
+        if distributed.rank() == 0:
+            files.claim(folder, config, typed)
+        return _see_through(run, cases, painter, fresh=True, trust=True)
+
+
+def resume(folder: Path, steps: int | None = None, trust: bool = False) -> Run:
+    config = files.read_config(folder)
+    with Painter() as painter:
+        if fresh := not files.has_checkpoint(folder):
+            if not trust:
+                _refuse_foreign_code(config)
+            run, cases = _prepare(config, folder)
+        else:
+            run, cases = files.open_run(folder, trust), files.open_cases(folder)
+        if steps is not None and run.plan["recipe"]:
+            if steps < run.training["step"]:
+                raise UserError(
+                    f"steps is the new total, and {folder} has trained {run.training['step']} already."
+                )
+            run.training["steps"] = steps
+        metrics = files.read_metrics(folder)
+        if (
+            metrics.get("status") == "finished"
+            and run.training["step"] == run.training["steps"]
+            and not fresh
+        ):
+            fix = (
+                "Give a larger steps=N to train on."
+                if run.plan["recipe"]
+                else "It was fitted in closed form."
+            )
+            print(f"{folder} is finished. {fix}")
+            return Run(folder, metrics)
+        if run.plan["data"] and cases.train is None:
+            problem = problem_of(run)
+            if not config["data"]["train"]:
+                raise UserError(
+                    "This run's record was too large to keep, so it cannot be resumed. Train it again."
+                )
+            cases = replace(cases, train=read_stored(Choices(config), problem and problem.signature)[1].train)
+        return _see_through(run, cases, painter, fresh, trust)
+
+
+def _refuse_foreign_code(config: Mapping[str, Any]) -> None:
+    """A run that never reached a checkpoint starts from its configuration, which may name any code."""
+    reference, features = config["problem"].get("reference"), config["features"]["_target_"]
+    allowed = {
+        reference: str(reference).startswith(BUILT_IN) and str(reference).replace(".", "_").isidentifier(),
+        features: str(features).removeprefix("opnet.model.features.").isidentifier() and "." in str(features),
+        config["optimizer"]["_target_"]: is_own(str(config["optimizer"]["_target_"])),
+    }
+    for name in (name for name, own in allowed.items() if name and not own):
+        raise UserError(f"Starting this run would execute {name}. If you trust whoever made it, add --trust.")
+
+
+def _prepare(config: Mapping[str, Any], folder: Path) -> tuple[StoredRun, Cases]:
+    began = time.perf_counter()
+    experiment = resolve(config, config.get("overrides", []))
+    plan, signature, cases = experiment.plan, experiment.situation.signature, experiment.situation.cases
+    # All that it took to get a model counts as training; making the test cases does not.
+    seconds = time.perf_counter() - began - (plan.solver_seconds or 0) * len(cases.test or ())
+    training: dict[str, Any] = {
+        "step": 0,
+        "steps": plan.recipe.steps if plan.recipe else 0,
+        "seconds": seconds,
+    }
+    training["constants"] = plan.constants
+    if (rival := experiment.rival) and cases.validation:
+        error = errors(rival, signature, cases.validation, None)["interpolation"] or 0.0
+        training["rival"] = {
+            "operator": describe(rival),
+            "dtype": rival.like.dtype,
+            "error": error,
+            "name": experiment.rival_name,
+        }
+    guard = Guard.fit(*experiment.covered, plan.affine)
+    layout = cases.train.points if cases.train else _even_grid(signature)
+    operator: Any = experiment.operator
+    return StoredRun(folder, dict(config), signature, operator, guard, asdict(plan), layout, training), cases
+
+
+def _even_grid(signature: Signature) -> Points:
+    count = LAYOUT_POINTS[len(signature.domain)]
+    return Points(
+        tuple(
+            torch.linspace(low, high, count, dtype=torch.float64) for low, high in signature.domain.values()
+        ),
+        grid=True,
+    )
+
+
+def _see_through(run: StoredRun, cases: Cases, painter: Painter, fresh: bool, trust: bool) -> Run:
+    recipe = Plan.read(run.plan).recipe
+    run.operator.to(find_device(run.config["device"] if fresh or run.config["device"] == "cpu" else None))
+    if distributed.rank():
+        if recipe:
+            carry_on(run, recipe, cases, None, trust)
+        return Run(run.path, {})
+    with _recording_the_end(run), Board(run.path, None if fresh else run.training["step"]) as board:
+        if fresh:
+            files.save_cases(run.path, cases)
+        files.save(run)
+        (run.path / files.METRICS).unlink(missing_ok=True)
+        if recipe:
+            carry_on(run, recipe, cases, board, trust)
+            verdict.keep_better(run, cases)
+        metrics = {"status": "finished", "overrides": run.config["overrides"], **verdict.measure(run, cases)}
+        spans = ["interpolation", "extrapolation", *["validation"] * (metrics["validation_kind"] == "error")]
+        board.scalars(metrics["steps"], {f"error/{span}": metrics[span] for span in spans})
+        board.hparams(metrics["settings"], metrics)
+        painter.paint(run.path, board, run.operator, run.signature, _to_show(run, cases), metrics)
+        files.write_metrics(run.path, metrics)
+    metrics = files.read_metrics(run.path)
+    print_summary(run.path, metrics)
+    return Run(run.path, metrics)
+
+
+def _to_show(run: StoredRun, cases: Cases) -> Observations:
+    if shown := cases.test or cases.validation:
+        return shown
+    problem = problem_of(run)
+    sample = verdict.unseen(run, problem, cases, "residual")  # type: ignore[arg-type]
+    points = _even_grid(run.signature)
+    unknown = torch.full((len(sample), *points.shape), torch.nan)
+    return Observations(
+        {name: own.cpu() for name, own in sample.sensors.items()},
+        points,
+        dict.fromkeys(run.signature.outputs, unknown),
+    )
+
+
+@contextmanager
+def _recording_the_end(run: StoredRun) -> Iterator[None]:
+    """Leave word in the folder of how a run ended that did not finish."""
+    try:
+        yield
+    except (RunFailed, KeyboardInterrupt, OSError) as error:
+        kept = (
+            f"The checkpoint of step {run.training['step']} is kept in {run.path}."
+            if files.has_checkpoint(run.path)
+            else ""
+        )
+        stopped = isinstance(error, KeyboardInterrupt)
+        command = shlex.join(["opnet", "resume", str(run.path)])
+        message = f"Interrupted. Carry on with: {command}" if stopped else f"{error}\n{kept}".strip()
+        with suppress(RunFailed):
+            ending = {"status": "interrupted" if stopped else "failed", "error": message}
+            files.write_metrics(
+                run.path,
+                ending | {"overrides": run.config["overrides"], "problem": run.config["problem"]["name"]},
+            )
+        raise (KeyboardInterrupt if stopped else RunFailed)(message) from error

@@ -1,0 +1,76 @@
+"""The plan: everything that training needs to know, with no `auto` left, in plain values."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class DataFit:
+    """The data term. `cases` and `points` are how many a step, with None for all."""
+
+    weight: float
+    scales: dict[str, float]
+    cases: int | None
+    points: int | None
+    relative: bool
+
+
+@dataclass(frozen=True)
+class PhysicsFit:
+    """The equations' terms: each has a weight, 0 to leave it out, and a scale by which it is divided.
+
+    `layout` is gauss, jittered, shared or per_case. `recorded` names the inputs drawn from the record.
+    """
+
+    weights: list[float]
+    scales: list[float]
+    layout: str
+    cases: int
+    points: int
+    recorded: list[str]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A gradient fit. The rate is multiplied by `gamma` every `step_size` steps, until step `steps`."""
+
+    optimizer: str
+    options: dict[str, Any]
+    lr: float
+    step_size: int
+    gamma: float
+    steps: int
+    threads: int
+
+    def rate(self, step: int) -> float:
+        return self.lr * self.gamma ** (min(step, self.steps - 1) // self.step_size)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`physics` says that the equations have weight. Without a `recipe`, the fit is in closed form.
+
+    `residual_scales` has the size of each equation's terms, by which residuals are reported, and
+    `meshes` resolve the solution. `constants` holds the starting value of each unknown one. `validation`
+    is set where a closed-form fit has used the validation cases, so that it cannot be measured again.
+    """
+
+    data: DataFit | None
+    equations: PhysicsFit | None
+    recipe: Recipe | None
+    physics: bool
+    affine: bool
+    record_end: float | None
+    residual_scales: list[float] = field(default_factory=list)
+    meshes: list[dict[str, Any]] = field(default_factory=list)
+    constants: dict[str, float] = field(default_factory=dict)
+    noise: dict[str, float] = field(default_factory=dict)
+    solver_seconds: float | None = None
+    validation: float | None = None
+    decisions: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> "Plan":
+        parts = {"data": DataFit, "equations": PhysicsFit, "recipe": Recipe}
+        return cls(**{**stored, **{key: stored[key] and kind(**stored[key]) for key, kind in parts.items()}})

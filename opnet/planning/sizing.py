@@ -1,0 +1,138 @@
+"""How large and how rough the solution is: from the equations where they fix it, or else from the record."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from opnet.data.cases import Signature
+from opnet.errors import UserError
+from opnet.fields import Field, Points
+from opnet.model.polynomials import Mesh
+from opnet.planning.knowledge import TOLERANCE, Knowledge
+from opnet.planning.losses import Weights
+from opnet.planning.record import Record
+from opnet.problem import structure
+from opnet.problem.problem import DOUBLE, Problem
+from opnet.problem.scales import Scales
+from opnet.problem.sites import gauss_sites
+from opnet.problem.source import Source, seeded
+from opnet.solvers.adaptive import Solver
+from opnet.solvers.discretisation import first_meshes
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """`solver` is the one that found all this, if the equations did."""
+
+    meshes: list[Mesh]
+    scales: Scales
+    solver: Solver | None = None
+
+
+def weighted_solver(known: Knowledge, weights: Weights, tolerance: float = TOLERANCE) -> Solver | None:
+    """The solver of the equations that have weight, or None if they need the data to fix the answer."""
+    problem = known.problem
+    if problem.unknowns or not weights.physics:
+        return None
+    kept = [equation for equation, weight in zip(problem.equations, weights.equations, strict=True) if weight]
+    absent = [name for name in problem.outputs if all(r.field.name != name for e in kept for r in e.readings)]
+    if not absent:
+        whole = kept == problem.equations and tolerance == TOLERANCE
+        solver = (
+            known.solver
+            if whole
+            else Solver(
+                replace(known.source, problem=replace(problem, equations=kept)), known.seed, tolerance
+            )
+        )
+        if not solver.freedom:
+            refuse_contradiction(solver)
+            return solver
+    if weights.data:
+        return None
+    raise UserError(
+        f"The equations do not determine {absent[0] if absent else solver.freedom}: many functions meet them all. "
+        "Look for a missing initial or boundary condition, or one whose weight is 0, or a resonance. "
+        "Where measurements stand in for it, use loss=hybrid with data.train=FILE."
+    )
+
+
+def refuse_contradiction(solver: Solver) -> None:
+    if solver.contradiction:
+        raise UserError(
+            f"The equations contradict each other, or have no solution: no function meets {solver.contradiction} "
+            "together. Look for a condition too many, or a sign; note that a bare u means u everywhere."
+        )
+
+
+def from_solver(solver: Solver) -> Sizing:
+    meshes = solver.meshes
+    if not solver.converged:
+        # A network is not bound by the solver's limit on all axes together.
+        meshes = (
+            first_meshes(solver.problem, 32) if solver.too_large else [_at_least(mesh, 32) for mesh in meshes]
+        )
+    return Sizing(meshes, solver.scales, solver)
+
+
+def _at_least(mesh: Mesh, total: int) -> Mesh:
+    return Mesh(mesh.breaks, [max(terms, math.ceil(terms * total / sum(mesh.terms))) for terms in mesh.terms])
+
+
+def from_record(records: Mapping[str, Record], signature: Signature, problem: Problem | None) -> Sizing:
+    """An output that was never measured takes its size from the equations' other terms."""
+    plain = [Mesh(ends, [1]) for ends in signature.domain.values()]
+    meshes = []
+    for axis, mesh in enumerate(first_meshes(problem, 1) if problem else plain):
+        length = min(record.length(axis) for record in records.values()) * (mesh.breaks[-1] - mesh.breaks[0])
+        meshes.append(
+            Mesh(mesh.breaks, [min(96, 10 + int(2.2 * (high - low) / length)) for low, high in mesh.pieces])
+        )
+    scales = Scales({}, {}, {})
+    for name, record in records.items():
+        scales.means[name], scales.spreads[name] = record.mean, record.spread
+        orders = [
+            structure.order(problem.equations, name, axis) if problem else 1 for axis in range(len(meshes))
+        ]
+        scales.rates[name] = [record.rate(axis, max(1, order)) for axis, order in enumerate(orders)]
+    return Sizing(meshes, scales)
+
+
+def with_unmeasured(sizing: Sizing, known: Knowledge) -> Sizing:
+    """Outputs that the record lacks take their scales from the equations."""
+    found = sizing.scales
+    if set(found.spreads) == set(known.problem.outputs):
+        return sizing
+    solved = known.solver.scales
+    return replace(
+        sizing,
+        scales=Scales(solved.means | found.means, solved.spreads | found.spreads, solved.rates | found.rates),
+    )
+
+
+def equation_scales(sizing: Sizing, source: Source, constants: Mapping[str, float]) -> list[float]:
+    """The size of each equation's terms."""
+    scales, generator = sizing.scales, seeded(0, "scales")
+
+    def typical(points: Points, wanted: list[Field]) -> dict[Field, torch.Tensor]:
+        signs = (
+            torch.rand(len(wanted), 16, *(1 for _ in points.shape), dtype=torch.float64, generator=generator)
+            * 2
+            - 1
+        )
+        return {
+            f: scales.size(f) * s + (0 if any(f.orders) else scales.means[f.name])
+            for f, s in zip(wanted, signs, strict=True)
+        }
+
+    solver, equations = sizing.solver, source.problem.equations
+    fields, sample = (solver.fields, solver.sample) if solver else (typical, source.draw(16, generator))
+    sites = gauss_sites(equations, sizing.meshes, DOUBLE, 1.0 if len(sizing.meshes) < 3 else 0.3)
+    return [
+        scales.of_equation(e, site, fields, sample, constants)
+        for e, site in zip(equations, sites, strict=True)
+    ]  # type: ignore[arg-type]

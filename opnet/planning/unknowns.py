@@ -1,0 +1,95 @@
+"""Starting values for unknown constants.
+
+Gradient descent from a poor guess settles in a wrong valley. So each constant is first scanned over a
+wide range, by how well solutions of the equations can match the measurements.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import torch
+
+from opnet.data.cases import Observations
+from opnet.errors import RunFailed
+from opnet.fields import Points
+from opnet.planning.sizing import Sizing
+from opnet.problem.problem import Problem
+from opnet.solvers.adaptive import MOST_UNKNOWNS
+from opnet.solvers.collocation import observed_rows
+from opnet.solvers.discretisation import Discretisation, unknowns
+from opnet.solvers.refinement import rescaled
+
+STRIDE, STRIDES, MOST_STRIDES = 1.4, 7, 28
+MOST_POINTS = 400
+
+
+def _misfit(problem: Problem, sizing: Sizing, cases: Observations) -> Callable[..., float]:
+    meshes = sizing.meshes
+    while unknowns(problem, meshes) > MOST_UNKNOWNS / 3 and meshes != rescaled(meshes, 0.9):
+        meshes = rescaled(meshes, 0.9)
+    system, cases = Discretisation(problem, meshes, sizing.scales), cases.to(torch.float64)
+    if not cases.points.grid and cases.points.count > MOST_POINTS:
+        kept = torch.linspace(0, cases.points.count - 1, MOST_POINTS).long()
+        points = Points(tuple(x[:, kept] for x in cases.points.coords), grid=False)
+        cases = Observations(
+            cases.inputs, points, {name: values[:, kept] for name, values in cases.values.items()}
+        )
+    sample = problem.through(cases.inputs)
+    data = observed_rows(cases, list(problem.domain), {n: 0.1 / s for n, s in sizing.scales.spreads.items()})
+    start = torch.zeros(len(sample), system.space.size, dtype=torch.float64)
+
+    @cache
+    def misfit(*values: float) -> float:
+        rows = system.rows(
+            system.space.fields(start), sample, dict(zip(problem.unknowns, values, strict=True))
+        )
+        found = system.solve([*rows, *data], sample, start, 1e-5, limit=40 if system.linear else 120)
+        return float(found.misfits.sum(1).mean().nan_to_num(math.inf))
+
+    return misfit
+
+
+def starting_constants(
+    problem: Problem, weights: list[float], sizing: Sizing, train: Observations
+) -> dict[str, float]:
+    from scipy.optimize import minimize  # slow to import
+
+    problem = replace(problem, equations=[e for e, w in zip(problem.equations, weights, strict=True) if w])
+    rough, fine = (_misfit(problem, sizing, train.take(slice(count))) for count in (3, 16))
+    values = [guess or 1.0 for guess in problem.unknowns.values()]
+    for _ in range(min(2, len(values))):
+        for place, (name, guess) in enumerate(problem.unknowns.items()):
+            values[place] = _scan(
+                name, values[place], not guess, lambda v, i=place: rough(*values[:i], v, *values[i + 1 :])
+            )  # type: ignore[misc]
+    simplex = torch.cat([torch.zeros(1, len(values)), 0.1 * torch.eye(len(values))]).numpy()
+
+    def moved(logs: list[float]) -> list[float]:
+        return [value * math.exp(log) for value, log in zip(values, logs, strict=True)]
+
+    options = {"initial_simplex": simplex, "xatol": 1e-3, "fatol": math.inf, "maxfev": 40 * len(values)}
+    best = minimize(lambda logs: fine(*moved(logs)), simplex[0], method="Nelder-Mead", options=options)
+    return dict(zip(problem.unknowns, moved(best.x), strict=True))
+
+
+def _scan(name: str, guess: float, either_sign: bool, misfit: Callable[[float], float]) -> float:
+    """The best of a geometric series about the guess, lengthened while the best is at one of its ends."""
+    guess = min((guess, -guess), key=misfit) if either_sign else guess
+    low, high = -STRIDES, STRIDES
+    while high - low <= MOST_STRIDES + STRIDES:
+        misfits = {k: misfit(guess * STRIDE**k) for k in range(low, high + 1)}
+        best = min(misfits, key=misfits.__getitem__)
+        # A plateau at an end is no valley.
+        flat = [end for end in (low, high) if misfits[end] < 1.05 * misfits[best]]
+        if not flat:
+            return guess * STRIDE**best
+        low, high = low - STRIDES * (low in flat), high + STRIDES * (high in flat)
+    ends = sorted(guess * STRIDE**k for k in (min(misfits), max(misfits)))
+    raise RunFailed(
+        f"The measurements do not determine the constant '{name}': no value between {ends[0]:.3g} and "
+        f"{ends[1]:.3g} fits them clearly best. Check its guess, sign and units, and the equations."
+    )

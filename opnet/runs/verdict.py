@@ -1,0 +1,131 @@
+"""The figures with which a run ends, and the checks that keep a wrong result from passing as a right one."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any
+
+import torch
+
+from opnet.data.cases import Cases, Observations
+from opnet.errors import RunFailed
+from opnet.model.part import build
+from opnet.planning.plan import Plan
+from opnet.problem.inputs import Sample
+from opnet.problem.problem import Problem
+from opnet.problem.source import Source, seeded
+from opnet.results.metrics import answer, errors
+from opnet.results.residuals import problem_of, sample_residuals, scaled_residuals, sites_of
+from opnet.runs.folder import StoredRun, save
+
+UNSEEN_CASES = 32
+#: A scaled residual above this means that the equations are not met in any useful sense.
+LARGE_RESIDUAL = 0.1
+
+
+def unseen(run: StoredRun, problem: Problem, cases: Cases, purpose: str) -> Sample:
+    """Fresh draws; an input without a family comes from held-out cases."""
+    held_out = (cases.test if purpose == "residual" else None) or cases.validation or cases.train
+    recorded = {
+        name: held_out.inputs[name] for name, item in problem.inputs.items() if not item.drawable and held_out
+    }
+    drawn = Source(problem, recorded).draw(UNSEEN_CASES, seeded(run.config["data"]["seed"], purpose))
+    return drawn.to(run.operator.like)
+
+
+def _validation_error(run: StoredRun, validation: Observations) -> float | None:
+    return errors(run.operator, run.signature, validation, None)["interpolation"]
+
+
+def keep_better(run: StoredRun, cases: Cases) -> None:
+    """Put a closed-form rival in the trained operator's place, if the validation cases prefer it."""
+    rival = run.training.get("rival")
+    if not rival or not cases.validation:
+        return
+    error = _validation_error(run, cases.validation) or 0.0
+    kept = "the closed-form fit" if rival["error"] < error else "it"
+    note = f"The network's validation error is {error:.3%}, so {kept} is kept."
+    run.plan["notes"] = [*(line for line in run.plan["notes"] if not line.startswith("The network's")), note]
+    if rival["error"] < error:
+        run.operator = build(rival["operator"]).to(rival["dtype"])
+        run.plan["recipe"] = None
+        run.plan["decisions"]["model.branch"] = [rival["name"], "the best on the validation cases"]
+        run.training = {key: run.training[key] for key in ("step", "steps", "seconds")}
+        save(run)
+
+
+def measure(run: StoredRun, cases: Cases) -> dict[str, Any]:
+    plan, problem = Plan.read(run.plan), problem_of(run)
+    metrics: dict[str, Any] = dict.fromkeys(
+        ["interpolation", "extrapolation", "centered", "spread", "by_time"]
+    )
+    metrics |= {
+        "validation": plan.validation,
+        "validation_kind": "error",
+        "residual": None,
+        "query_seconds": None,
+    }
+    notes = list(plan.notes)
+    if cases.test:
+        metrics |= errors(run.operator, run.signature, cases.test, plan.record_end)
+        if plan.solver_seconds is not None:
+            began = time.perf_counter()
+            answer(run.operator, cases.test.inputs, cases.test.points)
+            metrics["query_seconds"] = (time.perf_counter() - began) / len(cases.test)
+    if problem and plan.residual_scales:
+        metrics["residual"] = float(
+            sample_residuals(run, problem, unseen(run, problem, cases, "residual")).mean()
+        )
+        if plan.physics and not metrics["residual"] < LARGE_RESIDUAL:
+            notes.append(
+                "The residual is large: the equations are not met. Train longer, or check that they have a smooth solution."
+            )
+        if plan.constants and cases.train:
+            _require_constants_found(run, plan, problem, cases, cases.train)
+    if plan.validation is None and cases.validation:
+        metrics["validation"] = _validation_error(run, cases.validation)
+    elif plan.validation is None and problem and plan.residual_scales:
+        metrics["validation"] = float(
+            sample_residuals(run, problem, unseen(run, problem, cases, "validation")).mean()
+        )
+        metrics["validation_kind"] = "residual"
+    return metrics | {
+        "train_seconds": run.training["seconds"],
+        "steps": run.training["step"],
+        "record_end": plan.record_end,
+        "constants": run.training.get("constants", {}),
+        "solver_seconds": plan.solver_seconds,
+        "problem": run.config["problem"]["name"],
+        "settings": {topic: value for topic, (value, _) in plan.decisions.items() if " " not in topic},
+        "notes": notes,
+    }
+
+
+def _require_constants_found(
+    run: StoredRun, plan: Plan, problem: Problem, cases: Cases, train: Observations
+) -> None:
+    constants, train = run.training["constants"], train.take(slice(64))
+    names = ", ".join(f"'{name}'" for name in constants)
+    found = answer(run.operator, train.inputs, train.points, list(train.values))
+    for name, values in train.values.items():
+        miss = float((found[name] - values).square().nanmean().sqrt())
+        if not miss <= 2 * plan.noise[name] + 0.01 * run.operator.scales[name]:
+            raise RunFailed(
+                f"No value was found for {names}: the fit misses the measured {name} by {miss:.3g}, and their noise "
+                f"is about {plan.noise[name]:.3g}. Check the equations and the guess, or train for more steps."
+            )
+    sample, sites = unseen(run, problem, cases, "validation").take(torch.arange(4)), sites_of(run, problem)
+    base, *moved = (
+        scaled_residuals(run, problem, sample, sites, constants | changed).flatten().double()
+        for changed in [{}, *({name: 1.1 * value} for name, value in constants.items())]
+    )
+    # Each constant must leave a mark on the residual that no other can leave, and that stands out from it.
+    marks = torch.stack([own - base for own in moved])
+    if not torch.linalg.svdvals(marks.cpu())[-1] > max(
+        float(base.norm()) / math.sqrt(10), 1e-2 * float(marks.norm(dim=1).min())
+    ):
+        raise RunFailed(
+            f"The measurements do not determine {names}: other values meet the equations as well. "
+            "Fit fewer constants, or train for more steps."
+        )

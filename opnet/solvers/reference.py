@@ -1,0 +1,101 @@
+"""A reference solution named in a problem file: one of opnet's, or a function of the user's own."""
+
+from __future__ import annotations
+
+import importlib
+import runpy
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opnet.errors import UserError, suggest
+from opnet.fields import Points
+from opnet.problem.inputs import Functions, Sample
+from opnet.problem.problem import Problem
+
+BUILT_IN = "opnet.solvers.references."
+
+
+def _load(name: str, folder: Path) -> Callable[..., Any]:
+    place, _, function = name.rpartition(":" if ":" in name else ".")
+    # The user's solver may import its neighbours.
+    sys.path.append(str((folder / place).parent if place.endswith(".py") else folder))
+    try:
+        names = (
+            runpy.run_path(str(folder / place))
+            if place.endswith(".py")
+            else vars(importlib.import_module(place))
+        )
+    except Exception as error:
+        raise UserError(
+            f"Cannot load the reference '{name}': {type(error).__name__}: {error}\n"
+            "Name it as file.py:function, beside the problem file, or as module.function."
+        ) from error
+    finally:
+        sys.path.pop()
+    if not callable(names.get(function)):
+        public = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
+        raise UserError(f"The reference {place} has no function '{function}'. {suggest(function, public)}")
+    return names[function]
+
+
+def _on_grid(functions: Functions, *positions: Any) -> np.ndarray:
+    """A function input at any positions, given one array for each coordinate that it is over."""
+    item = functions.input
+    given = dict(
+        zip(item.axes, (torch.tensor(np.ravel(x), dtype=torch.float64) for x in positions), strict=True)
+    )
+    points = Points(
+        tuple(given.get(axis, x) for axis, x in enumerate(item.stations(functions.like).coords)), True
+    )
+    values = functions.at(points, (0,) * len(points.coords)).expand(functions.count, *points.shape)
+    return values.reshape(functions.count, *map(len, given.values())).contiguous().numpy()
+
+
+@dataclass(frozen=True)
+class Reference:
+    problem: Problem
+    name: str
+    function: Callable[..., Any]
+
+    @classmethod
+    def named_in(cls, file: Mapping[str, Any], problem: Problem) -> Reference | None:
+        name = file.get("reference")
+        return cls(problem, name, _load(str(name), Path(file.get("folder", ".")))) if name else None
+
+    def solve(self, sample: Sample, points: Points) -> dict[str, Tensor]:
+        inputs = {
+            name: partial(_on_grid, batch) if batch.input.axes else batch.at_sensors().numpy().copy()
+            for name, batch in sample.functions.items()
+        }
+        grid = {
+            name: axis.numpy().copy() for name, axis in zip(self.problem.domain, points.coords, strict=True)
+        }
+        try:
+            answer = self.function(inputs, grid, dict(self.problem.constants))
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(
+                f"The reference '{self.name}' failed with {type(error).__name__}: {error}\n"
+                "It is called as solve(inputs, grid, constants). A function input is a callable, as in "
+                "inputs['a'](grid['x']), and a scalar input is an array with a value for each case."
+            ) from error
+        shape = (len(sample), *points.shape)
+        for name in self.problem.outputs:
+            found = np.shape(answer[name]) if isinstance(answer, Mapping) and name in answer else "none"
+            if found != shape:
+                raise UserError(
+                    f"The reference '{self.name}' must return a dict in which '{name}' has the shape {shape}, "
+                    f"that is (cases, {', '.join(grid)}); found {found}."
+                )
+        return {
+            name: torch.from_numpy(np.array(answer[name], dtype=np.float64)) for name in self.problem.outputs
+        }

@@ -1,0 +1,97 @@
+"""The gradient loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opnet.errors import RunFailed
+from opnet.model.operator import Operator
+from opnet.planning.plan import Recipe
+from opnet.training import distributed
+from opnet.training.optimizers import make_optimizer
+from opnet.training.terms import Objective
+
+#: Steps between reports. Only a report waits for the device.
+STRIDE = 20
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The state after `step` steps. `losses` are that step's, unweighted but for the total."""
+
+    step: int
+    rate: float
+    losses: dict[str, float]
+
+
+class Loop:
+    """Each step's random numbers follow from the seed and the step alone, so a resumed run is exact."""
+
+    def __init__(
+        self, operator: Operator, objective: Objective, recipe: Recipe, seed: int, trust: bool
+    ) -> None:
+        self.operator, self.objective, self.recipe, self.seed = operator, objective, recipe, seed
+        self.weights = [*operator.parameters(), *objective.constants.parameters()]
+        self.optimizer = make_optimizer(recipe, self.weights, trust)
+        self.generator = torch.Generator(operator.like.device)
+        self.step = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "optimizer": self.optimizer.state_dict(),
+            "changes": self.objective.constants.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.objective.constants.load_state_dict(state["changes"])
+
+    def advance(self) -> dict[str, Tensor]:
+        self.generator.manual_seed(hash((self.seed, self.step, distributed.rank())) % 2**32)
+        terms = self.objective(self.operator, self.generator)
+        first, *rest = (weight * value for weight, value in terms.values())
+        total = sum(rest, first)
+        gradients = torch.autograd.grad(total, self.weights, materialize_grads=True)
+        losses = {"total": total.detach(), **{name: value.detach() for name, (_, value) in terms.items()}}
+        distributed.average([*gradients, *losses.values()])
+        for weight, gradient in zip(self.weights, gradients, strict=True):
+            weight.grad = gradient.contiguous()
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.recipe.rate(self.step)
+        self.optimizer.step()
+        self.step += 1
+        return losses
+
+    def run(self, steps: int) -> Iterator[Progress]:
+        """Train until step `steps`. Whenever it reports, the weights are finite."""
+        totals = []
+        while self.step < steps:
+            losses = self.advance()
+            totals.append(losses["total"])
+            if self.step % STRIDE == 0 or self.step == steps:
+                self._require_finite(torch.stack(totals).tolist())
+                totals.clear()
+                yield Progress(
+                    self.step,
+                    self.recipe.rate(self.step - 1),
+                    {name: float(value) for name, value in losses.items()},
+                )
+
+    def _require_finite(self, totals: list[float]) -> None:
+        bad = [
+            step for step, total in enumerate(totals, self.step - len(totals) + 1) if not math.isfinite(total)
+        ]
+        if bad or not all(weight.isfinite().all() for weight in self.weights):
+            raise RunFailed(
+                f"The loss became non-finite at step {min(bad, default=self.step)}. Try a lower optimizer.lr (it "
+                f"began at {self.recipe.lr:g}) or dtype=float64, and look for a logarithm, root or quotient that "
+                "an output can take out of range."
+            )

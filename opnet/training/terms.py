@@ -1,0 +1,168 @@
+"""The terms of the loss: one for the data, and one for each equation."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from opnet.data.cases import Observations
+from opnet.fields import Field, Points
+from opnet.model.aligned import Aligned
+from opnet.model.operator import Operator
+from opnet.model.polynomials import Mesh
+from opnet.planning.plan import DataFit, PhysicsFit, Plan
+from opnet.problem import sites
+from opnet.problem.expression import evaluate
+from opnet.problem.problem import Problem
+from opnet.problem.source import Source
+from opnet.problem.symmetry import aligned
+from opnet.training import distributed
+
+#: Larger tables stay where they are, and only each batch is copied to the device.
+MOST_MOVED_VALUES = 2**24
+
+Losses = dict[str, tuple[float, Tensor]]
+"""Each term's weight and value, by name."""
+
+
+class DataTerm:
+    def __init__(self, fit: DataFit, train: Observations, like: Tensor) -> None:
+        self.fit, self.like = fit, like
+        if distributed.size() > 1 and len(train) >= distributed.size():
+            train = train.take(slice(distributed.rank(), None, distributed.size()))
+        small = (
+            sum(values.numel() for values in (*train.values.values(), *train.inputs.values()))
+            <= MOST_MOVED_VALUES
+        )
+        self.train = train.to(like) if small else train
+        self.points = train.points.to(like) if fit.points is None else train.points.scattered().to(like)
+        self.cases = min(len(train), -(-(fit.cases or len(train) * distributed.size()) // distributed.size()))
+        self.gaps = any(
+            bool(rows.isnan().any()) for values in train.values.values() for rows in values.split(256)
+        )
+        self.wanted = [Field(name, (0,) * len(train.points.coords)) for name in train.values]
+
+    def _batch(self, generator: torch.Generator) -> Observations:
+        inputs, points, values = self.train.inputs, self.points, self.train.values
+        if self.cases == len(self.train) and self.fit.points is None:
+            return Observations(inputs, points, values)
+        cases = torch.randperm(len(self.train), generator=generator, device=self.like.device)[: self.cases]
+        home = next(iter(values.values())).device
+        inputs, points = {name: own[cases.to(home)] for name, own in inputs.items()}, points.take(cases)
+        if self.fit.points is None:
+            return Observations(inputs, points, {name: own[cases.to(home)] for name, own in values.items()})
+        chosen = torch.randint(points.count, (self.fit.points,), generator=generator, device=self.like.device)
+        values = {
+            name: own.flatten(1)[cases.to(home)[:, None], chosen.to(home)] for name, own in values.items()
+        }
+        return Observations(inputs, Points(tuple(x[:, chosen] for x in points.coords), grid=False), values)
+
+    def __call__(self, operator: Operator, generator: torch.Generator) -> Losses:
+        batch = self._batch(generator)
+        found = operator({name: own.to(self.like) for name, own in batch.inputs.items()})(
+            batch.points, self.wanted
+        )
+        losses = []
+        for field in self.wanted:
+            truth, answer = batch.values[field.name].to(self.like), found[field]
+            seen: Tensor | float = 1.0
+            if self.gaps:
+                mask = truth.isfinite()
+                answer, truth, seen = (
+                    answer * mask,
+                    truth.nan_to_num(0),
+                    mask.to(truth.dtype).mean().clamp(min=1e-9),
+                )
+            if self.fit.relative:
+                misses, sizes = (
+                    (own / self.fit.scales[field.name]).reshape(len(own), -1).norm(dim=1)
+                    for own in (answer - truth, truth)
+                )
+                losses.append((misses / sizes.maximum(0.05 * sizes.mean() + 1e-12)).mean())
+            else:
+                losses.append(
+                    nn.functional.mse_loss(answer, truth) / (seen * self.fit.scales[field.name] ** 2)
+                )
+        return {"data": (self.fit.weight, sum(losses[1:], losses[0]) / len(losses))}
+
+
+class Constants(nn.Module):
+    """The unknown constants, each as a small relative change from its starting value."""
+
+    def __init__(self, starts: Mapping[str, float]) -> None:
+        super().__init__()
+        self.starts = starts
+        self.changes = nn.ParameterList(torch.zeros(()) for _ in starts)
+
+    def forward(self) -> dict[str, Tensor]:
+        return {
+            name: start * (1 + 0.05 * change)
+            for (name, start), change in zip(self.starts.items(), self.changes, strict=True)
+        }
+
+
+class PhysicsTerms:
+    """Fresh inputs at every step, and fresh points unless a Gauss grid integrates the residual exactly."""
+
+    def __init__(
+        self,
+        fit: PhysicsFit,
+        problem: Problem,
+        meshes: Sequence[Mesh],
+        train: Observations | None,
+        constants: Constants,
+        like: Tensor,
+    ) -> None:
+        self.fit, self.meshes, self.constants, self.like = fit, meshes, constants, like
+        self.terms = [
+            term for term in zip(problem.equations, fit.weights, fit.scales, strict=True) if term[1]
+        ]
+        self.equations = [equation for equation, _, _ in self.terms]
+        self.source = Source(problem, {name: train.inputs[name].to(like) for name in fit.recorded if train})
+        self.fixed = sites.gauss_sites(self.equations, meshes, like) if fit.layout == "gauss" else None
+
+    def _sites(self, cases: int, generator: torch.Generator) -> list[sites.Site]:
+        if self.fixed is not None:
+            return self.fixed
+        if self.fit.layout == "jittered":
+            return sites.jittered_sites(self.equations, self.meshes, self.fit.points, generator, self.like)
+        rows = cases if self.fit.layout == "per_case" else 1
+        # A face has one dimension fewer to cover.
+        counts = (max(2, self.fit.points // (4 if e.pinned and rows > 1 else 1)) for e in self.equations)
+        return [
+            sites.scattered_site(e, self.meshes, (rows, n), generator, self.like)
+            for e, n in zip(self.equations, counts, strict=True)
+        ]
+
+    def __call__(self, operator: Operator, generator: torch.Generator) -> Losses:
+        sample = self.source.draw(self.fit.cases, generator, self.like)
+        if isinstance(operator, Aligned):
+            sample = aligned(sample, operator.alignment)
+            fields = operator.unmoved(sample.sensors)
+        else:
+            fields = operator(sample.sensors)
+        constants = self.constants()
+        parts: dict[str, list[Tensor]] = defaultdict(list)
+        for (equation, _, scale), site in zip(self.terms, self._sites(len(sample), generator), strict=True):
+            residual = evaluate(equation.residual, equation.values(site.points, fields, sample, constants))
+            parts[equation.name].append(((residual * (site.root / scale)) ** 2).sum() / len(residual))
+        return {e.name: (weight, sum(parts[e.name][1:], parts[e.name][0])) for e, weight, _ in self.terms}
+
+
+class Objective:
+    """All terms of a plan's loss."""
+
+    def __init__(self, plan: Plan, problem: Problem | None, train: Observations | None, like: Tensor) -> None:
+        self.constants = Constants(plan.constants).to(like)
+        self.parts: list[DataTerm | PhysicsTerms] = []
+        if plan.data and train:
+            self.parts.append(DataTerm(plan.data, train, like))
+        if plan.equations and problem and any(plan.equations.weights):
+            meshes = [Mesh(**mesh) for mesh in plan.meshes]
+            self.parts.append(PhysicsTerms(plan.equations, problem, meshes, train, self.constants, like))
+
+    def __call__(self, operator: Operator, generator: torch.Generator) -> Losses:
+        return {name: term for part in self.parts for name, term in part(operator, generator).items()}

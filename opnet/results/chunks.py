@@ -54,7 +54,7 @@ def coefficients_of(operator: Operator, inputs: Mapping[str, Tensor]) -> dict[st
 
 
 def basis_of(operator: Operator, field: Field, points: Points) -> Tensor:
-    """A fixed trunk at shared points, in physical units, with the offset as its last row: (size + 1, count)."""
+    """A fixed trunk in physical units, with the offset as a last row: (size + 1, shared points)."""
     trunk, points = operator.trunk_of[field.name], points.to(operator.like)
     identity = torch.eye(trunk.size).to(operator.like)
     basis = identity.new_empty(trunk.size + 1, *points.shape)

@@ -51,11 +51,12 @@ class Ellipsoid:
     mean: Tensor
     modes: Tensor
     variances: Tensor
+    least_size: float
     most_strange: float = math.inf
     most_far: float = math.inf
 
     @classmethod
-    def fit(cls, values: Tensor, from_family: bool) -> Ellipsoid:
+    def fit(cls, values: Tensor, from_family: bool, affine: bool) -> Ellipsoid:
         generator = torch.Generator().manual_seed(0)
         if from_family:
             shape = cls._around(values[:MOST_FITTED], generator)
@@ -74,10 +75,12 @@ class Ellipsoid:
             ]
             strange, far = (torch.cat(distances) for distances in zip(*held_out, strict=True))
         slack = 1.25 if from_family else 1.5 + 5 / len(values)
+        # A bounded family ends sooner than a normal one, but an affine operator stays right past its end.
+        least_far = 4 + (math.sqrt(len(shape.variances)) if affine else 1)
         return replace(
             shape,
             most_strange=max(2 * NOISE, slack * strange.max().item()),
-            most_far=slack * max(far.max().item(), 4.0),
+            most_far=max(least_far, slack * far.max().item()),
         )
 
     @classmethod
@@ -95,7 +98,10 @@ class Ellipsoid:
             span = torch.eye(len(mean))
         variances, turn = torch.linalg.eigh((centered.T @ centered).double() / len(values))
         kept = variances > 1e-6 * variances[-1]
-        return cls(unit, mean, span @ turn[:, kept].float(), variances[kept].float())
+        # The components left out do not shrink with a case, so a small case must not be judged by its size.
+        typical, left_out = variances.sum().sqrt().item(), variances[~kept].sum().abs().sqrt().item()
+        least_size = min(typical, max(1e-2 * typical, 3 * left_out / NOISE)) + 1e-12
+        return cls(unit, mean, span @ turn[:, kept].float(), variances[kept].float(), least_size)
 
     def distances(self, values: Tensor, noise: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
         """(strange, far) for each case; given a generator, as if the sensors were noisy."""
@@ -103,8 +109,7 @@ class Ellipsoid:
         strange, far = [], []
         for part in values.split(max(1, 2**18 // sensors)):
             part = (part / self.unit).float()
-            # A floor, so that zero is measured against the family and not against itself.
-            size = part.norm(dim=1).clamp(min=1e-2 * math.sqrt(self.variances.sum().item()) + 1e-12)
+            size = part.norm(dim=1).clamp(min=self.least_size)
             centered = part - self.mean
             weights = centered @ self.modes
             rest = torch.addmm(centered, weights, self.modes.T, alpha=-1).norm(dim=1) / size
@@ -112,7 +117,7 @@ class Ellipsoid:
             if noise is not None:
                 weights = weights + jitter * torch.randn(weights.shape, generator=noise)
                 spare = sensors - rank
-                rest = (rest**2 + NOISE**2 * (spare + 6 * math.sqrt(2 * spare)) / sensors).sqrt()
+                rest = (rest**2 + NOISE**2 * (spare + 9 * math.sqrt(2 * spare)) / sensors).sqrt()
             strange.append(rest)
             far.append((weights**2 / (self.variances + jitter**2)).sum(1).sqrt())
         return torch.cat(strange), torch.cat(far)
@@ -130,10 +135,9 @@ class Ellipsoid:
 
 @dataclass(frozen=True, eq=False)
 class Guard:
-    """A region for each input. `affine` says that the operator's answer is affine in them."""
+    """A region for each input."""
 
     regions: dict[str, Interval | Ellipsoid]
-    affine: bool
 
     @classmethod
     def fit(cls, inputs: Mapping[str, Tensor], from_family: bool, affine: bool) -> Guard:
@@ -141,8 +145,11 @@ class Guard:
         regions: dict[str, Interval | Ellipsoid] = {}
         for name, values in inputs.items():
             rows = _rows(values)
-            regions[name] = (Interval if rows.shape[1] == 1 else Ellipsoid).fit(rows, from_family)
-        return cls(regions, affine)
+            scalar = rows.shape[1] == 1
+            regions[name] = (
+                Interval.fit(rows, from_family) if scalar else Ellipsoid.fit(rows, from_family, affine)
+            )
+        return cls(regions)
 
     def excess(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """How far out each case is, by input, in multiples of what is allowed."""
@@ -152,7 +159,7 @@ class Guard:
         return f"{name} {self.regions[name].explain(_rows(case[None])[0])}"
 
     def state(self) -> dict[str, Any]:
-        return {**vars(self), "regions": {name: vars(region) for name, region in self.regions.items()}}
+        return {"regions": {name: vars(region) for name, region in self.regions.items()}}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Guard:
@@ -160,7 +167,7 @@ class Guard:
             name: (Interval if "low" in region else Ellipsoid)(**region)
             for name, region in state["regions"].items()
         }
-        return cls(**{**state, "regions": regions})
+        return cls(regions)
 
 
 def _rows(values: Tensor) -> Tensor:

@@ -1,0 +1,127 @@
+"""The work of `opnet predict`, `opnet evaluate` and `opnet export`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from opnet.data import stored
+from opnet.data.cases import Cases
+from opnet.errors import UserError
+from opnet.results.export import EXPORTERS
+from opnet.results.metrics import errors, spread_of
+from opnet.results.predictions import WRITERS
+from opnet.results.residuals import case_residuals, problem_of, sample_residuals
+from opnet.results.wording import aligned, percent
+from opnet.runs.folder import open_cases
+from opnet.runs.questions import as_points, read_coordinates, read_inputs
+from opnet.runs.refusals import cases_outside
+from opnet.runs.surrogate import load
+from opnet.runs.verdict import unseen
+
+COLUMNS = {"mean": "mean", "median": "median", "p95": "95th percentile", "worst": "worst"}
+
+
+def predict(
+    run: Path,
+    inputs: Path,
+    output: Path,
+    grid: Sequence[str] | None = None,
+    points: Path | None = None,
+    allow_outside: bool = False,
+    trust: bool = False,
+    fields: Sequence[str] | None = None,
+) -> None:
+    _check_output(output, WRITERS, sources=[inputs, points])
+    axes = _parse_grid(grid) if grid else None
+    operator = load(run, trust)
+    signature = operator.run.signature
+    given, stations = stored.read_inputs(inputs, signature) if signature.sensors else ({}, {})
+    values = read_inputs({**given, **stations}, signature, allow_outside)
+    listed = stored.read_points(points, signature) if points else None
+    answers = operator.predict(
+        {name: v.numpy() for name, v in values.items()}, axes, listed, fields, allow_outside
+    )
+    asked, names = operator.run.layout, list(axes or signature.domain)
+    if axes:
+        asked = as_points(list(axes.values()), grid=True)
+    elif listed:
+        asked = as_points(read_coordinates(listed, signature, grid=False), grid=False)
+    residuals = case_residuals(operator.run, values)
+    written = WRITERS[output.suffix.lower()](output, names, asked, answers, residuals)
+    cases = len(next(iter(answers.values())))
+    print(f"Wrote {', '.join(answers)} for {cases:,} cases at {asked.count:,} points to {written}.")
+    if residuals is not None:
+        median, worst = percent(residuals.median().item()), percent(residuals.max().item())
+        print(f"Relative residual: median {median}, worst {worst} (case {int(residuals.argmax())}).")
+
+
+def evaluate(run: Path, data: Path | None = None, trust: bool = False) -> None:
+    opened = load(run, trust).run
+    if data:
+        cases = Cases(test=stored.read_cases(data, opened.signature, opened.config["data"]))
+    else:
+        cases = open_cases(opened.path)
+    rows: dict[str, dict[str, float] | None] = {}
+    if cases.test:
+        found = errors(opened.operator, opened.signature, cases.test, opened.plan["record_end"])
+        rows = {**found["spread"], "centered": found["centered"] and {"mean": found["centered"]}}
+        residuals = case_residuals(opened, cases.test.inputs)
+        print(f"Relative errors of {len(cases.test):,} cases from {data or 'the test set'}:")
+    elif (problem := problem_of(opened)) and opened.plan["residual_scales"]:
+        residuals = sample_residuals(opened, problem, unseen(opened, problem, cases, "residual"))
+        print("This run has no solved cases, so only residuals are known. For errors, add --data PATH.")
+    else:
+        raise UserError(f"{run} has neither test cases nor equations. Give it solved cases with --data PATH.")
+    if residuals is not None:
+        rows["residual"] = spread_of(residuals[None])
+    table = [
+        [name, *(percent(row[k]) if k in row else "" for k in COLUMNS)] for name, row in rows.items() if row
+    ]
+    print("\n".join(aligned([["", *COLUMNS.values()], *table])))
+    if cases.test and (outside := int(cases_outside(opened, cases.test.inputs).sum())):
+        print(f"{outside:,} of these cases lie outside what was trained on; `opnet predict` refuses them.")
+
+
+def export(run: Path, output: Path, trust: bool = False) -> None:
+    _check_output(output, EXPORTERS)
+    opened = load(run, trust).run
+    signature, dtype = opened.signature, str(opened.operator.like.dtype).removeprefix("torch.")
+    EXPORTERS[output.suffix.lower()](opened.operator, signature, output)
+    print(f"Wrote {output}. It works in {dtype}, and refuses no question.")
+    for name, sensors in signature.sensors.items():
+        print(f"  in   {name} ({', '.join(['cases', *(str(len(axis)) for axis in sensors.values())])})")
+    if signature.domain:
+        print(f"  in   points (count, {len(signature.domain)}), with columns {', '.join(signature.domain)}")
+    for name in signature.outputs:
+        print(f"  out  {name} (cases, {'count' if signature.domain else 1})")
+
+
+def _check_output(output: Path, kinds: Collection[str], sources: Sequence[Path | None] = ()) -> None:
+    if output.suffix.lower() not in kinds:
+        raise UserError(f"Cannot write {output}: its name must end in {' or '.join(kinds)}.")
+    if not output.parent.is_dir() or output.is_dir():
+        raise UserError(f"Cannot write {output}: name a file in a folder that exists.")
+    if any(source and source.resolve() == output.resolve() for source in sources):
+        raise UserError(f"Writing to {output} would overwrite the question. Choose another name after -o.")
+
+
+def _parse_grid(specs: Sequence[str]) -> dict[str, np.ndarray]:
+    axes = {}
+    for spec in specs:
+        name, _, text = (part.strip() for part in spec.partition("="))
+        if name in axes:
+            raise UserError(f"--grid gives {name} twice.")
+        try:
+            if ":" in text:
+                start, stop, count = text.split(":")
+                axes[name] = np.linspace(float(start), float(stop), int(count))
+            else:
+                axes[name] = np.array([float(value) for value in text.split(",")])
+        except (MemoryError, ValueError) as error:
+            raise UserError(
+                f"Cannot read --grid {spec}. Write x=0:1:101 (start:stop:count), or list values: t=0.3,0.4."
+            ) from error
+    return axes

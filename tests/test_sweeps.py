@@ -1,0 +1,167 @@
+"""Sweeps, their launchers and torchrun, on real jobs of a few steps."""
+
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from typer.testing import CliRunner
+
+import opnet
+from opnet.cli import app
+from opnet.config.options import CONF
+from opnet.results.progress import ProgressDisplay
+from opnet.runs.folder import open_run
+
+TINY = ["problem=conduction", "loss=data", "model=deeponet", "optimizer=adam", "steps=4"]
+
+# Slurm sends this signal to a job that it pre-empts. Here it comes once, in the middle of training.
+PRE_EMPTED_ADAM = """
+import pathlib, signal, torch
+
+class Adam(torch.optim.Adam):
+    def step(self):
+        if not (mark := pathlib.Path("pre-empted")).exists():
+            mark.touch()
+            signal.raise_signal(signal.SIGUSR2)
+        return super().step()
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Hydra points the root logger at the output of the command, which is closed once that is over.
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "my sweep"
+
+
+def cli(*arguments):
+    return CliRunner().invoke(app, list(arguments))
+
+
+def sweep(*overrides):
+    return cli("train", *TINY, "-m", *overrides, "hydra.sweep.dir=my sweep")
+
+
+def metrics(folder):
+    return {file.parent.name: json.loads(file.read_text()) for file in folder.glob("*/metrics.json")}
+
+
+def statuses(folder):
+    return {name: figures["status"] for name, figures in metrics(folder).items()}
+
+
+def same_weights(first, second):
+    weights = [open_run(path, trust=True).operator.state_dict() for path in (first, second)]
+    return all(torch.equal(weights[0][name], weights[1][name]) for name in weights[0])
+
+
+def test_a_failed_job_stops_no_other_and_a_sweep_is_never_overwritten(folder, tmp_path):
+    (tmp_path / "bad rod.yaml").write_text("domain: {x: [0, 1]}\noutputs: [T]\nequations: [T_xx = heat]\n")
+    result = sweep("problem=bad rod.yaml,conduction")
+    assert result.exit_code == 1
+    assert statuses(folder) == {"0": "failed", "1": "finished"}
+    assert "heat" in metrics(folder)["0"]["error"]
+    table = [line.split() for line in result.stdout.splitlines() if line.startswith(("0 ", "1 "))]
+    assert [(row[0], row[-1]) for row in table] == [("1", "finished"), ("0", "failed")]
+
+    before = metrics(folder)
+    again = sweep("p=2,3")
+    assert again.exit_code == 2 and "already holds" in again.stderr
+    assert metrics(folder) == before
+
+
+def test_a_sweep_whose_jobs_are_all_refused_is_the_users_mistake():
+    assert sweep("p=2,3", "device=cuda:99").exit_code == 2
+
+
+def test_resume_finishes_what_a_signal_left_undone(folder, monkeypatch):
+    def terminate_the_second_job(*_):
+        if (folder / "1").exists():
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ProgressDisplay, "update", terminate_the_second_job)
+        result = sweep("steps=30", "seed=0,1,2")
+    assert result.exit_code == 1 and "opnet resume" in result.stderr
+    assert statuses(folder) == {"0": "finished", "1": "interrupted"}
+
+    first = (folder / "0/metrics.json").stat().st_mtime_ns
+    moved = folder.rename(folder.with_name("moved"))
+    assert cli("resume", "moved").exit_code == 0
+    assert statuses(moved) == dict.fromkeys("012", "finished")
+    assert (moved / "0/metrics.json").stat().st_mtime_ns == first
+    assert same_weights(moved / "1", opnet.train([*TINY, "steps=30", "seed=1"]).path)
+
+
+def test_a_strangers_sweep_runs_no_code_and_writes_nowhere_else(folder, tmp_path):
+    (tmp_path / "solver.py").write_text("open('ran', 'w')\n")
+    problem = yaml.safe_load((CONF / "problem/conduction.yaml").read_text())
+    problem |= {"reference": "solver.py:solve", "folder": str(tmp_path)}
+    folder.mkdir()
+    for name, told in (("../outside", "outside the sweep"), ("0", "--trust")):
+        job = {"name": name, "overrides": [], "config": {"problem": problem}}
+        (folder / "sweep.json").write_text(json.dumps({"jobs": [job]}))
+        result = cli("resume", str(folder))
+        assert result.exit_code == 2 and told in result.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["my sweep", "solver.py"]
+
+
+def test_optuna_minimises_validation_error_and_outlives_a_failure(folder):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    search = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1"]
+    assert sweep(*search, "device=cuda:99,cpu").exit_code == 1
+    assert sorted(statuses(folder).values()) == ["failed", "finished"]
+    best = min(job["validation"] for job in metrics(folder).values() if job["status"] == "finished")
+    assert yaml.safe_load((folder / "optimization_results.yaml").read_text())["best_value"] == best
+
+
+def test_a_joblib_job_equals_a_run_made_alone_whatever_its_neighbour_does(folder):
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    from joblib.externals.loky import get_reusable_executor
+
+    result = sweep("device=cuda:99,cpu", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+    get_reusable_executor().shutdown()
+    assert result.exit_code == 1 and statuses(folder) == {"0": "failed", "1": "finished"}
+    assert "step 4/4" in (folder / "1/log.txt").read_text()
+    assert same_weights(folder / "1", opnet.train(TINY).path)
+
+
+def test_a_pre_empted_submitit_job_carries_on(folder, tmp_path, monkeypatch):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    (tmp_path / "interrupting.py").write_text(PRE_EMPTED_ADAM)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    result = sweep("optimizer._target_=interrupting.Adam", "hydra/launcher=submitit_local")
+    assert result.exit_code == 0, result.output
+    assert "preempted" in "".join(log.read_text() for log in folder.glob(".submitit/*/*.err"))
+    assert same_weights(folder / "0", opnet.train(TINY).path)
+
+
+def test_two_processes_under_torchrun_make_the_one_run_of_one(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    command = [sys.executable, "-m", *torchrun, "-m", "opnet", "train", *TINY, "dtype=float64"]
+    subprocess.run(command, env=os.environ | loopback, check=True, timeout=300)
+    [shared] = tmp_path.glob("outputs/*/*")
+    # Each process had half of the cases, so the mean of their gradients is the gradient of all.
+    alone = opnet.train([*TINY, "dtype=float64"]).path
+    torch.testing.assert_close(*(open_run(path).operator.state_dict() for path in (shared, alone)))

@@ -156,16 +156,17 @@ def local_fit(
     if not (any(orders) or torch.compiler.is_exporting() or squares.requires_grad or squares[..., 0].any()):
         return Stencil(near[..., :1], torch.ones_like(squares[..., :1]))
     # The farthest node has no weight, so that nothing jumps when another takes its place.
-    reach = squares.amax(-1, keepdim=True) * (1 if slots < nodes.shape[1] else 2) + eps**2
+    # Floors are clamps, since the ONNX optimizer drops the addition of a tiny number.
+    reach = squares.amax(-1, keepdim=True).clamp(min=eps**2) * (1 if slots < nodes.shape[1] else 2)
     offsets, squares = offsets / reach.sqrt()[..., None], squares / reach
-    weights = ((1 - squares).square() + eps) / (squares + eps)
+    weights = (1 - squares).square().clamp(min=eps) / squares.clamp(min=eps)
     basis = torch.stack([math.prod(offsets[..., axis] for axis in term) for term in terms], dim=-1)  # type: ignore[misc]
     shares = weights / weights.sum(-1, keepdim=True)
     mean = (shares[..., None] * basis).sum(-2)
     weighted = weights[..., None] * (basis - mean[..., None, :])
     normal = weighted.mT @ (basis - mean[..., None, :])
     # Damping grows where the nodes lie all to one side, as in a hole or off a surface.
-    damping = eps**0.6 + 0.1 * mean[..., : len(axes)].square().sum(-1) ** 3
+    damping = (0.1 * mean[..., : len(axes)].square().sum(-1).square()).clamp(min=eps**0.6)
     identity = torch.eye(len(terms), dtype=nodes.dtype, device=nodes.device)
     normal = normal + damping[..., None, None] * identity
     if not any(orders):

@@ -24,7 +24,7 @@ from opnet.training.snapshots import Basis
 Recipe = dict[str, Any]
 
 SHORTEST_SIDE, MOST_CHANNELS, MOST_DRAWN = 8, 4, 64
-MOST_FEATURES = 128
+MOST_FEATURES, FEWEST_FOR_RELATIVE = 128, 16
 
 
 def image_layouts(signature: Signature) -> dict[str, list[int]]:
@@ -52,14 +52,8 @@ def network(
         torch.nn.init.zeros_(weights)
     spread = coefficients.std(0)
     branch = Rescaled(layers, coefficients.mean(0).float(), (spread * spread.max()).sqrt().float())
-    recipe = {
-        "optimizer": "soap",
-        "options": {"betas": (0.95, 0.99)},
-        "lr": 3e-3,
-        "steps": 2000,
-        "halvings": 7,
-    }
-    return _operator(encoder, branch, basis), {**recipe, "batch": min(len(train), 128), "relative": True}
+    recipe = {"optimizer": "soap", "options": {}, "lr": 2e-2, "steps": 3000, "halvings": 6}
+    return _operator(encoder, branch, basis), recipe | _batch(train, 128)
 
 
 def convolution(
@@ -98,7 +92,7 @@ def convolution(
     batch = 16 if patches <= 512 else 8
     steps = min(math.ceil(60 * len(train) / batch), int(1e7 / (batch * max(patches, 256))))
     recipe = {"optimizer": "adam", "options": {}, "lr": 3e-3, "steps": max(steps, 500), "halvings": 5}
-    return _operator(images, branch, basis), {**recipe, "batch": min(len(train), batch), "relative": True}
+    return _operator(images, branch, basis), recipe | _batch(train, batch)
 
 
 def _projections(
@@ -121,6 +115,12 @@ def _projections(
         modes = trunk.nodes.interpolate(trunk.modes, drawn, (0,) * len(names)).view(*drawn.shape, -1)
         projections.append((modes.movedim(axes, [-3, -2]).flatten(0, -2) / drawn.count).float())
     return projections
+
+
+def _batch(train: Observations, cases: int) -> Recipe:
+    """A case of only a few readings has no size of its own to measure its error by."""
+    relative = train.points.count >= FEWEST_FOR_RELATIVE
+    return {"batch": min(len(train), cases if relative else 4 * cases), "relative": relative}
 
 
 def _operator(encoder: Part, branch: Part, basis: Basis) -> Operator:

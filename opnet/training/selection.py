@@ -65,7 +65,7 @@ def describe(signature: Signature, train: Observations, choices: Choices) -> lis
     if branch == "convolution" and not networks.image_layouts(signature):
         shapes = {name: tuple(values.shape[1:]) for name, values in train.inputs.items()}
         raise UserError(
-            f"model.branch=convolution needs an input on a 2-D grid, {networks.SHORTEST_SIDE} or more a side, "
+            f"model.branch=convolution needs an input on a 2-D grid, {networks.SHORTEST_SIDE} or more wide, "
             f"but the inputs' shapes are {shapes}. Use model.branch=network."
         )
     choices.note(
@@ -106,10 +106,11 @@ def select(
     names, modes = describe(signature, train, choices), choices.peek("p")
     dtype = torch.float32 if choices.peek("dtype") == "float32" else torch.float64
     train = Observations(train.inputs, train.points, {name: train.values[name] for name in signature.outputs})
-    encoding, fixed = encode(train.inputs, signature), fixed_basis(train, modes)
+    encoding = encode(train.inputs, signature)
+    fixed = fixed_basis(train, encoding.features, modes)
     bases = {"": (fixed_basis, fixed)}
     if names[0] in CLOSED_FORMS and deforms(train):
-        bases[" on a moving mesh"] = (moving_basis, moving_basis(train, modes))
+        bases[" on a moving mesh"] = (moving_basis, moving_basis(train, encoding.features, modes))
     fits, refits, candidates = {}, {}, {}
     for suffix, (decompose, basis) in bases.items():
         for name in filter(CLOSED_FORMS.__contains__, names):
@@ -152,13 +153,14 @@ def _fit(name: str, encoding: Encoding, basis: Basis, dtype: torch.dtype) -> Ope
 
 def _refit(
     name: str,
-    decompose: Callable[[Observations, int | None], Basis],
+    decompose: Callable[[Observations, Tensor, int | None], Basis],
     signature: Signature,
     modes: int | None,
     dtype: torch.dtype,
     cases: Observations,
 ) -> Operator:
-    return _fit(name, encode(cases.inputs, signature), decompose(cases, modes), dtype)
+    encoding = encode(cases.inputs, signature)
+    return _fit(name, encoding, decompose(cases, encoding.features, modes), dtype)
 
 
 def _join(first: Observations, second: Observations) -> Observations:

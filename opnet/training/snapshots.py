@@ -14,7 +14,8 @@ from opnet.fields import Points
 from opnet.model.nodes import Lattice, Mesh, Nodes, local_fit
 from opnet.model.pod import MovingTrunk, PodTrunk
 from opnet.training.decomposition import leading_modes, moments
-from opnet.training.gaps import MOST_KRIGED, fill_gaps, resample
+from opnet.training.gaps import fill_gaps
+from opnet.training.resampling import MOST_KRIGED, resample
 
 #: Modes weaker than this part of the strongest are the rounding of single precision.
 CUT = 2e-7
@@ -34,7 +35,7 @@ class Basis:
     sizes: list[Tensor]
 
 
-def fixed_basis(cases: Observations, modes: int | None) -> Basis:
+def fixed_basis(cases: Observations, features: Tensor, modes: int | None) -> Basis:
     """Modes on nodes that all cases share: the data's own points, or else common ones to resample on."""
     basis, points = Basis({}, {}, {}, [], []), cases.points
     if points.shared:
@@ -47,13 +48,13 @@ def fixed_basis(cases: Observations, modes: int | None) -> Basis:
         if points.shared:
             table = _without_gaps(values, points)
         else:
-            table = resample(_places(points) / span, values, _places(common)[0] / span)
+            table = resample(_places(points) / span, values, features, _places(common)[0] / span)
         vectors = _decompose(basis, name, table, modes)
         basis.trunks[name] = PodTrunk(nodes, vectors if order is None else vectors[order])
     return basis
 
 
-def moving_basis(cases: Observations, modes: int | None) -> Basis:
+def moving_basis(cases: Observations, features: Tensor, modes: int | None) -> Basis:
     """Modes by node number, for the values and for the nodes' places."""
     basis, places = Basis({}, {}, {}, [], []), _places(cases.points)
     rest = places.mean(0)

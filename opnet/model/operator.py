@@ -32,7 +32,8 @@ class Operator(Part):
     """Maps inputs at their sensors to outputs anywhere, both in physical units.
 
     `encoder` maps the inputs by name to one tensor, and `branch` maps that to the coefficients of all
-    trunks, side by side. Each output is `offset + scale * trunk(its coefficients)`.
+    trunks, side by side, or to one set that they all share. Each output is
+    `offset + scale * trunk(its coefficients)`.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Operator(Part):
 
     def coefficients(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         joined = self.branch(self.encoder(inputs))
-        if len(self.trunk_of) == 1:
+        if joined.shape[1] == self.trunks[0].size:
             return dict.fromkeys(self.trunk_of, joined)
         parts = joined.split([trunk.size for trunk in self.trunk_of.values()], dim=1)
         return dict(zip(self.trunk_of, parts, strict=True))

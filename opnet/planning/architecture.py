@@ -86,6 +86,7 @@ class Design:
     operator: Operator
     layout: str
     wrapped: set[tuple[str, int]]
+    polynomial: bool
 
 
 def design(choices: Choices, brief: Brief) -> Design:
@@ -138,21 +139,20 @@ def design(choices: Choices, brief: Brief) -> Design:
         built[output] = _enveloped(model.trunk(features, **settings), features, brief, output, scaled)
     choices.note("features per axis", [own.size for own in features], f"for {output}")
 
-    size = sum(trunk.size for trunk in built.values())
+    # Spectral trunks share their coefficients, so that the outputs' coupling can be whitened too.
+    size = (max if brief.model in ("spectral", "fused") else sum)(trunk.size for trunk in built.values())
     branch = _branch(choices, brief, encoder.size, size)
     found = brief.sizing.scales
     offsets = {n: brief.constraints.levels.get(n, found.means[n] if scaled else 0.0) for n in built}
     spreads = {n: math.hypot(found.spreads[n], found.means[n] - offsets[n]) if scaled else 1.0 for n in built}
     parts = (encoder, branch, built, offsets, spreads)
     operator = Aligned(*parts, brief.alignment) if brief.alignment else Operator(*parts)
-    return Design(
-        operator, "gauss" if polynomial and not depth and len(features) < 3 else model.layout, wrapped
-    )
+    return Design(operator, model.layout, wrapped, polynomial and brief.model == "spectral")
 
 
 def _default_p(brief: Brief, components: int) -> tuple[int, str]:
     if not brief.nonlinear and brief.model == "spectral":
-        return components + 1, "an affine operator needs one more than its inputs' components"
+        return components + min(components + 4, 24), "the inputs' components, and some to spare"
     if not brief.nonlinear:
         return max(64, min(256, 2 * components)), "the default, or twice the inputs' components"
     return (

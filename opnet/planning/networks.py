@@ -27,8 +27,6 @@ from opnet.problem.symmetry import find_alignment
 from opnet.solvers.adaptive import MOST_UNKNOWNS
 from opnet.solvers.discretisation import unknowns
 
-#: Past this many products of features an output, a separable trunk is the cheaper one.
-MOST_PRODUCTS = 6000
 #: Cases and points a step, for each layout. A jittered grid has that many points an axis.
 BATCHES = {"gauss": (32, 0), "jittered": (32, 32), "shared": (32, 256), "per_case": (32, 64)}
 
@@ -228,7 +226,7 @@ def _best_model(situation: Situation, sizing: Sizing, alignment: Alignment | Non
         "model.depth"
     ):
         return "separable", "these settings ask for hidden layers"
-    if math.prod(sum(mesh.terms) for mesh in sizing.meshes) > MOST_PRODUCTS:
+    if len(situation.signature.outputs) * math.prod(sum(mesh.terms) for mesh in sizing.meshes) > MOST_UNKNOWNS:
         return "separable", "the solution needs too many products of features for a spectral trunk"
     return "spectral", "a few products of features resolve the solution"
 
@@ -306,7 +304,10 @@ def _physics_fit(
                 points if len(problem.domain) < 3 or made.layout != "jittered" else 36 // len(problem.domain),
                 "fresh points a step",
             )
-    return PhysicsFit(weights, scales, made.layout, cases, points, recorded)
+    ridge = None
+    if made.polynomial and any(weights) and sum(t.weight[0].numel() for t in made.operator.trunks) <= MOST_UNKNOWNS:
+        ridge = 1e-9 if situation.solver else 1e-5
+    return PhysicsFit(weights, scales, made.layout, cases, points, recorded, ridge)
 
 
 def _best_w_phys(situation: Situation) -> tuple[float, str]:
@@ -324,5 +325,5 @@ def _best_w_phys(situation: Situation) -> tuple[float, str]:
 def _schedule(situation: Situation, model: str, made: Design) -> dict[str, Any]:
     affine = situation.known and not situation.known.nonlinear_term
     if affine and model == "spectral":
-        return {"optimizer": "soap", "options": {}, "lr": 1e-2, "steps": 1000, "halvings": 12}
-    return {"optimizer": "soap", "options": {"betas": [0.95, 0.99]}, "lr": 5e-3, "steps": 3000, "halvings": 9}
+        return {"optimizer": "soap", "options": {"betas": [0.85, 0.9]}, "lr": 4e-2, "steps": 600, "halvings": 12}
+    return {"optimizer": "soap", "options": {"betas": [0.9, 0.95]}, "lr": 1e-2, "steps": 2400, "halvings": 9}

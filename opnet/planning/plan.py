@@ -20,6 +20,7 @@ class PhysicsFit:
     """The equations' terms: each has a weight, 0 to leave it out, and a scale by which it is divided.
 
     `layout` is gauss, jittered, shared or per_case. `recorded` names the inputs drawn from the record.
+    With a `ridge`, the trunk's weights are whitened; it bounds how far a flat direction is stretched.
     """
 
     weights: list[float]
@@ -28,6 +29,7 @@ class PhysicsFit:
     cases: int
     points: int
     recorded: list[str]
+    ridge: float | None
 
 
 @dataclass(frozen=True)

@@ -225,8 +225,8 @@ def _assemble(block: Tensor, parts: list[tuple[Tensor, Tensor]], rows: list[int]
     block.copy_(interleaved.permute(*range(0, count, 2), *range(1, count, 2)).reshape(block.shape))
 
 
-def inverse(matrix: Tensor) -> Callable[[Tensor], Tensor]:
-    """Solves with a normal matrix, which it overwrites. A singular one gets the least ridge that works."""
+def cholesky(matrix: Tensor) -> Tensor:
+    """The factor of a normal matrix, which it changes. A singular one gets the least ridge that works."""
     diagonal = matrix.diagonal()
     floor = diagonal + 1e-6 * diagonal.mean() + 1e-300
     for ridge in RIDGE * 100.0 ** torch.arange(9):
@@ -234,6 +234,11 @@ def inverse(matrix: Tensor) -> Callable[[Tensor], Tensor]:
         factor, failed = torch.linalg.cholesky_ex(matrix)
         if not failed:
             break
+    return factor
+
+
+def inverse(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    factor = cholesky(matrix)
 
     def apply(rows: Tensor) -> Tensor:
         half = torch.linalg.solve_triangular(factor, rows.T, upper=False)

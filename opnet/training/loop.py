@@ -16,9 +16,12 @@ from opnet.planning.plan import Recipe
 from opnet.training import distributed
 from opnet.training.optimizers import make_optimizer
 from opnet.training.terms import Objective
+from opnet.training.whitening import Whitening
 
 #: Steps between reports. Only a report waits for the device.
 STRIDE = 20
+#: When a nonlinear problem's whitening is renewed, as shares of the schedule.
+RENEWALS = (0.0, 0.03, 0.1, 0.3)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,14 @@ class Loop:
     ) -> None:
         self.operator, self.objective, self.recipe, self.seed = operator, objective, recipe, seed
         self.weights = [*operator.parameters(), *objective.constants.parameters()]
-        self.optimizer = make_optimizer(recipe, self.weights, trust)
+        self.moved, self.whitening = self.weights, None
+        physics, problem = objective.plan.equations, objective.problem
+        if physics and physics.ridge and problem:
+            self.whitening = Whitening(operator, objective.plan, problem, objective.train, physics.ridge)
+            whitened = set(self.whitening.weights)
+            self.moved = [self.whitening.step, *(w for w in self.weights if w not in whitened)]
+        self.renewals = {0} if objective.plan.affine else {int(recipe.steps * share) for share in RENEWALS}
+        self.optimizer = make_optimizer(recipe, self.moved, trust)
         self.generator = torch.Generator(operator.like.device)
         self.step = 0
 
@@ -46,13 +56,15 @@ class Loop:
         return {
             "step": self.step,
             "optimizer": self.optimizer.state_dict(),
-            "changes": self.objective.constants.state_dict(),
+            "changes": self.objective.constants.state_dict(), "anchor": self.whitening and self.whitening.anchor,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
         self.optimizer.load_state_dict(state["optimizer"])
         self.objective.constants.load_state_dict(state["changes"])
+        if self.whitening:
+            self.whitening.renew(state["anchor"])
 
     def advance(self) -> dict[str, Tensor]:
         self.generator.manual_seed(hash((self.seed, self.step, distributed.rank())) % 2**32)
@@ -62,11 +74,18 @@ class Loop:
         gradients = torch.autograd.grad(total, self.weights, materialize_grads=True)
         losses = {"total": total.detach(), **{name: value.detach() for name, (_, value) in terms.items()}}
         distributed.average([*gradients, *losses.values()])
-        for weight, gradient in zip(self.weights, gradients, strict=True):
-            weight.grad = gradient.contiguous()
+        by_weight = dict(zip(self.weights, gradients, strict=True))
+        if whitening := self.whitening:
+            if self.step in self.renewals:
+                whitening.renew()
+            by_weight[whitening.step] = whitening.gradient([by_weight[w] for w in whitening.weights])
+        for weight in self.moved:
+            weight.grad = by_weight[weight].contiguous()
         for group in self.optimizer.param_groups:
             group["lr"] = self.recipe.rate(self.step)
         self.optimizer.step()
+        if whitening:
+            whitening.apply()
         self.step += 1
         return losses
 

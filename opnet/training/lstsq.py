@@ -7,13 +7,12 @@ from torch import Tensor
 
 from opnet.data.cases import Observations
 from opnet.model.operator import Operator
-from opnet.model.polynomials import Mesh
 from opnet.planning.plan import Plan
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
-from opnet.problem.sites import gauss_sites
 from opnet.problem.source import Source, seeded
-from opnet.solvers.collocation import Rows, Space, observed_rows, solve
+from opnet.solvers.collocation import Rows, solve
+from opnet.training.whitening import data_rows, equation_rows, space_of
 
 
 @torch.no_grad()
@@ -25,20 +24,8 @@ def fit(
     Every case has the same matrix, so all are solved at once. Their coefficients are affine in the encoded
     inputs, and regressing on those gives the operator.
     """
-    meshes = [Mesh(**mesh) for mesh in plan.meshes]
-    space = Space(
-        meshes,
-        {name: trunk.features for name, trunk in operator.trunk_of.items()},
-        operator.offsets,
-        operator.scales,
-    )  # type: ignore[misc]
-    rows = []
-    if physics := plan.equations:
-        sites = gauss_sites(problem.equations, meshes, DOUBLE, 1.15)
-        terms = zip(problem.equations, sites, physics.weights, physics.scales, strict=True)
-        rows = [
-            Rows(equation, site, weight**0.5 / scale) for equation, site, weight, scale in terms if weight
-        ]
+    space, physics = space_of(operator, plan), plan.equations
+    rows = equation_rows(plan, problem, space)
 
     def solved(sample: Sample, rows: list[Rows]) -> tuple[Tensor, Tensor]:
         code = torch.nn.functional.pad(operator.encoder(sample.sensors), (0, 1), value=1)
@@ -50,13 +37,7 @@ def fit(
     weights = DOUBLE.new_zeros(rank, space.size)
     code = weights[:0, :rank]
     if plan.data and train and train_sample is not None:
-        gains = {
-            name: (plan.data.weight / len(train.values)) ** 0.5 / scale
-            for name, scale in plan.data.scales.items()
-        }
-        code, coefficients = solved(
-            train_sample, rows + observed_rows(train.to(DOUBLE), list(problem.domain), gains)
-        )
+        code, coefficients = solved(train_sample, rows + data_rows(plan, problem, train))
     spanned = len(code) and torch.linalg.matrix_rank(code) == rank
     if physics and not spanned:
         # The equations alone answer for the inputs that the record does not span.
@@ -65,6 +46,6 @@ def fit(
         weights = torch.linalg.lstsq(*solved(draws, rows), driver="gelsd").solution
     if len(code):
         weights += torch.linalg.lstsq(code, coefficients - code @ weights, driver="gelsd").solution
-    operator.branch.weight.copy_(torch.eye(rank).repeat(1, len(space.sizes)))  # type: ignore[operator,arg-type]
+    operator.branch.weight.copy_(torch.eye(rank))  # type: ignore[operator,arg-type]
     for trunk, own in zip(operator.trunk_of.values(), weights.split(space.sizes, dim=1), strict=True):
         trunk.weight.copy_(own.reshape(trunk.weight.shape))  # type: ignore[operator,arg-type]

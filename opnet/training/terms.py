@@ -157,6 +157,7 @@ class Objective:
 
     def __init__(self, plan: Plan, problem: Problem | None, train: Observations | None, like: Tensor) -> None:
         self.constants = Constants(plan.constants).to(like)
+        self.plan, self.problem, self.train = plan, problem, train
         self.parts: list[DataTerm | PhysicsTerms] = []
         if plan.data and train:
             self.parts.append(DataTerm(plan.data, train, like))

@@ -1,0 +1,111 @@
+"""Coordinates for a spectral trunk's weights in which the loss is round.
+
+A differential operator makes the loss steep in some directions and nearly flat in others, which is why
+physics-informed training is slow. For a spectral trunk that shape is known: it is the normal matrix of the
+collocation problem. The optimizer works in the coordinates that turn this matrix into the identity.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from opnet.data.cases import Observations
+from opnet.fields import Points
+from opnet.model.aligned import Aligned
+from opnet.model.operator import Operator
+from opnet.model.part import build, describe
+from opnet.model.polynomials import Mesh
+from opnet.planning.plan import Plan
+from opnet.problem.inputs import Sample
+from opnet.problem.problem import DOUBLE, Problem
+from opnet.problem.sites import gauss_sites
+from opnet.problem.source import Source, seeded
+from opnet.problem.symmetry import aligned
+from opnet.solvers.collocation import Linearised, Rows, Space, cholesky, observed_rows
+
+ANCHOR_CASES, MOST_SCATTERED = 16, 4096
+
+
+def space_of(operator: Operator, plan: Plan) -> Space:
+    """The polynomials of a spectral operator, as fresh float64 copies on the CPU."""
+    bases = {name: build(describe(trunk.features)) for name, trunk in operator.trunk_of.items()}
+    return Space([Mesh(**mesh) for mesh in plan.meshes], bases, operator.offsets, operator.scales)
+
+
+def equation_rows(plan: Plan, problem: Problem, space: Space) -> list[Rows]:
+    """The loss's equations, each with its weight."""
+    if plan.equations is None:
+        return []
+    sites = gauss_sites(problem.equations, space.meshes, DOUBLE)
+    terms = zip(problem.equations, sites, plan.equations.weights, plan.equations.scales, strict=True)
+    return [Rows(e, site, weight**0.5 / scale, plan.constants) for e, site, weight, scale in terms if weight]
+
+
+def data_rows(plan: Plan, problem: Problem, cases: Observations) -> list[Rows]:
+    if plan.data is None:
+        return []
+    gains = {name: (plan.data.weight / len(cases.values)) ** 0.5 / scale for name, scale in plan.data.scales.items()}
+    return observed_rows(cases.to(DOUBLE), list(problem.domain), gains)
+
+
+class Whitening:
+    """The optimizer moves `step`, and `apply` carries that move over to the trunks' weights.
+
+    Nonlinear equations are linearised at `anchor`, the operator's own answers to a few draws, which is
+    renewed a few times as those improve.
+    """
+
+    def __init__(self, operator: Operator, plan: Plan, problem: Problem, train: Observations | None, ridge: float) -> None:
+        self.operator, self.ridge = operator, ridge
+        self.weights = [trunk.weight for trunk in operator.trunks]
+        self.space = space_of(operator, plan)
+        self.step = operator.like.new_zeros(len(self.weights[0]), self.space.size)
+        recorded = {name: train.inputs[name].cpu() for name in plan.equations.recorded if train} if plan.equations else {}
+        self.sample: Sample = Source(problem, recorded).draw(ANCHOR_CASES, seeded(0, "whitening"))
+        if isinstance(operator, Aligned):
+            self.sample = aligned(self.sample, copy.deepcopy(operator.alignment).to(DOUBLE))
+        self.rows = equation_rows(plan, problem, self.space)
+        if train:
+            self.rows += data_rows(plan, problem, _some(train, len(self.sample)))
+        self.anchor: Tensor | None = None
+
+    @torch.no_grad()
+    def renew(self, anchor: Tensor | None = None) -> None:
+        if anchor is None:
+            inputs = {name: values.to(self.step) for name, values in self.sample.sensors.items()}
+            coefficients = Operator.coefficients(self.operator, inputs)
+            anchor = next(iter(coefficients.values())) @ torch.cat([w.flatten(1) for w in self.weights], dim=1)
+        self.anchor = anchor = anchor.to(DOUBLE)
+        matrix = Linearised(self.space, self.rows, self.sample, anchor).normal_matrix()
+        # The loss of the zero function tells how far the weights have to go.
+        size = float(Linearised(self.space, self.rows, self.sample, 0 * anchor).cost.median().nan_to_num(1, 1)) or 1.0
+        matrix.diagonal().add_(self.ridge * size)
+        inverse = torch.linalg.solve_triangular(cholesky(matrix), torch.eye(len(matrix), dtype=matrix.dtype), upper=False)
+        self.matrix = (inverse * size**0.5).to(self.step).contiguous()
+        # Entries that have decayed to denormal numbers would slow every product down.
+        self.matrix[self.matrix.abs() < 1e-12] = 0
+
+    def gradient(self, gradients: Sequence[Tensor]) -> Tensor:
+        return torch.cat([gradient.flatten(1) for gradient in gradients], dim=1) @ self.matrix.T
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        for weight, move in zip(self.weights, (self.step @ self.matrix).split(self.space.sizes, dim=1), strict=True):
+            weight += move.reshape(weight.shape)
+        self.step.zero_()
+
+
+def _some(train: Observations, count: int) -> Observations:
+    """Exactly `count` cases, and scattered points thinned to a bounded number."""
+    cases = train.take(torch.arange(count) % len(train))
+    most = MOST_SCATTERED // (1 if cases.points.shared else count)
+    if cases.points.grid or cases.points.count <= most:
+        return cases
+    kept = torch.linspace(0, cases.points.count - 1, most).long()
+    points = Points(tuple(x[:, kept] for x in cases.points.coords), grid=False)
+    return replace(cases, points=points, values={name: values[:, kept] for name, values in cases.values.items()})

@@ -1,6 +1,7 @@
 """The progress lines, the summary and the TensorBoard events."""
 
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -79,7 +80,9 @@ def test_the_summary_gives_the_errors_and_a_command_that_a_shell_reads_back(tmp_
         "A note.",
     ]
     assert {*expected, "t 0.1 0.2 | 0.3", "mean 1% 2% | 50%"} <= set(lines)
-    assert shlex.split(lines[-1]) == ["Dashboard", "tensorboard", "--logdir", str(folder)]
+    _, program, *arguments = shlex.split(lines[-1])
+    assert shutil.which(program)
+    assert arguments == ["--logdir", str(folder)]
 
 
 @pytest.mark.parametrize(("centered", "shown"), [(0.012, False), (0.3, True)])
@@ -106,18 +109,20 @@ def run(board, steps):
     for step in steps:
         board.scalars(step, {"loss/total": 1 / step, "error/extrapolation": None})
     board.hparams(
-        {"p": 8, "loss": "data", "times": [1, 2], "unset": None}, {"steps": step, "validation": 0.5}
+        {"p": 8, "loss": "data", "times": [1, 2], "unset": None},
+        {"steps": step, "residual": 0.5, "overrides": ["problem.constants.c=1.5"]},
     )
     board.image(step, "figures/basis", ONE_PIXEL)
 
 
-def test_a_run_has_one_row_of_hparams_and_its_final_errors(tmp_path):
+def test_a_run_has_one_row_of_hparams_and_its_final_figures(tmp_path):
     with Board(tmp_path) as board:
         run(board, [1])
     values = {value.tag: value for _, value in logged(tmp_path)}
     row = parse_session_start_info_plugin_data(values[SESSION_START_INFO_TAG].metadata.plugin_data.content)
     assert (row.hparams["p"].number_value, row.hparams["times"].string_value) == (8, "[1, 2]")
-    assert values["Final/validation"].simple_value == 0.5
+    assert row.hparams["problem.constants.c"].number_value == 1.5
+    assert values["final/residual"].simple_value == 0.5
     assert "error/extrapolation" not in values
 
 

@@ -122,8 +122,8 @@ def test_each_layout_gets_the_figures_that_apply_as_files_and_on_the_board(layou
 
 def test_the_median_and_the_worst_case_are_shown_with_their_errors():
     ((median, worst),) = stage(*example("xt", cases=9)).views
-    assert median.caption == "median case (no. 4), error 0.5%"
-    assert worst.caption == "worst of 9 (no. 8), error 0.9%"
+    assert median.caption == "median case (no. 4), overall error 0.5%"
+    assert worst.caption == "worst of 9 (no. 8), overall error 0.9%"
     np.testing.assert_allclose(worst.error.values, worst.prediction.values - worst.truth.values, atol=1e-12)
 
 

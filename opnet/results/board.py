@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,11 +14,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-EVENTS = "events.out.tfevents.{}.opnet"
+from opnet.results.sweep import by_key, number
 
-# The HParams table opens with the first five tags in sorted order, which the capital makes these.
-FINAL = "Final/"
-FINAL_METRICS = ("interpolation", "extrapolation", "validation", "residual", "train_seconds")
+EVENTS = "events.out.tfevents.{}.opnet"
+FINAL = "final/"
 
 
 class Board:
@@ -61,15 +61,21 @@ class Board:
         self._add(step, Summary(value=points))
 
     def hparams(self, settings: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
-        """Give the run its row in the HParams table."""
+        """Give the run its row in the HParams table, whose metric columns are each curve's last point."""
+        # Whatever was swept needs a column, even a part of the problem, which is no setting.
+        overrides = by_key(metrics.get("overrides") or []).items()
+        typed = {key: number(text) if math.isfinite(number(text)) else text for key, text in overrides}
         cells = {
             name: value if isinstance(value, int | float) else str(value)
-            for name, value in settings.items()
+            for name, value in {**typed, **settings}.items()
             if value is not None
         }
         step = metrics.get("steps") or 0
         self._add(step, hparams_pb(cells, trial_id="/".join(self.folder.absolute().parts[-2:])))
-        self.scalars(step, {FINAL + name: metrics.get(name) for name in FINAL_METRICS})
+        errors, others = ["interpolation", "extrapolation"], ["residual", "train_seconds"]
+        (others if metrics.get("validation_kind") == "residual" else errors).append("validation")
+        self.scalars(step, {f"error/{name}": metrics.get(name) for name in errors})
+        self.scalars(step, {FINAL + name: metrics.get(name) for name in others})
 
     def image(self, step: int, tag: str, encoded: bytes) -> None:
         """Show a PNG or a GIF."""

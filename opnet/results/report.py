@@ -3,6 +3,7 @@
 import base64
 import csv
 import io
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import jinja2
 import yaml
 
 from opnet.results import summary, table
-from opnet.results.sweep import MEASURES, Outcome, read_outcomes, read_settings, swept_keys
+from opnet.results.sweep import MEASURES, Outcome, number, read_outcomes, read_settings, swept_keys
 from opnet.runs.atomic import write_atomically
 
 FIGURES = {
@@ -53,10 +54,7 @@ def _inert(cell: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe. Numbers stay numbers."""
     if not isinstance(cell, str) or not cell.lstrip().startswith(("=", "+", "-", "@")):
         return cell
-    try:
-        return float(cell)
-    except ValueError:
-        return f"'{cell}"
+    return cell if math.isfinite(number(cell)) else f"'{cell}"
 
 
 def _page(folder: Path, outcomes: Sequence[Outcome]) -> str:

@@ -2,11 +2,13 @@
 
 import math
 import shlex
+import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from opnet.results.wording import NOT_MEASURED, aligned, duration, percent
+from opnet.results.wording import NOT_MEASURED, aligned, duration, percent, wrapped
 
 Metrics = Mapping[str, Any]
 
@@ -15,14 +17,18 @@ TIMES_SHOWN = 6
 
 def print_summary(folder: Path, metrics: Metrics) -> None:
     lines = ["", *aligned(findings(metrics))]
-    for paragraph in (_error_by_time(metrics), [*(metrics.get("notes") or []), *payback(metrics)]):
+    for paragraph in (_error_by_time(metrics), wrapped([*(metrics.get("notes") or []), *payback(metrics)])):
         lines += ["", *paragraph] if paragraph else []
     lines += ["", *aligned([("Run folder", str(folder)), ("Dashboard", tensorboard_command(folder))])]
     print("\n".join(lines), flush=True)
 
 
 def tensorboard_command(folder: Path) -> str:
-    return f"tensorboard --logdir {shlex.quote(str(folder.absolute()))}"
+    """With the program's whole path if opnet runs from an environment that is not activated."""
+    program = (
+        "tensorboard" if shutil.which("tensorboard") else str(Path(sys.executable).with_name("tensorboard"))
+    )
+    return shlex.join([program, "--logdir", str(folder.absolute())])
 
 
 def findings(metrics: Metrics) -> list[tuple[str, str, str]]:

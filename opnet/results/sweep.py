@@ -69,10 +69,21 @@ def _outcome(folder: Path, name: str, planned: list[str], started: bool = True) 
     lines = (
         metrics.get("overrides") or planned or (started and _read(folder / "config.yaml").get("overrides"))
     )
-    pairs = (str(line).partition("=") for line in lines or [])
-    typed = {key.lstrip("+"): value for key, _, value in pairs if not key.lstrip("+").startswith("hydra")}
     status = metrics.get("status") or ("unfinished" if started else "not started")
-    return Outcome(name, folder, typed, metrics, str(status))
+    return Outcome(name, folder, by_key(lines or []), metrics, str(status))
+
+
+def by_key(overrides: Iterable[str]) -> dict[str, str]:
+    pairs = (str(line).lstrip("+").partition("=") for line in overrides)
+    return {key: value for key, _, value in pairs if not key.startswith("hydra")}
+
+
+def number(text: str) -> float:
+    """The number that an override's value spells, or NaN."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
 
 
 def _read(path: Path) -> dict[str, Any]:

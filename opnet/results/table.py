@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 from opnet.results.summary import tensorboard_command
 from opnet.results.sweep import SEEDS, Outcome, grouped, measured, read_outcomes, readings, swept_keys
-from opnet.results.wording import aligned, duration
+from opnet.results.wording import aligned, duration, wrapped
 
 Table = list[list[str]]
 """A heading and then the rows."""
@@ -14,7 +14,7 @@ Table = list[list[str]]
 
 def print_table(folder: Path) -> None:
     outcomes = read_outcomes(folder)
-    lines = ["", *aligned(ranking(outcomes)), *remarks(outcomes)]
+    lines = ["", *aligned(ranking(outcomes)), *wrapped(remarks(outcomes))]
     if means := over_seeds(outcomes):
         lines += ["", "Mean and standard deviation over seeds", *aligned(means)]
     lines += ["", *aligned([("Folder", str(folder)), ("Dashboard", tensorboard_command(folder))])]
@@ -29,7 +29,7 @@ def ranking(outcomes: Sequence[Outcome]) -> Table:
         figures = [outcome.show(name, outcome.measure(name)) for name in measures]
         training = "-" if seconds is None else duration(seconds)
         table.append([outcome.name, *map(outcome.value, keys), *figures, training, outcome.status])
-    return table
+    return [row[:-1] for row in table] if all(job.status == "finished" for job in outcomes) else table
 
 
 def remarks(outcomes: Sequence[Outcome]) -> list[str]:

@@ -1,6 +1,9 @@
 """Numbers and tables as people read them, the same in the terminal, the figures and the report."""
 
 import math
+import shutil
+import sys
+import textwrap
 from collections.abc import Sequence
 
 NOT_MEASURED = "not measured"
@@ -21,6 +24,17 @@ def duration(seconds: float) -> str:
         if float(f"{seconds / length:.3g}") < up_to:
             return f"{seconds / length:.3g} {unit}"
     return f"{seconds / 3600:.1f} h"
+
+
+def wrapped(sentences: list[str]) -> list[str]:
+    """Broken between words to fit a terminal. In a log each stays on one line, where a search finds it."""
+    if not sys.stdout.isatty():
+        return sentences
+    width = shutil.get_terminal_size().columns
+    wrapper = textwrap.TextWrapper(
+        width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    return [wrapper.fill(line) for sentence in sentences for line in sentence.splitlines()]
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable
 
+import numpy as np
 from matplotlib.artist import Artist
 from PIL import Image
 
@@ -32,7 +33,7 @@ def animation(frames: dict[float, list[View]], record_end: float | None) -> byte
             for row, views in enumerate(outputs)
         ]
     else:
-        sheet = Sheet(6.2, 0.25 + 2.8 * len(outputs))
+        sheet = Sheet(6.2, 0.35 + 2.8 * len(outputs))
         movers = [_curves(sheet, 0.5 + 2.8 * row, views, record_end) for row, views in enumerate(outputs)]
     sheet.canvas.draw()
     background = sheet.canvas.copy_from_bbox(sheet.figure.bbox)
@@ -58,6 +59,10 @@ def _curves(sheet: Sheet, top: float, views: tuple[View, ...], record_end: float
     samples = [sample for view in views for sample in (view.truth, view.prediction) if sample]
     (coordinate,) = samples[0].coords
     low, high = marks.extent(sample.values for sample in samples)
+    # A prediction that blows up may leave the panel, so that the truth is not pressed flat.
+    floor, ceiling = marks.extent((view.truth or view.prediction).values for view in views)
+    low, high = max(low, 2 * floor - ceiling), min(high, 2 * ceiling - floor)
+    low, high = marks.extent([np.array([low, high])])
     margin = 0.05 * (high - low)
     axes.set(
         xlim=marks.extent(sample.coords[coordinate] for sample in samples), ylim=(low - margin, high + margin)
@@ -73,7 +78,7 @@ def _curves(sheet: Sheet, top: float, views: tuple[View, ...], record_end: float
 
 
 def _maps(sheet: Sheet, top: float, width: float, height: float, views: tuple[View, ...]) -> Mover:
-    colours = marks.colour_scale(sample for view in views for sample in (view.truth, view.prediction))
+    colours = marks.colour_scale(view.truth or view.prediction for view in views)
     panels = {}
     for column, part in enumerate(["truth", "prediction"] if views[0].truth else ["prediction"]):
         axes = panels[part] = sheet.panel(0.8 + (width + 0.35) * column, top, width, height)

@@ -16,7 +16,7 @@ from opnet.results.figures import sheet as marks
 from opnet.results.figures.scene import evenly
 from opnet.results.figures.sheet import INK, PALETTE, Sheet
 from opnet.results.figures.stills import error_by_time
-from opnet.results.sweep import SEEDS, Outcome, grouped, measured, readings, swept_keys
+from opnet.results.sweep import SEEDS, Outcome, grouped, measured, number, readings, swept_keys
 
 MOST_LABELLED = 12
 
@@ -43,16 +43,9 @@ def charts(outcomes: Sequence[Outcome]) -> Iterator[tuple[str, bytes]]:
         yield _overlay(timed, keys)
 
 
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
-
-
 def _ordered(values: Iterable[str]) -> list[str]:
     """Numbers by size, and then words."""
-    return sorted(set(values), key=lambda text: (np.nan_to_num(_number(text), nan=math.inf), text))
+    return sorted(set(values), key=lambda text: (np.nan_to_num(number(text), nan=math.inf), text))
 
 
 def _short(text: str, length: int = 18) -> str:
@@ -72,7 +65,7 @@ def _name_ticks(axis: Axis, values: Sequence[str], places: Iterable[float]) -> N
 
 def _lay_out(axes: Axes, values: list[str]) -> dict[str, float]:
     """Set up the horizontal axis: listed values evenly spaced, and a search's many numbers to scale."""
-    numbers = np.array([_number(value) for value in values])
+    numbers = np.array([number(value) for value in values])
     if len(values) <= MOST_LABELLED or not np.isfinite(numbers).all():
         _name_ticks(axes.xaxis, values, range(len(values)))
         axes.set_xlim(-0.4, len(values) - 0.6)

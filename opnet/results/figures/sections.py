@@ -6,7 +6,7 @@ import numpy as np
 
 from opnet.results.figures.scene import Sample, View
 
-FRAMES = 25
+FRAMES = 20
 
 
 def _hidden(sample: Sample) -> list[str]:

@@ -109,9 +109,9 @@ def extent(arrays: Iterable[np.ndarray]) -> tuple[float, float]:
     return float(low - margin), float(high + margin)
 
 
-def colour_scale(samples: Iterable[Sample | None], signed: bool = False) -> ScalarMappable:
+def colour_scale(samples: Iterable[Sample], signed: bool = False) -> ScalarMappable:
     """Blue to red about zero for values that take both signs, and dark to light for others."""
-    low, high = extent(sample.values for sample in samples if sample)
+    low, high = extent(sample.values for sample in samples)
     reach = max(-low, high)
     if signed or min(-low, high) > 0.1 * reach:
         return ScalarMappable(Normalize(-reach, reach), "RdBu_r")

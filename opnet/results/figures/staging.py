@@ -129,7 +129,7 @@ def _views(operator: Operator, signature: Signature, case: Observations, caption
         if not canvas.shared and canvas is case.points:
             predicted = np.where(np.isnan(truth), np.nan, predicted)  # Padding is no part of the mesh.
         size = np.sqrt(np.nansum(truth**2))
-        verdict = f", error {percent(np.sqrt(np.nansum(error**2)) / size)}" if size else ""
+        verdict = f", overall error {percent(np.sqrt(np.nansum(error**2)) / size)}" if size else ""
         observed = (_sample(signature, case.points, values) for values in (truth, error))
         views[name] = View(name, caption + verdict, _sample(signature, canvas, predicted), *observed)
     return views

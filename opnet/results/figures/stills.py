@@ -85,7 +85,8 @@ def _maps(views: list[list[View]], record_end: float | None) -> Sheet:
     for row, view in enumerate(rows):
         top = (height + 1.1) * row + 0.6
         sheet.heading(0.75, top - 0.32, f"{view.output}, {view.caption}")
-        values = marks.colour_scale([view.truth, view.prediction])
+        # By the truth alone, or a prediction that blows up would bleach it.
+        values = marks.colour_scale([view.truth or view.prediction])
         errors = marks.colour_scale([view.error or view.prediction], signed=True)
         left = 0.75
         for title, sample, colours in (

@@ -1,6 +1,7 @@
 """The command line and `opnet.train`, as a user meets them."""
 
 import json
+import logging
 import subprocess
 import sys
 
@@ -21,6 +22,9 @@ TINY = ["problem=conduction", "loss=data", "steps=4"]
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Hydra points the root logger at the output of a sweep, which is closed once that is over.
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
 
 
 def cli(*arguments):
@@ -49,6 +53,7 @@ def test_help_and_list_import_nothing_heavy():
         ("train -m p=4,8 hydra.sweep.subdir=same", "its own folder"),
         ("train -m w_phys=interval(0,1)", "optuna"),
         ("train -m hydra/sweeper=optuna p=interval(8,64)", "whole number"),
+        ("train -m p=2,3 hydra.sweeper.max_batch_size=0", "hydra.sweeper"),
         ("check problem=wav", "'wave'"),
         ("resume nowhere", "nowhere"),
         ("resume nowhere p=3", "steps=N"),

@@ -83,8 +83,9 @@ def test_a_failed_job_stops_no_other_and_a_sweep_is_never_overwritten(folder, tm
     assert metrics(folder) == before
 
 
-def test_a_sweep_whose_jobs_are_all_refused_is_the_users_mistake():
+def test_a_sweep_whose_jobs_are_all_refused_is_the_users_mistake(folder):
     assert sweep("p=2,3", "device=cuda:99").exit_code == 2
+    assert not folder.exists()
 
 
 def test_resume_finishes_what_a_signal_left_undone(folder, monkeypatch):

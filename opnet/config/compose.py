@@ -45,4 +45,6 @@ def explained() -> Iterator[None]:
         message = f"{error}\n{cause}".partition("Config search path:")[0]
         noise = ("To append", "reference_type", "object_type")
         lines = [line for line in message.splitlines() if line.strip() and not line.strip().startswith(noise)]
+        if "Could not find 'hydra/launcher/" in message or "Could not find 'hydra/sweeper/" in message:
+            lines.append("More come with opnet's extras: joblib, slurm and optuna.")
         raise UserError("\n".join(lines)) from None

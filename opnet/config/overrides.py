@@ -9,7 +9,7 @@ from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from opnet.errors import UserError, suggest
@@ -73,9 +73,9 @@ def samples(override: Override, loader: ConfigLoader) -> list[str]:
     """An override for each value of a sweep; for an interval, its ends and a value between them."""
     if not override.is_sweep_override():
         return [str(override.input_line)]
-    sweep = override.value()
+    sweep: Any = override.value()
     values: list[Any]
-    if isinstance(sweep, IntervalSweep):
+    if override.is_interval_sweep():
         between = sweep.start + type(sweep.start)((sweep.end - sweep.start) / math.e)
         values = [sweep.start, between, sweep.end]
     else:

@@ -7,9 +7,7 @@ import math
 import multiprocessing
 import os
 import shlex
-import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
@@ -26,8 +24,7 @@ from opnet.results.table import print_table
 if TYPE_CHECKING:
     from opnet.job import Run
 
-RECORD = "sweep.json"
-SECONDS_TO_SAVE = 2
+RECORD, LOG = "sweep.json", "log.txt"
 
 
 @dataclass
@@ -45,7 +42,7 @@ def record(sweep: Path, jobs: list[Job]) -> None:
         f"{sweep} already holds a run or a sweep, and neither is ever overwritten.\n"
         f"Choose another folder with hydra.sweep.dir=DIR, or carry on with: {resume_command(sweep)}"
     )
-    if any(sweep.rglob("config.yaml")):
+    if any(sweep.rglob("config.yaml")) or any(sweep.rglob("metrics.json")):
         raise taken
     try:
         with (sweep / RECORD).open("x", encoding="utf-8") as file:
@@ -75,7 +72,7 @@ def attempt(folder: Path, overrides: list[str], work: Callable[[], Run]) -> floa
     try:
         with ExitStack() as stack:
             if multiprocessing.parent_process():  # Jobs side by side would talk over each other.
-                log = stack.enter_context((folder / "log.txt").open("a", buffering=1, encoding="utf-8"))
+                log = stack.enter_context((folder / LOG).open("a", buffering=1, encoding="utf-8"))
                 stack.enter_context(redirect_stdout(log))
             return score(work().metrics)
     except Exception as error:
@@ -97,35 +94,33 @@ def score(metrics: dict[str, Any]) -> float:
 
 def conclude(sweep: Path) -> None:
     """Print the closing table, and fail if any job did."""
-    print_table(sweep)
     outcomes = read_outcomes(sweep)
     if all(outcome.metrics.get("refused") for outcome in outcomes):
-        raise UserError("Every job was refused, for the reasons above.")
+        raise UserError(f"Every job was refused. The first: {outcomes[0].metrics['error']}")
+    print_table(sweep)
     if failures := sum(outcome.status != "finished" for outcome in outcomes):
         raise RunFailed(f"{failures} of the {len(outcomes)} jobs did not finish.")
 
 
+def withdraw(sweep: Path) -> None:
+    """Remove the traces of a sweep that trained nothing, so that the mended command finds its folder free."""
+    if any(sweep.rglob("config.yaml")):
+        return
+    for refusal in list(sweep.rglob("metrics.json")):
+        refusal.unlink()
+        refusal.with_name(LOG).unlink(missing_ok=True)
+        with suppress(OSError):
+            refusal.parent.rmdir()
+    for name in (RECORD, "multirun.yaml", "optimization_results.yaml"):
+        (sweep / name).unlink(missing_ok=True)
+
+
 @contextmanager
 def resumable(sweep: Path) -> Iterator[None]:
-    """Ctrl-C or SIGTERM ends the sweep, with word of how to finish it."""
-    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"Interrupted. Finish the sweep with: {resume_command(sweep)}") from None
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-def interrupt(number: int, _frame: object) -> None:
-    """joblib kills its workers at once when it is interrupted, so they first get a moment to save."""
-    if workers := multiprocessing.active_children():
-        if number == signal.SIGTERM:  # Ctrl-C has reached them by itself.
-            for worker in workers:
-                worker.terminate()
-        time.sleep(SECONDS_TO_SAVE)
-    raise KeyboardInterrupt
 
 
 def resume_command(sweep: Path) -> str:

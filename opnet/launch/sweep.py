@@ -16,10 +16,11 @@ from opnet.config.compose import explained, resolved
 from opnet.config.loader import Loader
 from opnet.config.overrides import parse, quoted, samples, task_overrides
 from opnet.config.problem_file import literal
-from opnet.errors import UserError
+from opnet.errors import RunFailed, UserError
 from opnet.launch import jobs
 from opnet.launch.folders import reserved
 from opnet.launch.jobs import Job
+from opnet.launch.process import describe
 from opnet.training import distributed
 
 MOST_JOBS = 10_000
@@ -47,9 +48,25 @@ def run(loader: Loader, config_name: str, overrides: list[str]) -> None:
         check_folders(planned, folder)
         jobs.record(folder, planned)
         overrides.append(f"hydra.sweep.dir={quoted(literal(str(folder)))}")
-        with jobs.resumable(folder), explained():
+        try:
+            launch(loader, config_name, overrides, folder)
+            jobs.conclude(folder)
+        except UserError:
+            jobs.withdraw(folder)
+            raise
+
+
+def launch(loader: Loader, config_name: str, overrides: list[str], folder: Path) -> None:
+    try:
+        with jobs.resumable(folder):
             Hydra("opnet", loader).multirun(config_name, do_job, overrides)
-    jobs.conclude(folder)
+    except Exception as error:
+        if not any(path.is_dir() for path in folder.iterdir()):
+            raise UserError(
+                f"The sweep cannot start. Check hydra.launcher and hydra.sweeper:\n{error}"
+            ) from error
+        # A job's own failure is caught where it runs, so this is a worker that was killed or lost.
+        raise RunFailed(f"{describe(error)}\nFinish the sweep with: {jobs.resume_command(folder)}") from error
 
 
 def swept_values(loader: Loader, master: DictConfig) -> list[list[str]]:

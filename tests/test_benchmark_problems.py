@@ -1,0 +1,83 @@
+"""The benchmark's independent solutions solve the equations in their problem files."""
+
+import math
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from opnet.fields import Points, contract
+from opnet.problem.expression import evaluate
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+benchmark = SimpleNamespace(**runpy.run_path(str(SCRIPTS / "benchmark_problems.py")))
+
+# Fractions of each axis: both ends, and places in every layer and in every part that `where` marks.
+PLACES = np.array([0, 0.11, 0.36, 0.61, 0.93, 1])
+STEP, WIDTH = 0.002, 7
+
+
+def stencils():
+    """Positions on [0, 1], and for each order the finite differences that give it at the places."""
+    behind = np.select([PLACES == 0, PLACES == 1], [0, WIDTH - 1], WIDTH // 2)
+    offsets = np.arange(WIDTH) - behind[:, None]
+    weights = np.linalg.inv(offsets[..., None] ** np.arange(WIDTH))
+    tables = [
+        torch.block_diag(*torch.tensor(weights[:, order])) * math.factorial(order) / STEP**order
+        for order in range(5)
+    ]
+    return torch.tensor(PLACES[:, None] + STEP * offsets).ravel(), tables
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.parametrize("file", sorted(benchmark.PROBLEMS.glob("*/*.yaml")), ids=lambda file: file.stem)
+def test_a_solution_satisfies_every_equation_of_its_file(file, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    problem = benchmark.read(file)
+    sample = problem.draw(2, torch.Generator().manual_seed(0))
+    unit, tables = stencils()
+    lows, highs = torch.tensor(list(problem.domain.values()), dtype=torch.float64).T
+    lengths = highs - lows
+    truth = benchmark.solution(
+        file, problem, sample, Points(tuple(lows[:, None] + lengths[:, None] * unit), True)
+    )
+    places = lows[:, None] + lengths[:, None] * torch.tensor(PLACES)
+
+    def everywhere(field):
+        slopes = [tables[order] / length**order for order, length in zip(field.orders, lengths, strict=True)]
+        return contract(truth[field.name], slopes, grid=True)
+
+    def outputs(points, fields):
+        nearest = [(x[:, None] - axis).abs().argmin(1) for x, axis in zip(points.coords, places, strict=True)]
+        index = (slice(None), *torch.meshgrid(*nearest, indexing="ij"))
+        return {field: everywhere(field)[index] for field in fields}
+
+    def points_of(equation, pins):
+        coords = []
+        for axis, (pin, x) in enumerate(zip(pins, places, strict=True)):
+            if pin is None and axis in equation.spans:
+                low, high = equation.spans[axis]
+                coords.append(x[(x > low) & (x < high)])
+            else:
+                coords.append(x[:1] if pin is None else x.new_tensor([pin]))
+        return Points(tuple(coords), grid=True)
+
+    for equation in problem.equations:
+        pins = {(None,) * len(places), *(leaf.pins for leaf in equation.leaves if hasattr(leaf, "pins"))}
+        site = {held: points_of(equation, held) for held in pins}
+        values = equation.values(site, outputs, sample, problem.constants)
+        # The largest effect that the variation of one of its fields has on the equation.
+        size = max(
+            torch.as_tensor(evaluate(slope, values)).abs().max()
+            * everywhere(reading.field).nan_to_num().std()
+            for reading, slope in equation.slopes.items()
+        )
+        assert evaluate(equation.residual, values).abs().max() < 1e-3 * size, equation.name
+
+
+def test_the_centered_error_is_not_flattered_by_an_offset():
+    swing = torch.tensor([[1.0, -1.0], [2.0, -2.0]], dtype=torch.float64)
+    assert benchmark.centered_error(293 + 1.1 * swing, 293 + swing) == pytest.approx(0.1)

@@ -111,9 +111,12 @@ def main() -> None:
     out = (arguments.out or Path(tempfile.mkdtemp(prefix="opnet-problems-"))).resolve()
     print(ROW.format("problem", "field", "equations", "loss", "model", "seconds", "independent", "reported"))
     results = [measure(files[name], out / name) for name in arguments.names or files]
-    for label, summary in (("median", statistics.median), ("worst", max)):
-        seconds, error = map(summary, zip(*results, strict=True))
-        print(ROW.format(label, *[""] * 4, f"{seconds:.1f}", percent(error), "").rstrip())
+    seconds, errors = zip(*results, strict=True)
+    for label, taken, error in (
+        ("median", statistics.median(seconds), statistics.median(errors)),
+        ("worst", max(seconds), max(errors)),
+    ):
+        print(ROW.format(label, *[""] * 4, f"{taken:.1f}", percent(error), "").rstrip())
     print(f"The runs are in {out}")
 
 

@@ -63,14 +63,14 @@ def _reordered(values: np.ndarray, order: np.ndarray) -> np.ndarray:
 
 def observed(cases: Observations) -> tuple[Tensor, Tensor]:
     """Which cases have any value, and which points have: (cases,) and (1 or cases, *points.shape)."""
-    by_case, by_point = [], []
-    step = max(1, BLOCK // cases.points.count)
-    for start in range(0, len(cases), step):
-        seen = torch.stack([~values[start : start + step].isnan() for values in cases.values.values()]).any(0)
-        by_case.append(seen.reshape(len(seen), -1).any(1))
-        by_point.append(seen.any(0, keepdim=True) if cases.points.shared else seen)
-    points = torch.cat(by_point)
-    return torch.cat(by_case), points.any(0, keepdim=True) if cases.points.shared else points
+    shared = cases.points.shared
+    by_case = np.zeros(len(cases), dtype=bool)
+    by_point = np.zeros((1 if shared else len(cases), *cases.points.shape), dtype=bool)
+    for values in (own.numpy() for own in cases.values.values()):
+        # fmax passes over NaN, and needs no mask of the table's size.
+        by_case |= ~np.isnan(np.fmax.reduce(values, tuple(range(1, values.ndim))))
+        by_point |= ~np.isnan(np.fmax.reduce(values, 0) if shared else values)
+    return torch.from_numpy(by_case), torch.from_numpy(by_point)
 
 
 def recorded_times(cases: Observations, axis: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -20,15 +21,20 @@ class Modes(NamedTuple):
 
 
 def blocks(table: Tensor, offset: Tensor | float = 0.0, scale: Tensor | float = 1.0) -> Iterator[Tensor]:
-    """(rows - offset) / scale, flattened and in float64."""
-    for rows in table.split(max(64, BLOCK // table[0].numel())):
-        yield rows.reshape(len(rows), -1).to(torch.float64, copy=True).sub_(offset).div_(scale)
+    """(rows - offset) / scale, flattened and in float64. Each block overwrites the last.
+
+    Fresh blocks between small results would fragment the heap, up to the size of the whole table.
+    """
+    step = min(len(table), max(32, BLOCK // table[0].numel()))
+    buffer = torch.empty(step, *table.shape[1:], dtype=torch.float64)
+    for rows in table.split(step):
+        yield buffer[: len(rows)].copy_(rows).view(len(rows), -1).sub_(offset).div_(scale)
 
 
 def moments(table: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's mean and variance."""
-    mean = torch.stack([rows.sum(0) for rows in blocks(table)]).sum(0) / len(table)
-    return mean, torch.stack([rows.square_().sum(0) for rows in blocks(table, mean)]).sum(0) / len(table)
+    mean = reduce(Tensor.add_, (rows.sum(0) for rows in blocks(table))) / len(table)
+    return mean, reduce(Tensor.add_, (rows.square_().sum(0) for rows in blocks(table, mean))) / len(table)
 
 
 def leading_modes(
@@ -57,7 +63,7 @@ def _range(table: Tensor, offset: Tensor | float, scale: Tensor | float, count: 
     if count == columns:
         return torch.eye(count, dtype=torch.float64)
     if count == len(table):
-        return torch.linalg.qr(torch.cat(list(blocks(table, offset, scale))).T).Q
+        return torch.linalg.qr(torch.cat([rows.clone() for rows in blocks(table, offset, scale)]).T).Q
     probes = torch.randn(columns, count, generator=torch.Generator().manual_seed(0)).double()
     sketch = torch.zeros_like(probes)
     for rows in blocks(table, offset, scale):

@@ -90,7 +90,7 @@ def convolution(
     # The work of a step grows with the patches, so the steps shrink to match.
     patches = rows * columns / patch_side(rows, columns) ** 2
     batch = 16 if patches <= 512 else 8
-    steps = min(math.ceil(60 * len(train) / batch), int(1e7 / (batch * max(patches, 256))))
+    steps = min(math.ceil(60 * len(train) / batch), int(8e6 / (batch * max(patches, 256))))
     recipe = {"optimizer": "adam", "options": {}, "lr": 3e-3, "steps": max(steps, 500), "halvings": 5}
     return _operator(images, branch, basis), recipe | _batch(train, batch)
 

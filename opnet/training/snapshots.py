@@ -13,7 +13,7 @@ from opnet.data.cases import Observations
 from opnet.fields import Points
 from opnet.model.nodes import Lattice, Mesh, Nodes, local_fit
 from opnet.model.pod import MovingTrunk, PodTrunk
-from opnet.training.decomposition import leading_modes, moments
+from opnet.training.decomposition import blocks, leading_modes, moments
 from opnet.training.gaps import fill_gaps
 from opnet.training.resampling import MOST_KRIGED, resample
 
@@ -89,10 +89,7 @@ def _decompose(basis: Basis, name: str, table: Tensor, count: int | None) -> Ten
     scale = float((variance + (mean - offset).square()).mean().sqrt()) or 1.0
     root = math.sqrt(len(mean))
     vectors, coefficients = leading_modes(table, offset, scale * root, CUT, count)
-    sizes = (
-        torch.linalg.vector_norm(table, dim=tuple(range(1, table.ndim))) if table.ndim > 1 else table.abs()
-    )
-    sizes = sizes.double() / (scale * root)
+    sizes = torch.cat([rows.norm(dim=1) for rows in blocks(table, 0.0, scale * root)])
     typical = float(sizes.square().mean().sqrt()) or 1.0
     basis.offsets[name], basis.scales[name] = offset, scale
     basis.coefficients.append(coefficients)
@@ -152,7 +149,7 @@ def _common_points(points: Points) -> Points:
 
 
 def _without_gaps(values: Tensor, points: Points) -> Tensor:
-    if not values.sum().isnan():
+    if not values.amax().isnan():
         return values
     table = values.reshape(len(values), -1)
     never = table.isnan().all(0)

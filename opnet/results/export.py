@@ -21,6 +21,7 @@ from opnet.data.cases import Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.model.operator import Operator
+from opnet.results.onnx_doubles import exact_scalar, with_stand_ins
 from opnet.runs.atomic import write_atomically
 
 
@@ -61,6 +62,9 @@ class _Standalone(nn.Module):
 
 def _trace(operator: Operator, signature: Signature) -> ExportedProgram:
     like, cases = operator.like, Dim("cases")
+    # Saving expects each tensor to fill a storage of its own.
+    for buffer in operator.buffers():
+        buffer.data = buffer.clone(memory_format=torch.contiguous_format)
     # An example axis of length 1 would be taken to have that length always.
     examples = {
         as_keyword(name): like.new_ones(3, *map(len, axes.values()))
@@ -86,13 +90,21 @@ def write_pt2(operator: Operator, signature: Signature, path: Path) -> None:
 def write_onnx(operator: Operator, signature: Signature, path: Path) -> None:
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise UserError("Writing ONNX needs an extra: pip install 'opnet[onnx]'. A .pt2 file needs none.")
+    from onnxscript import optimizer
+
     with _quietly():
+        program, double = _trace(operator, signature), operator.like.dtype == torch.float64
         graph = torch.onnx.export(
-            _trace(operator, signature),
+            with_stand_ins(program) if double else program,
+            custom_translation_table={torch.ops.aten.scalar_tensor.default: exact_scalar} if double else None,
             input_names=argument_names(signature),
             output_names=signature.outputs,
             verbose=False,
+            # Its rewriting drops the addition of any constant under 1e-8, which in metres can be the answer.
+            optimize=False,
         )
+    optimizer.fold_constants(graph.model)
+    optimizer.remove_unused_nodes(graph.model)
     write_atomically(path, graph.model_proto.SerializeToString())
 
 

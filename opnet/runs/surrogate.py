@@ -144,7 +144,7 @@ class Surrogate:
                 }
         coefficients = coefficients_of(operator, inputs)
         return {
-            name: (coefficients[field.name] @ place.bases[field]).view(-1, *points.shape)
+            name: _product(coefficients[field.name], place.bases[field]).view(-1, *points.shape)
             for name, field in wanted.items()
         }
 
@@ -152,3 +152,15 @@ class Surrogate:
 def _worth_keeping(sizes: Sequence[int], points: Points) -> bool:
     """Larger bases are tensor products, which are cheaper to sum an axis at a time."""
     return max(sizes) <= MOST_BASIS_FUNCTIONS and sum(sizes) * points.count <= MOST_BASIS_VALUES
+
+
+def _product(coefficients: Tensor, basis: Tensor) -> Tensor:
+    if coefficients.requires_grad or not coefficients.is_cpu:
+        return coefficients @ basis
+    # NumPy asks the system for large pages, and touching fresh small ones costs more than the arithmetic.
+    answer = torch.from_numpy(np.empty((len(coefficients), basis.shape[1]), basis.numpy().dtype))
+    # A product clears its rows before it fills them, so they should stay in the cache meanwhile.
+    rows = max(128, 2**19 // basis.shape[1])
+    for start in range(0, len(answer), rows):
+        torch.mm(coefficients[start : start + rows], basis, out=answer[start : start + rows])
+    return answer

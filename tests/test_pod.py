@@ -180,6 +180,20 @@ def test_an_output_without_coordinates_and_a_case_of_zeros():
     assert max(start.candidates.values()) < 10 and error(start.operator, cases) < 1e-3
 
 
+def test_cases_that_lack_an_output_do_not_pull_on_its_fit():
+    cases = observe(nonlinear, GRID)
+    cases.values["u"][::4] = torch.nan
+    assert error(fit(cases).operator, observe(nonlinear, GRID, seed=1)) < 1e-3
+
+
+def test_sparse_readings_of_many_cases_give_a_linear_law():
+    def linear(a, b, x):
+        return a * torch.sin(5 * x) + b * x
+
+    start = fit(observe(linear, listed(uniform(80, 2, 1, seed=3)), 80))
+    assert error(start.operator, observe(linear, listed(0.1 + 0.8 * even(20)[:, None]), seed=1)) < 1e-3
+
+
 def test_p_is_the_number_of_modes():
     assert fit(observe(nonlinear, GRID), p=3).operator.trunk_of["u"].size == 3
 

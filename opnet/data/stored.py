@@ -20,7 +20,7 @@ from opnet.data.split import distinct_cases, observed, partition, recorded_times
 from opnet.errors import UserError
 from opnet.planning.choices import Choices
 
-FEWEST_CASES = 3
+FEWEST_TO_TRAIN = 3
 MOST_HELD_OUT = 500
 
 
@@ -151,10 +151,11 @@ def _summary(cases: Observations, signature: Signature) -> str:
 
 def _sizes(count: int, needs_test: bool, alone: bool, choices: Choices, path: Path) -> list[int]:
     """How many cases go to test, validation and training. With equations, a few all go to training."""
-    if alone and count < FEWEST_CASES + needs_test:
+    fewest = FEWEST_TO_TRAIN if alone else 1
+    if alone and count < fewest + 1 + needs_test:
         raise UserError(
             f"Too few cases: {path} has {count} with different inputs, and at least "
-            f"{FEWEST_CASES + needs_test} are needed, to train, to validate and to test."
+            f"{fewest + 1 + needs_test} are needed, to train, to validate and to test."
         )
     least = int(alone or count >= 5)
     test = min(max(least, count * 3 // 20), MOST_HELD_OUT) * needs_test
@@ -162,9 +163,9 @@ def _sizes(count: int, needs_test: bool, alone: bool, choices: Choices, path: Pa
     share = max((count - test) // 10, min((count - test) // 5, 16) * alone)
     validation = min(max(least, share), MOST_HELD_OUT)
     most, wanted = count - test - validation, choices.given("data.cases")
-    if wanted is not None and not (isinstance(wanted, int) and 1 + alone <= wanted <= most):
+    if wanted is not None and not (isinstance(wanted, int) and fewest <= wanted <= most):
         raise UserError(
-            f"data.cases is {wanted}; expected a count from {1 + alone} to {most}, which is what {path} has "
+            f"data.cases is {wanted}; expected a count from {fewest} to {most}, which is what {path} has "
             "left for training after validation and test."
         )
     return [test, validation, wanted or most]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,12 +23,17 @@ class Encoding:
     """Each function has a total variance of one, and so has each parameter.
 
     `features` is (cases, count), and `groups` numbers them by the function or parameter that they come from.
+    `natural` undoes the scaling of parameters against each other, for those that were in one unit after all.
     """
 
     means: dict[str, Tensor]
     axes: dict[str, Tensor]
     features: Tensor
     groups: Tensor
+    natural: Tensor
+
+    def take(self, cases: Tensor) -> Encoding:
+        return replace(self, features=self.features[cases])
 
     def encoder(self) -> Encoder:
         return Encoder(self.means, self.axes)
@@ -44,7 +49,7 @@ class Encoding:
 
 
 def encode(inputs: Mapping[str, Tensor], signature: Signature) -> Encoding:
-    means, axes, features = {}, {}, []
+    means, axes, features, spreads = {}, {}, [], []
     groups: list[int] = []
     for name, values in inputs.items():
         means[name], variance = moments(values)
@@ -58,13 +63,17 @@ def encode(inputs: Mapping[str, Tensor], signature: Signature) -> Encoding:
             axes[name] = torch.diag(1 / scale)
             features.append((values.reshape(len(values), -1) - means[name]) / scale)
             groups += range(len(groups), len(groups) + len(scale))
+            spreads.append(pooled.sqrt())
             continue
         scale *= float((variance / scale.square()).sum().sqrt()) or 1.0
         vectors, coefficients = leading_modes(values, means[name], scale, CUT)
         axes[name] = vectors.div_(scale[:, None])
         features.append(coefficients)
         groups += [len(groups)] * vectors.shape[1]
-    return Encoding(means, axes, torch.cat(features, dim=1), torch.tensor(groups))
+        spreads.append(scale.new_zeros(vectors.shape[1]))
+    natural = torch.cat(spreads)
+    natural = torch.where(natural > 0, natural / natural.max(), 1).clamp(min=1e-6)
+    return Encoding(means, axes, torch.cat(features, dim=1), torch.tensor(groups), natural)
 
 
 def _pool(variance: Tensor, along: list[bool]) -> Tensor:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from opnet.model.regressors import KernelBranch, LinearBranch, matern
+from opnet.training.encoding import Encoding
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 
@@ -37,6 +40,15 @@ class Targets:
         )
 
 
+class Trial(NamedTuple):
+    error: float
+    lengths: Tensor
+    smoothness: float
+
+
+ERROR = attrgetter("error")
+
+
 class RidgePath:
     """Every strength of ridge on one kernel matrix, from one eigendecomposition. The constant is free."""
 
@@ -61,15 +73,15 @@ class RidgePath:
             self.error += float(errors[best]) / len(targets.sizes)
 
 
-def fit_linear(features: Tensor, groups: Tensor, targets: Targets) -> LinearBranch:
-    centres, weights, bias = _solve(lambda left, right: left @ right.T, features, targets)
+def fit_linear(encoding: Encoding, targets: Targets) -> LinearBranch:
+    centres, weights, bias = _solve(lambda left, right: left @ right.T, encoding.features, targets)
     return LinearBranch(centres.T @ weights, bias)
 
 
-def fit_kernel(features: Tensor, groups: Tensor, targets: Targets) -> KernelBranch:
-    """`groups` numbers the features; those with the same number share a length."""
+def fit_kernel(encoding: Encoding, targets: Targets) -> KernelBranch:
+    features = encoding.features
     some = _some(len(features), TUNING_CASES)
-    lengths, smoothness = _tune(features[some], groups, targets.take(some))
+    lengths, smoothness = _tune(encoding.take(some), targets.take(some))
     centres, weights, bias = _solve(partial(matern, smoothness=smoothness), features / lengths, targets)
     return KernelBranch(centres * lengths, lengths, smoothness, LinearBranch(weights, bias))
 
@@ -78,36 +90,50 @@ def _some(count: int, most: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:most].sort().values
 
 
-def _tune(features: Tensor, groups: Tensor, targets: Targets) -> tuple[Tensor, float]:
-    """Search the common length for each smoothness, and then each group's own."""
+def _tune(encoding: Encoding, targets: Targets) -> tuple[Tensor, float]:
+    """Search for the features' proportions, then the smoothness, then each group's own length."""
+    features, groups, ones = encoding.features, encoding.groups, torch.ones_like(encoding.features[0])
 
-    def error(lengths: Tensor, smoothness: float) -> float:
+    def trial(lengths: Tensor, smoothness: float) -> Trial:
         scaled = features / lengths
-        return RidgePath(matern(scaled, scaled, smoothness), targets).error
+        return Trial(RidgePath(matern(scaled, scaled, smoothness), targets).error, lengths, smoothness)
 
-    def descend(best: float, lengths: Tensor, smoothness: float, step: Tensor) -> tuple[float, Tensor, float]:
+    def descend(best: Trial, step: Tensor) -> Trial:
         for factor in (step, 1 / step):
-            moved = 0
-            while moved < 6 and (tried := error(lengths * factor, smoothness)) < 0.995 * best:
-                best, lengths, moved = tried, lengths * factor, moved + 1
-            if moved:
+            start = best
+            for _ in range(6):
+                if (tried := trial(best.lengths * factor, best.smoothness)).error >= 0.995 * best.error:
+                    break
+                best = tried
+            if best is not start:
                 break
-        return best, lengths, smoothness
+        return best
 
-    ones = torch.ones_like(features[0])
-    unit = ones * (float(features.var(0).sum().sqrt()) or 1.0)
-    found = []
-    for smoothness in SMOOTHNESS:
-        start, length = min((error(length * unit, smoothness), length) for length in (0.25, 1, 4, 16))
-        found.append(descend(start, length * unit, smoothness, 2 * ones))
-    best = min(found, key=lambda own: own[0])
+    def common_length(stretch: Tensor, smoothness: float) -> Trial:
+        unit = (float((features * stretch).var(0).sum().sqrt()) or 1.0) / stretch
+        starts = (trial(length * unit, smoothness) for length in (0.25, 1, 4, 16))
+        return descend(min(starts, key=ERROR), 2 * ones)
+
+    best = min((common_length(own, SMOOTHNESS[0]) for own in _stretches(encoding, targets)), key=ERROR)
+    best = min([best, *(common_length(1 / best.lengths, own) for own in SMOOTHNESS[1:])], key=ERROR)
     # With few cases for each length, separate lengths would fit the leave-one-out error and not the data.
     separate = groups.unique() if 1 < len(groups.unique()) <= min(MOST_LENGTHS, len(features) // 8) else []
     for step in (3, 1.5):
         for group in separate:
-            best = descend(*best, torch.where(groups == group, step, ones))
-        best = descend(*best, 1.4 * ones) if step == 3 or len(separate) else best
-    return best[1:]
+            best = descend(best, torch.where(groups == group, step, ones))
+    return descend(best, 1.4 * ones)[1:]
+
+
+def _stretches(encoding: Encoding, targets: Targets) -> Iterator[Tensor]:
+    """Ways to weigh the features: alike, in the units in which they came, or by their linear effect."""
+    cases, count = encoding.features.shape
+    yield torch.ones_like(encoding.natural)
+    if (encoding.natural != 1).any():
+        yield encoding.natural
+    if 1 < count <= cases // 3:
+        slopes = fit_linear(encoding, targets).weights.norm(dim=1)
+        slopes = (slopes / slopes.max().clamp(min=1e-300)).clamp(min=1e-3)
+        yield from (slopes.sqrt(), slopes)
 
 
 def _solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,11 +21,12 @@ from opnet.training.encoding import Encoding, encode
 from opnet.training.regression import MOST_CENTRES, Targets, fit_kernel, fit_linear
 from opnet.training.snapshots import Basis, deforms, fixed_basis, moving_basis
 
-CLOSED_FORMS: dict[str, Callable[[Tensor, Tensor, Targets], Part]] = {
+CLOSED_FORMS: dict[str, Callable[[Encoding, Targets], Part]] = {
     "linear": fit_linear,
     "kernel": fit_kernel,
 }
 NETWORKS = {"network": networks.network, "convolution": networks.convolution}
+MOVING = " on a moving mesh"
 
 #: A network seldom beats a closed-form fit that is this good, or that had fewer cases than this.
 GOOD_ENOUGH, FEWEST_FOR_NETWORK = 2e-3, 150
@@ -40,19 +40,20 @@ class Start:
 
     `candidates` holds the closed-form fits' errors on the validation cases. A finished operator may have been
     refitted with those cases, so its validation error is the least of these, and cannot be measured again.
-    A `rival` has not seen them.
+    A `rival` has not seen them; if it wins, `refitted` is the same fit with them, and the one to keep.
     """
 
     operator: Operator
     recipe: networks.Recipe | None
     rival: Operator | None
     candidates: dict[str, float]
+    refitted: Operator | None = None
 
 
 def describe(signature: Signature, train: Observations, choices: Choices) -> list[str]:
     """The branches that will be tried, with the reasons noted in `choices`. Nothing is fitted."""
-    if not signature.sensors or len(train) < 2:
-        raise UserError("model=pod learns how cases differ: it needs inputs, and two cases or more.")
+    if not signature.sensors or len(train) < 3:
+        raise UserError("model=pod learns how cases differ: it needs inputs, and three cases or more.")
     for name in signature.outputs:
         if name not in train.values or all(rows.isnan().all() for rows in train.values[name].split(64)):
             raise UserError(f"model=pod takes its basis from the data, and no training case has '{name}'.")
@@ -105,62 +106,65 @@ def select(
     """Fit the closed-form candidates on `train`, and compare them on `validation`."""
     names, modes = describe(signature, train, choices), choices.peek("p")
     dtype = torch.float32 if choices.peek("dtype") == "float32" else torch.float64
-    train = Observations(train.inputs, train.points, {name: train.values[name] for name in signature.outputs})
+    if validation is None:
+        train, validation = train.take(slice(-1)), train.take(slice(-1, None))
     encoding = encode(train.inputs, signature)
-    fixed = fixed_basis(train, encoding.features, modes)
-    bases = {"": (fixed_basis, fixed)}
+    bases = {"": fixed_basis(train, encoding, modes)}
     if names[0] in CLOSED_FORMS and deforms(train):
-        bases[" on a moving mesh"] = (moving_basis, moving_basis(train, encoding.features, modes))
-    fits, refits, candidates = {}, {}, {}
-    for suffix, (decompose, basis) in bases.items():
-        for name in filter(CLOSED_FORMS.__contains__, names):
-            fits[name + suffix] = _fit(name, encoding, basis, dtype)
-            refits[name + suffix] = partial(_refit, name, decompose, signature, modes, dtype)
-            error = errors(fits[name + suffix], signature, validation or train, None)["interpolation"]
-            candidates[name + suffix] = 0.0 if error is None else error
+        bases[MOVING] = moving_basis(train, encoding, modes)
+    fits = {
+        name + kind: _fit(name, encoding, basis, dtype)
+        for kind, basis in bases.items()
+        for name in names
+        if name in CLOSED_FORMS
+    }
+    candidates = {
+        name: errors(fit, signature, validation, None)["interpolation"] or 0.0 for name, fit in fits.items()
+    }
     best = min(candidates, key=candidates.__getitem__, default="")
+    refitted = _refit(best, signature, train, validation, modes, dtype) if best else None
     error = candidates.get(best, math.inf)
     if names[-1] in NETWORKS and (error > GOOD_ENOUGH or _asks_for_gradients(choices)):
-        basis = networks.leading(fixed, 0 if modes else min(error / 20, 1e-3), modes or 256)
+        basis = networks.leading(bases[""], 0 if modes else min(error / 20, 1e-3), modes or 256)
         operator, recipe = NETWORKS[names[-1]](signature, train, encoding, basis, choices)
-        choices.note("model.branch", names[-1], f"to be compared with {best}" if best else "as set")
-        choices.note("p", _count(basis), "as set" if modes else "the modes that matter at this accuracy")
-        dtype = torch.float64 if choices.peek("dtype") == "float64" else torch.float32
-        return Start(operator.to(dtype), recipe, fits.get(best), candidates)
-    operator, why = fits[best], "the best on the validation cases" if len(fits) > 1 else "as set"
-    stored = sum(values.numel() for values in (*train.inputs.values(), *train.values.values()))
-    if validation is not None and stored <= MOST_REFITTED and ("moving" not in best or deforms(validation)):
-        operator, why = (
-            refits[best](_join(train, validation)),
-            f"{why}; fitted again with the validation cases",
-        )
-    choices.note("model.branch", best, why)
-    sizes = max(trunk.size for trunk in operator.trunk_of.values())
-    why = "as set" if sizes == modes else "all the POD modes that the data holds"
-    choices.note("p", sizes, why)
-    return Start(operator, None, None, candidates)
+        operator.to(torch.float64 if choices.peek("dtype") == "float64" else torch.float32)
+        _note(choices, operator, names[-1], f"to be compared with {best}" if best else "as set")
+        return Start(operator, recipe, fits.get(best), candidates, refitted)
+    why = "the best on the validation cases" if len(fits) > 1 else "as set"
+    _note(choices, refitted or fits[best], best, why + "; fitted again with those cases" * bool(refitted))
+    return Start(refitted or fits[best], None, None, candidates)
 
 
-def _count(basis: Basis) -> int:
-    return max(trunk.size for trunk in basis.trunks.values())
+def _note(choices: Choices, operator: Operator, branch: str, why: str) -> None:
+    choices.note("model.branch", branch, why)
+    modes = max(len(trunk.get_buffer("modes").T) for trunk in operator.trunk_of.values())
+    choices.note(
+        "p", modes, "as set" if modes == choices.peek("p") else "the data has no more modes that matter"
+    )
 
 
 def _fit(name: str, encoding: Encoding, basis: Basis, dtype: torch.dtype) -> Operator:
-    targets = Targets(basis.coefficients, basis.sizes, torch.finfo(dtype).eps)
-    branch = CLOSED_FORMS[name](encoding.features, encoding.groups, targets)
+    branch = CLOSED_FORMS[name](encoding, Targets(basis.coefficients, basis.sizes, torch.finfo(dtype).eps))
     return Operator(encoding.encoder(), branch, basis.trunks, basis.offsets, basis.scales).to(dtype)
 
 
 def _refit(
     name: str,
-    decompose: Callable[[Observations, Tensor, int | None], Basis],
     signature: Signature,
+    train: Observations,
+    validation: Observations,
     modes: int | None,
     dtype: torch.dtype,
-    cases: Observations,
-) -> Operator:
+) -> Operator | None:
+    """The candidate `name` on the training and validation cases together, where that is worth it."""
+    if sum(values.numel() for values in (*train.inputs.values(), *train.values.values())) > MOST_REFITTED:
+        return None
+    cases, moving = _join(train, validation), name.endswith(MOVING)
+    if moving and not deforms(cases):
+        return None
     encoding = encode(cases.inputs, signature)
-    return _fit(name, encoding, decompose(cases, encoding.features, modes), dtype)
+    basis = (moving_basis if moving else fixed_basis)(cases, encoding, modes)
+    return _fit(name.removesuffix(MOVING), encoding, basis, dtype)
 
 
 def _join(first: Observations, second: Observations) -> Observations:

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from opnet.data.cases import Observations
+from opnet.data.split import observed
 from opnet.fields import Points
 from opnet.model.nodes import Lattice, Mesh, Nodes, local_fit
 from opnet.model.pod import MovingTrunk, PodTrunk
 from opnet.training.decomposition import blocks, leading_modes, moments
+from opnet.training.encoding import Encoding
 from opnet.training.gaps import fill_gaps
+from opnet.training.regression import Targets, fit_kernel
 from opnet.training.resampling import MOST_KRIGED, resample
 
 #: Modes weaker than this part of the strongest are the rounding of single precision.
@@ -35,7 +38,7 @@ class Basis:
     sizes: list[Tensor]
 
 
-def fixed_basis(cases: Observations, features: Tensor, modes: int | None) -> Basis:
+def fixed_basis(cases: Observations, encoding: Encoding, modes: int | None) -> Basis:
     """Modes on nodes that all cases share: the data's own points, or else common ones to resample on."""
     basis, points = Basis({}, {}, {}, [], []), cases.points
     if points.shared:
@@ -45,16 +48,21 @@ def fixed_basis(cases: Observations, features: Tensor, modes: int | None) -> Bas
         nodes, order = _nodes(common)
         span = _span(_places(points).flatten(0, 1))
     for name, values in cases.values.items():
+        present = observed(Observations({}, points, {name: values}))[0]
+        own = slice(None) if present.all() else present
         if points.shared:
-            table = _without_gaps(values, points)
+            table = _without_gaps(values[own], points)
         else:
-            table = resample(_places(points) / span, values, features, _places(common)[0] / span)
+            places = _places(points.take(own)) / span
+            table = resample(places, values[own], encoding.features[own], _places(common)[0] / span)
         vectors = _decompose(basis, name, table, modes)
+        if not present.all():
+            _predict_absent(basis, present, encoding)
         basis.trunks[name] = PodTrunk(nodes, vectors if order is None else vectors[order])
     return basis
 
 
-def moving_basis(cases: Observations, features: Tensor, modes: int | None) -> Basis:
+def moving_basis(cases: Observations, encoding: Encoding, modes: int | None) -> Basis:
     """Modes by node number, for the values and for the nodes' places."""
     basis, places = Basis({}, {}, {}, [], []), _places(cases.points)
     rest = places.mean(0)
@@ -95,6 +103,19 @@ def _decompose(basis: Basis, name: str, table: Tensor, count: int | None) -> Ten
     basis.coefficients.append(coefficients)
     basis.sizes.append(torch.where(sizes > 1e-12 * typical, sizes, typical))
     return vectors.mul_(root)
+
+
+def _predict_absent(basis: Basis, present: Tensor, encoding: Encoding) -> None:
+    """Cases that lack the last output get what the others predict, and so do not pull on its fit."""
+    known, sizes = basis.coefficients[-1], basis.sizes[-1]
+    basis.coefficients[-1], basis.sizes[-1] = (
+        known[:1].repeat(len(present), 1),
+        sizes.mean().repeat(len(present)),
+    )
+    if len(known) > 1:
+        targets = Targets([known], [sizes], torch.finfo(known.dtype).eps)
+        basis.coefficients[-1] = fit_kernel(encoding.take(present), targets)(encoding.features)
+    basis.coefficients[-1][present], basis.sizes[-1][present] = known, sizes
 
 
 def _places(points: Points) -> Tensor:

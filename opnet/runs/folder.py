@@ -93,7 +93,9 @@ def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
-    """The figures of a run that came to an end; empty for one that is still going or was killed."""
+    """The figures of a run that came to an end; empty if it did not, or has lost its last checkpoint."""
+    if (folder / PREVIOUS).exists() and not is_intact(folder / CHECKPOINT):
+        return {}
     try:
         metrics = json.loads((folder / METRICS).read_bytes())
     except (FileNotFoundError, ValueError):
@@ -114,7 +116,8 @@ def save(run: StoredRun) -> None:
         "weights": run.operator.state_dict(),
         "guard": run.guard.state(),
         "plan": run.plan,
-        "layout": vars(run.layout),
+        # Points of each case's own are no layout for new cases; two cases are enough to show that.
+        "layout": vars(run.layout.take(slice(2))),
         "training": run.training,
     }
     path = run.path / CHECKPOINT

@@ -1,0 +1,69 @@
+"""The definitions of the errors, on an operator whose answer is known: u = a * (1 + x) * (1 + t)."""
+
+import numpy as np
+import pytest
+import torch
+
+from opnet.data.cases import Observations, Signature
+from opnet.fields import Points
+from opnet.model.branches import Identity, plain_encoder
+from opnet.model.operator import Operator, Trunk
+from opnet.results.metrics import answer, errors
+
+SIGNATURE = Signature({"x": [0, 1], "t": [0, 1]}, {"a": {}}, ["u"])
+INPUTS = {"a": torch.tensor([1.0, 2.0, -3.0, 0.0], dtype=torch.float64)}
+GRID = Points((torch.linspace(0, 1, 5).double(), torch.tensor([0.1, 0.3, 0.6, 0.9])), grid=True)
+DRAWN = torch.rand(2, 4, 200, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+LAYOUTS = {
+    "grid": GRID,
+    "shared": GRID.to(torch.float64).scattered(),
+    "own": Points(tuple(DRAWN), grid=False),
+}
+
+
+class Plane(Trunk):
+    size = 1
+
+    def forward(self, coefficients, points, orders):
+        return [
+            coefficients.view(-1, *[1] * len(points.shape)) * (1 + points.along(0)) * (1 + points.along(1))
+        ]
+
+
+def operator(offset=0.0):
+    return Operator(plain_encoder(INPUTS), Identity(), {"u": Plane()}, {"u": offset}, {"u": 1.0}).double()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_errors_are_relative_per_case_and_span_and_skip_missing_values(layout):
+    points, model = LAYOUTS[layout], operator(offset=1e6)
+    found = answer(model, INPUTS, points)["u"]
+    truth = found + torch.randn(found.shape, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+    truth[0, 0] = torch.nan
+    figures = errors(model, SIGNATURE, Observations(INPUTS, points, {"u": truth}), record_end=0.3)
+
+    def by_case(size, where):
+        miss, size = ((values**2 * where).flatten(1).nansum(1) for values in (found - truth, size))
+        return (miss / size).sqrt().numpy()
+
+    late = points.along(1) > 0.3 + 1e-7
+    assert figures["interpolation"] == pytest.approx(by_case(truth, ~late).mean())
+    assert figures["centered"] == pytest.approx(by_case(truth - truth.nanmean(), 1).mean())
+    beyond = by_case(truth, late)
+    assert figures["spread"]["extrapolation"] == pytest.approx(
+        {
+            "mean": figures["extrapolation"],
+            "median": np.median(beyond),
+            "p95": np.quantile(beyond, 0.95),
+            "worst": beyond.max(),
+        }
+    )
+    if points.shared:
+        assert figures["by_time"]["mean"][-1] == pytest.approx(by_case(truth, points.along(1) > 0.8).mean())
+
+
+def test_a_zero_case_gives_no_nan_and_a_broken_operator_no_good_figure():
+    cases = Observations(INPUTS, GRID, {"u": answer(operator(), INPUTS, GRID)["u"] / 1.01})
+    figures = errors(operator(), SIGNATURE, cases, None)
+    assert figures["interpolation"] == pytest.approx(0.0075) and figures["extrapolation"] is None
+    assert errors(operator(offset=np.nan), SIGNATURE, cases, None)["interpolation"] == np.inf

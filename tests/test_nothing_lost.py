@@ -1,0 +1,203 @@
+"""A run outlives signals, a full disk and damage, and one from a stranger runs no code."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from serving_runs import STRING, cli, train
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+import opnet
+from opnet.errors import RunFailed, UserError
+from opnet.runs import folder as files
+from opnet.runs.archive import Damaged, read_archive, write_archive
+from opnet.training.loop import Loop
+
+JOB = [*STRING, "steps=120"]
+
+# Checkpoints at step 40 and at step 80, and dies in the middle of the second.
+KILLED = """
+import os, signal
+from pathlib import Path
+from opnet.cli import app
+from opnet.runs import session
+
+def save(run, real=session.save):
+    if run.training["step"] == 80:
+        Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    if run.training["step"] % 40 == 0:
+        real(run)
+
+session.CHECKPOINT_SECONDS, session.save = 0, save
+app()
+"""
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("unbroken"), *JOB).path
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return Path(shutil.copytree(unbroken, tmp_path / "copy"))
+
+
+def curves(folder):
+    events = (
+        event for path in folder.glob("*tfevents*") for event in LegacyEventFileLoader(str(path)).Load()
+    )
+    points = (
+        (value.tag, event.step, value.simple_value) for event in events for value in event.summary.value
+    )
+    return sorted(point for point in points if point[0].startswith(("loss", "error", "learning")))
+
+
+def assert_resumes_to(unbroken, folder):
+    result = cli("resume", folder)
+    assert result.exit_code == 0, result.output
+    weights = [opnet.load(path).run.operator.state_dict() for path in (unbroken, folder)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert curves(folder) == curves(unbroken) != []
+
+
+def test_a_killed_run_resumes_to_the_same_bits_and_curves(unbroken, tmp_path):
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    command = [sys.executable, "-c", KILLED, "train", *JOB, f"hydra.run.dir={tmp_path}"]
+    assert (
+        subprocess.run(command, env=os.environ | threads, capture_output=True).returncode == -signal.SIGKILL
+    )
+    assert (
+        files.open_run(tmp_path).training["step"] == 40 and max(step for _, step, _ in curves(tmp_path)) == 80
+    )
+    assert_resumes_to(unbroken, tmp_path)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_a_checkpoint_of_the_steps_made(number, unbroken, tmp_path, monkeypatch):
+    def advance(loop, real=Loop.advance):
+        if loop.step == 50:
+            signal.raise_signal(number)
+        return real(loop)
+
+    monkeypatch.setattr(Loop, "advance", advance)
+    result = cli("train", *JOB, f"hydra.run.dir={tmp_path}")
+    assert result.exit_code == 1 and "opnet resume" in result.output
+    assert files.read_metrics(tmp_path)["status"] == "interrupted"
+    assert 50 < files.open_run(tmp_path).training["step"] < 120
+    assert_resumes_to(unbroken, tmp_path)
+
+
+def test_a_run_killed_before_its_first_checkpoint_starts_again(unbroken, tmp_path):
+    shutil.copy(unbroken / files.CONFIG, tmp_path)
+    assert_resumes_to(unbroken, tmp_path)
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_takes_over(saved_again, unbroken, copy):
+    if saved_again:
+        files.save(files.open_run(copy))
+    content = (copy / files.CHECKPOINT).read_bytes()
+    (copy / files.CHECKPOINT).write_bytes(content[: len(content) // 2])
+    result = cli("evaluate", copy)
+    assert result.exit_code == 2 and "checkpoint.pt is damaged" in result.output and "resume" in result.output
+    assert_resumes_to(unbroken, copy)
+    for name in (files.CHECKPOINT, files.PREVIOUS):
+        (copy / name).write_bytes(b"")
+    assert "no good earlier checkpoint" in cli("resume", copy).output
+
+
+def test_no_flipped_bit_changes_what_is_read(tmp_path):
+    path, weights = tmp_path / "file.pt", torch.arange(50.0)
+    write_archive(path, {"weights": weights})
+    content, noticed = path.read_bytes(), 0
+    for place in range(len(content)):
+        with path.open("r+b") as file:
+            file.write(content[:place] + bytes([content[place] ^ 16]))
+        try:
+            assert torch.equal(read_archive(path)["weights"], weights)
+        except Damaged:
+            noticed += 1
+    assert noticed > weights.nbytes
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(copy, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = {path.name: path.read_bytes() for path in copy.iterdir() if path.is_file()}
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(RunFailed, match="No space left"):
+        files.save(files.open_run(copy))
+    assert {path.name: path.read_bytes() for path in copy.iterdir() if path.is_file()} == before
+
+
+def test_one_of_many_racing_runs_gets_the_folder(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        claims = [pool.submit(files.claim, tmp_path / "run", {"problem": n}, []) for n in range(8)]
+    (winner,) = (n for n, claim in enumerate(claims) if not isinstance(claim.exception(), UserError))
+    assert files.read_config(tmp_path / "run")["problem"] == winner
+
+
+def test_a_newer_format_is_refused(copy):
+    torch.save(read_archive(copy / files.CHECKPOINT) | {"format": 2}, copy / files.CHECKPOINT)
+    with pytest.raises(UserError, match=r"format 2.*Upgrade"):
+        opnet.load(copy)
+
+
+def test_metrics_are_strict_json(tmp_path):
+    files.write_metrics(tmp_path, {"a": [np.nan, np.float32(0.5)], "b": {"c": np.inf}})
+    assert json.loads((tmp_path / files.METRICS).read_text()) == {"a": [None, 0.5], "b": {"c": None}}
+
+
+class Pickled:
+    def __init__(self, mark):
+        self.mark = mark
+
+    def __reduce__(self):
+        return Path.touch, (self.mark,)
+
+
+@pytest.mark.parametrize("way", ["pickle", "class", "yaml", "reference", "optimizer"])
+def test_a_strangers_run_runs_no_code(way, copy, tmp_path, monkeypatch):
+    mark, content, config = tmp_path / "ran", read_archive(copy / files.CHECKPOINT), files.read_config(copy)
+    (copy / "theirs.py").write_text(
+        f"open({str(mark)!r}, 'w').close()\nfrom opnet.model.operator import Operator"
+    )
+    monkeypatch.syspath_prepend(copy)
+    monkeypatch.delitem(sys.modules, "theirs", raising=False)
+    if way == "pickle":
+        content["training"] = Pickled(mark)
+    elif way == "class":
+        content["operator"]["_part"] = "theirs:Operator"
+    elif way == "optimizer":
+        content["plan"]["recipe"]["optimizer"] = "theirs.Operator"
+    config["problem"] |= {"reference": "theirs.py:solve", "folder": str(copy)}
+    torch.save(content, copy / files.CHECKPOINT)
+    tag = f"more: !!python/object/apply:os.mkdir [{mark}]" if way == "yaml" else ""
+    (copy / files.CONFIG).write_text(yaml.safe_dump(config, sort_keys=False) + tag)
+
+    assert cli("evaluate", copy).exit_code == (0 if way in ("reference", "optimizer") else 2)
+    assert cli("resume", copy, "steps=121").exit_code == (0 if way == "reference" else 2)
+    assert not mark.exists()
+    if way == "class":
+        assert opnet.load(copy, trust=True).outputs == ["u"] and mark.exists()
+
+
+@pytest.mark.parametrize("file", ["theirs.py", "opnet.solvers.references.py"])
+def test_starting_a_strangers_run_again_runs_no_solver_of_theirs(file, unbroken, tmp_path):
+    mark, config = tmp_path / "ran", files.read_config(unbroken)
+    (tmp_path / file).write_text(f"open({str(mark)!r}, 'w').close()")
+    config["problem"] |= {"reference": f"{file}.solve", "folder": str(tmp_path)}
+    files.write_config(tmp_path, config)
+    assert cli("resume", tmp_path).exit_code == 2 and not mark.exists()

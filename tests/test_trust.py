@@ -1,0 +1,60 @@
+"""Inputs of the family are answered; others are refused, or else answered well."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from serving_runs import train
+
+import opnet
+from opnet.problem.problem import read_problem
+from opnet.runs.guard import Guard
+
+ROOT = Path(__file__).parents[1]
+FILES = {file.stem: yaml.safe_load(file.read_text()) for file in (ROOT / "conf" / "problem").glob("*.yaml")}
+
+
+def refused(guard, inputs):
+    return torch.stack(list(guard.excess(inputs).values())).amax(0) > 1
+
+
+@pytest.mark.parametrize("name", sorted(name for name, file in FILES.items() if "equations" in file))
+def test_none_of_ten_thousand_inputs_of_the_family_is_refused_clean_or_noisy(name):
+    problem, generator, single = read_problem(FILES[name]), torch.Generator().manual_seed(0), torch.zeros(())
+    guard = Guard.fit(problem.draw(20_000, generator, single).sensors, from_family=True, affine=False)
+    for key, clean in problem.draw(10_000, generator, single).sensors.items():
+        rows = clean.reshape(len(clean), -1)
+        noise = (
+            0.01 * rows.square().mean(1, keepdim=True).sqrt() * torch.randn(rows.shape, generator=generator)
+        )
+        assert not refused(guard, {key: rows}).any() and not refused(guard, {key: rows + noise}).any()
+        assert refused(guard, {key: 50 * rows[:1000]}).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("name", ["wave", "antiderivative", "conduction"])
+def test_an_input_from_outside_is_refused_or_answered_within_five_percent(name, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    run = train(tmp_path, f"problem={name}", "loss=physics", "optimizer=lstsq", "data.test_cases=4")
+    found = importlib.import_module("benchmark_serving").trust(opnet.load(run.path).run, each=40)
+    assert found["family refused"] == found["noisy refused"] == found["wrongly"] == 0
+    assert 0 < found["answered"] < found["outside"] / 2
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+@pytest.mark.parametrize(("cases", "sensors"), [(12, 50), (600, 400)])
+def test_stored_cases_cover_others_like_them_in_any_units(cases, sensors, unit):
+    generator, x = torch.Generator().manual_seed(0), torch.linspace(0, 1, sensors, dtype=torch.float64)
+    weights = torch.randn(cases + 200, 4, generator=generator, dtype=torch.float64)
+    inputs = unit * weights @ torch.cos(torch.pi * torch.arange(4.0)[:, None] * x)
+    guard = Guard.fit({"f": inputs[:cases]}, from_family=False, affine=False)
+    assert not refused(guard, {"f": inputs[cases:]}).any()
+    assert refused(guard, {"f": unit * torch.stack([torch.sin(40 * x), 100 + 0 * x])}).all()
+
+
+def test_an_input_that_never_varied_admits_only_its_value():
+    fixed = {"f": torch.ones(5, 30), "c": torch.full((5,), 2.0)}
+    guard = Guard.fit(fixed, from_family=False, affine=False)
+    assert not refused(guard, fixed).any()
+    assert all(refused(guard, fixed | {name: 1.2 * values}).all() for name, values in fixed.items())

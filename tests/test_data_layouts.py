@@ -133,6 +133,12 @@ def test_only_test_cases_go_beyond_the_record(tmp_path, layout):
     assert load_arrays(tmp_path, arrays, coords=coords)[1].record_end == 0.5
 
 
+def test_random_points_get_a_round_domain_and_record(tmp_path):
+    x, t = np.random.default_rng(0).uniform(size=(2, 12, 50))
+    signature, cases = load_arrays(tmp_path, {"a": A, "x": x, "t": t / 4, "u": x}, coords=["x", "t"])
+    assert (signature.domain, cases.record_end) == ({"x": [0, 1], "t": [0, 0.25]}, 0.25)
+
+
 STRING = Signature({"x": [0, 2], "t": [0, 1]}, {"a": {"x": np.linspace(0, 2, 4).tolist()}}, ["u", "v"])
 
 

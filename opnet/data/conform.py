@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 import numpy as np
 
@@ -13,11 +14,12 @@ from opnet.errors import UserError
 
 #: A shorter input is a list of parameters, even where an axis of the outputs has its length.
 FEWEST_SENSORS = 5
+FEWEST_AT_RANDOM = 50
 
 
 def signature_of(reading: Reading, naming: Naming) -> Signature:
     """An input is taken to lie on the outputs' grid wherever its shape is that of some of the grid's axes."""
-    domain = {name: [float(c.min()), float(c.max())] for name, c in reading.coords.items()}
+    domain = {name: extent(coordinate, reading.grid) for name, coordinate in reading.coords.items()}
     domain = {name: ends for name, ends in domain.items() if ends[0] < ends[1]}
     grid = {name: reading.coords[name] for name in domain} if reading.grid else {}
     # In the order of storage, which an input is likely to share, and time last.
@@ -42,6 +44,23 @@ def signature_of(reading: Reading, naming: Naming) -> Signature:
                 f"The sensors of {name} are taken to lie at the outputs' {', '.join(on_grid)}."
             )
     return Signature(domain, sensors, list(reading.values))
+
+
+def extent(coordinate: np.ndarray, grid: bool) -> list[float]:
+    """The two ends. Points drawn at random stop just short of theirs, so a round number near by is taken."""
+    low, high = float(coordinate.min()), float(coordinate.max())
+    count = 0 if grid else len(np.unique(coordinate))
+    if count < FEWEST_AT_RANDOM or 4 * count < coordinate.size:
+        return [low, high]
+    reach, coarsest = (high - low) * min(8 / count, 0.05), -math.ceil(math.log10(high - low))
+    ends = []
+    for end, outward in ((low, math.floor), (high, math.ceil)):
+        rounded = (
+            round(outward(end * 10.0**digits) / 10.0**digits, digits)
+            for digits in range(coarsest, coarsest + 4)
+        )
+        ends.append(next((near for near in rounded if abs(near - end) <= reach), end))
+    return [min(low, ends[0]), max(high, ends[1])]
 
 
 def conform(reading: Reading, naming: Naming, signature: Signature) -> None:

@@ -75,7 +75,7 @@ def observed(cases: Observations) -> tuple[Tensor, Tensor]:
 
 def recorded_times(cases: Observations, axis: int) -> Tensor:
     seen = observed(cases)[1]
-    return cases.points.along(axis).expand_as(seen)[seen].unique()
+    return cases.points.along(axis).expand_as(seen)[seen]
 
 
 def until(cases: Observations, axis: int, end: float) -> Observations:

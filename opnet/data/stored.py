@@ -12,7 +12,7 @@ from opnet.data import files
 from opnet.data.arrays import Arrays
 from opnet.data.axes import squeezed
 from opnet.data.cases import Cases, Observations, Signature
-from opnet.data.conform import conform, require_inside, signature_of
+from opnet.data.conform import conform, extent, require_inside, signature_of
 from opnet.data.layouts import read_arrays
 from opnet.data.naming import Naming, Reading, name_arrays
 from opnet.data.rows import in_rows, read_rows
@@ -184,7 +184,7 @@ def _record(
             )
         return train, validation, None
     axis = list(signature.domain).index("t")
-    times = np.unique(np.concatenate([recorded_times(part, axis) for part in (train, validation) if part]))
+    times = np.sort(np.concatenate([recorded_times(part, axis) for part in (train, validation) if part]))
     if end is not None:
         # Single precision may have rounded the last recorded time to just past the end.
         times = times[times <= end + 2e-7 * abs(end)]
@@ -195,7 +195,10 @@ def _record(
     if not train:
         raise UserError(f"No training case in {path} has a value up to data.record_end, {end:g}.")
     reached = end is not None and last < end <= last + np.diff(times).max(initial=0)
-    return train, validation, end if reached else last
+    rounded = min(
+        extent(times, train.points.grid)[1], signature.domain["t"][1], np.inf if end is None else end
+    )
+    return train, validation, end if reached else max(last, rounded)
 
 
 def _with_values(cases: Observations) -> Observations | None:

@@ -83,10 +83,11 @@ def _header(lines: list[str], separator: str, file: Path) -> tuple[list[list[str
     filled = [sum(map(bool, row)) for row in rows]
     width = Counter(len(row) for row, count in zip(rows, numbers, strict=True) if count).most_common(1)[0][0]
     used = max(count for row, count in zip(rows, filled, strict=True) if len(row) == width)
+    # A title may hold a number too. A row of values is two of: full width, all numbers, mostly filled.
     first = next(
         at
         for at, count in enumerate(numbers)
-        if count and (2 * filled[at] > used or (count == filled[at] and len(rows[at]) == width))
+        if count and (len(rows[at]) == width) + (count == filled[at]) + (2 * filled[at] > used) >= 2
     )
     numbered = [cell for cell in rows[first] if cell and cell.lower() != "case"]
     if len(numbered) > 2 and numbered == [str(index) for index in range(len(numbered))]:
@@ -96,6 +97,11 @@ def _header(lines: list[str], separator: str, file: Path) -> tuple[list[list[str
     if above and (filled[above[-1]], used, separator) == (1, 2, ",") and decimals:
         used = width = 1  # One name over "1,5": a single column with decimal commas.
     headers = [at for at in above if max(used - 1, min(used, 2)) <= filled[at] <= width][-min(used, 2) :]
+    if not headers and (used, separator) == (2, ",") and decimals:
+        raise UserError(
+            f"Line {first + 1} of {file}, '{lines[first]}', may be two numbers or one with a decimal comma. "
+            "Name the columns in a first line."
+        )
     if not headers:
         return [], first, width
     start = next(at for at in range(headers[0] + 1, first + 1) if numbers[at] and at > headers[-1])

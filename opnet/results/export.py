@@ -12,6 +12,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -94,7 +95,7 @@ def write_onnx(operator: Operator, signature: Signature, path: Path) -> None:
 
     with _quietly():
         program, double = _trace(operator, signature), operator.like.dtype == torch.float64
-        graph = torch.onnx.export(
+        graph: Any = torch.onnx.export(
             with_stand_ins(program) if double else program,
             custom_translation_table={torch.ops.aten.scalar_tensor.default: exact_scalar} if double else None,
             input_names=argument_names(signature),

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 def with_stand_ins(program: ExportedProgram) -> ExportedProgram:
     image_operations = (aten.conv2d.default, aten.avg_pool2d.default, aten.upsample_nearest2d.vec)
-    table = {aten.acos.default: _acos, aten.atan2.default: _atan2}
+    table: dict[Any, Callable[..., Tensor]] = {aten.acos.default: _acos, aten.atan2.default: _atan2}
     table |= {operation: _in_single(operation) for operation in image_operations}
     return program.run_decompositions({operation: _for_doubles(own) for operation, own in table.items()})
 
@@ -23,8 +23,9 @@ def exact_scalar(s: Any, dtype: int = 1, layout: str = "", device: str = "", pin
     """`aten.scalar_tensor` in ONNX. The exporter's own version passes every number through float32."""
     from onnxscript import ir, opset18
 
-    value = opset18.Constant(value=ir.tensor(s, dtype=ir.DataType.DOUBLE)) if isinstance(s, float) else s
-    return opset18.Cast(value, to=dtype)
+    onnx: Any = opset18
+    value = onnx.Constant(value=ir.tensor(s, dtype=ir.DataType.DOUBLE)) if isinstance(s, float) else s
+    return onnx.Cast(value, to=dtype)
 
 
 def _atan2(y: Tensor, x: Tensor) -> Tensor:

@@ -52,10 +52,12 @@ def predict(
     residuals = case_residuals(operator.run, values)
     written = WRITERS[output.suffix.lower()](output, names, asked, answers, residuals)
     cases = len(next(iter(answers.values())))
-    print(f"Wrote {', '.join(answers)} for {cases:,} cases at {asked.count:,} points to {written}.")
+    print(
+        f"Wrote {', '.join(answers)} for {_some(cases, 'case')} at {_some(asked.count, 'point')} to {written}."
+    )
     if residuals is not None:
-        median, worst = percent(residuals.median().item()), percent(residuals.max().item())
-        print(f"Relative residual: median {median}, worst {worst} (case {int(residuals.argmax())}).")
+        worst, case = residuals.max(0)
+        print(f"Relative residual: median {residuals.median():.2e}, worst {worst:.2e} (case {case}).")
 
 
 def evaluate(run: Path, data: Path | None = None, trust: bool = False) -> None:
@@ -69,17 +71,17 @@ def evaluate(run: Path, data: Path | None = None, trust: bool = False) -> None:
         found = errors(opened.operator, opened.signature, cases.test, opened.plan["record_end"])
         rows = {**found["spread"], "centered": found["centered"] and {"mean": found["centered"]}}
         residuals = case_residuals(opened, cases.test.inputs)
-        print(f"Relative errors of {len(cases.test):,} cases from {data or 'the test set'}:")
+        print(f"Relative errors of {_some(len(cases.test), 'case')} from {data or 'the test set'}:")
     elif (problem := problem_of(opened)) and opened.plan["residual_scales"]:
         residuals = sample_residuals(opened, problem, unseen(opened, problem, cases, "residual"))
         print("This run has no solved cases, so only residuals are known. For errors, add --data PATH.")
     else:
         raise UserError(f"{run} has neither test cases nor equations. Give it solved cases with --data PATH.")
-    if residuals is not None:
-        rows["residual"] = spread_of(residuals[None])
     table = [
         [name, *(percent(row[k]) if k in row else "" for k in COLUMNS)] for name, row in rows.items() if row
     ]
+    if residuals is not None and (spread := spread_of(residuals[None])):
+        table.append(["residual", *(f"{spread[key]:.2e}" for key in COLUMNS)])
     print("\n".join(aligned([["", *COLUMNS.values()], *table])))
     if cases.test and (outside := int(cases_outside(opened, cases.test.inputs).sum())):
         print(f"{outside:,} of these cases lie outside what was trained on; `opnet predict` refuses them.")
@@ -97,6 +99,10 @@ def export(run: Path, output: Path, trust: bool = False) -> None:
         print(f"  in   points (count, {len(signature.domain)}), with columns {', '.join(signature.domain)}")
     for name in signature.outputs:
         print(f"  out  {name} (cases, {'count' if signature.domain else 1})")
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _check_output(output: Path, kinds: Collection[str], sources: Sequence[Path | None] = ()) -> None:

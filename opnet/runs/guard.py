@@ -71,7 +71,7 @@ class Ellipsoid:
                 cls._around(values[fold != k] if len(values) > 1 else values, generator).distances(
                     values[fold == k], generator
                 )
-                for k in range(min(len(values), FOLDS if len(values) < 500 else 2))
+                for k in range(min(len(values), FOLDS if len(values) < 500 and values.numel() < 2**21 else 2))
             ]
             strange, far = (torch.cat(distances) for distances in zip(*held_out, strict=True))
         slack = 1.25 if from_family else 1.5 + 5 / len(values)

@@ -116,7 +116,7 @@ def _as_tensor(given: Any, what: str) -> Tensor:
     if isinstance(given, Tensor) and given.dtype in (torch.float32, torch.float64):
         return given
     array = _real_array(given, what)
-    array = np.require(array, np.float32 if array.dtype == np.float32 else np.float64, "CW")
+    array = np.require(array, np.float32 if array.dtype == np.float32 else np.float64, ["C", "W"])
     # NumPy calls a reversed axis of length one contiguous, and torch refuses it.
     return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
 

@@ -69,6 +69,10 @@ class Points:
         return Points(tuple(c.to(*where) for c in self.coords), self.grid)
 
 
+def midpoints(low: float, high: float, count: int) -> Tensor:
+    return low + (high - low) * (torch.arange(count, dtype=torch.float64) + 0.5) / count
+
+
 Fields = Callable[[Points, Sequence[Field]], Mapping[Field, Tensor]]
 """A batch of cases that can be asked for fields. Each answer broadcasts against (cases, *points.shape)."""
 

@@ -76,7 +76,7 @@ def resume(folder: Path, steps: int | None = None, trust: bool = False) -> Run:
                 raise UserError(
                     f"steps is the new total, and {folder} has trained {run.training['step']} already."
                 )
-            run.training["steps"] = steps
+            run.training["steps"], run.plan["decisions"]["steps"] = steps, [steps, "as set on resuming"]
         metrics = files.read_metrics(folder)
         if (
             metrics.get("status") == "finished"
@@ -164,8 +164,6 @@ def _see_through(run: StoredRun, cases: Cases, painter: Painter, fresh: bool, tr
             carry_on(run, recipe, cases, board, trust)
             verdict.keep_better(run, cases)
         metrics = {"status": "finished", "overrides": run.config["overrides"], **verdict.measure(run, cases)}
-        spans = ["interpolation", "extrapolation", *["validation"] * (metrics["validation_kind"] == "error")]
-        board.scalars(metrics["steps"], {f"error/{span}": metrics[span] for span in spans})
         board.hparams(metrics["settings"], metrics)
         painter.paint(run.path, board, run.operator, run.signature, _to_show(run, cases), metrics)
         files.write_metrics(run.path, metrics)

@@ -70,15 +70,25 @@ class Identity(Part):
 
 
 class Affine(Part):
-    """All that an affine operator needs."""
+    """All that an affine operator needs.
 
-    def __init__(self, inputs: int, outputs: int, width: int = 0, depth: int = 0) -> None:
+    It moves at `pace` times the trunk's rate. A slow one starts by passing on a one and the leading
+    components. A linear trunk wants that: a fast branch drops weak components before the trunk has seen them.
+    """
+
+    def __init__(self, inputs: int, outputs: int, pace: float = 1.0) -> None:
         super().__init__()
-        # The bias is the last row, so that the optimizer sees one matrix.
-        self.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(inputs + 1, outputs)))
+        self.pace = pace
+        # The bias is the first row, so that the optimizer sees one matrix.
+        start = (
+            torch.eye(inputs + 1, outputs)
+            if pace < 1
+            else nn.init.orthogonal_(torch.empty(inputs + 1, outputs))
+        )
+        self.weight = nn.Parameter(start / pace)
 
     def forward(self, code: Tensor) -> Tensor:
-        return torch.addmm(self.weight[-1], code, self.weight[:-1])
+        return torch.addmm(self.weight[0], code, self.weight[1:], beta=self.pace, alpha=self.pace)
 
 
 class Plain(Part):

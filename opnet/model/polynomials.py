@@ -38,7 +38,7 @@ class Mesh:
         little, and would otherwise outweigh all the rest.
         """
         start, stop = span or (self.breaks[0], self.breaks[-1])
-        points, weights, widths = [], [], []
+        points, weights, widths = [np.zeros(0)], [np.zeros(0)], [np.zeros(0)]
         for (low, high), terms in zip(self.pieces, self.terms, strict=True):
             low, high = max(low, start), min(high, stop)
             if high - low > 1e-9 * (stop - start):

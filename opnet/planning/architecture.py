@@ -29,7 +29,7 @@ from opnet.problem import structure
 from opnet.problem.equations import Equation
 
 FEATURES = "opnet.model.features."
-BRANCHES: dict[str, Callable[[int, int, int, int], Part]] = {
+BRANCHES: dict[str, Callable[..., Part]] = {
     "affine": branches.Affine,
     "network": branches.Network,
     "gated": branches.Gated,
@@ -152,7 +152,7 @@ def design(choices: Choices, brief: Brief) -> Design:
 
 def _default_p(brief: Brief, components: int) -> tuple[int, str]:
     if not brief.nonlinear and brief.model == "spectral":
-        return components + min(components + 4, 24), "the inputs' components, and some to spare"
+        return components + 1, "an affine operator needs one more than its inputs' components"
     if not brief.nonlinear:
         return max(64, min(256, 2 * components)), "the default, or twice the inputs' components"
     return (
@@ -233,6 +233,6 @@ def _branch(choices: Choices, brief: Brief, inputs: int, outputs: int) -> Part:
             raise UserError(f"model={brief.model} cannot have model.branch={name} here: {fix}.")
         kind, width, depth = BRANCHES[name], 64, 3  # type: ignore[assignment]
     if name == "affine":
-        return kind(inputs, outputs, 0, 0)
+        return branches.Affine(inputs, outputs, 2**-6 if brief.model == "spectral" else 1.0)
     width = choices.pick("model.branch_width", width, "the default")
     return kind(inputs, outputs, width, choices.pick("model.branch_depth", depth, "the default"))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opnet.data.cases import Observations
 from opnet.errors import UserError
-from opnet.fields import Points
+from opnet.fields import Points, midpoints
 from opnet.planning.choices import Choices
 from opnet.planning.knowledge import Knowledge
 from opnet.problem.entries import blaming, listed, mapping, whole
@@ -22,17 +22,13 @@ from opnet.problem.expression import Symbol, evaluate
 from opnet.problem.inputs import Sample
 from opnet.problem.parser import Scope
 from opnet.problem.source import seeded
+from opnet.solvers.adaptive import MIDPOINTS
 
 TIMES_A_SPAN = 50
-TEST_POINTS = {1: 101, 2: 101, 3: 24, 4: 10}
 RECORD_POINTS = {1: 64, 2: 64, 3: 24, 4: 10}
 MOST_VALUES = 500_000_000
 # In floating-point operations.
 TRAINING_BUDGET, TEST_BUDGET = 2e11, 5e10
-
-
-def _midpoints(low: float, high: float, count: int) -> Tensor:
-    return low + (high - low) * (torch.arange(count, dtype=torch.float64) + 0.5) / count
 
 
 @dataclass(eq=False)
@@ -135,10 +131,10 @@ class Generator:
             if name == "t":
                 ends = [low, high] if self.record_end is None else [low, self.record_end, high]
                 axes.append(
-                    torch.cat([_midpoints(*ends[i : i + 2], TIMES_A_SPAN) for i in range(len(ends) - 1)])
+                    torch.cat([midpoints(*ends[i : i + 2], TIMES_A_SPAN) for i in range(len(ends) - 1)])
                 )
             else:
-                axes.append(_midpoints(low, high, TEST_POINTS[len(domain)]))
+                axes.append(midpoints(low, high, MIDPOINTS[len(domain)]))
         return Points(tuple(axes), grid=True)
 
     @cached_property
@@ -246,6 +242,6 @@ class Generator:
                 f"No error can be measured, only residuals: the collocation solver did not converge on {lost} of {len(test)} cases."
             ]
         notes = [
-            f"Errors are against the collocation solver on {len(test) - lost} case(s); two resolutions of it differ by {known.solver.uncertainty:.1e}."
+            f"Errors are against the collocation solver on {len(test) - lost} case(s); two resolutions of it differ by {known.solver.uncertainty:.1e}, and an error below that says only that the two agree."
         ]
         return test, notes + [f"It did not converge on {lost} more, which the errors leave out."] * bool(lost)

@@ -66,6 +66,8 @@ def _best_loss(
     wishes = ("cases", "points", "times", "noise", "record_end", "train_at")
     if generator.own or any(choices.peek(f"data.{key}") is not None for key in wishes):
         return "hybrid", "there are both equations and a record"
+    if not problem.inputs and generator.known.solver.marching and generator.known.solver.converged:
+        return "hybrid", "on the equations alone, a long nonlinear evolution stalls"
     if exact or not problem.inputs:
         return "physics", "the equations alone fix the answer"
     if not generator.known.solver.converged or generator.solve is None:

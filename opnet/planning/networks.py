@@ -22,6 +22,7 @@ from opnet.planning.situation import Situation
 from opnet.planning.sizing import Sizing
 from opnet.planning.unknowns import starting_constants
 from opnet.problem import structure
+from opnet.problem.scales import typical_size
 from opnet.problem.source import seeded
 from opnet.problem.symmetry import find_alignment
 from opnet.solvers.adaptive import MOST_UNKNOWNS
@@ -124,17 +125,22 @@ def plan_network(situation: Situation) -> tuple[Plan, Operator]:
             plan = replace(
                 plan, constants=constants, noise={n: r.noise * r.spread for n, r in situation.records.items()}
             )
-        plan = replace(plan, residual_scales=sizings.equation_scales(sizing, known.source, plan.constants))
+        plan = replace(plan, term_sizes=sizings.term_sizes(sizing, known.source, plan.constants))
         exact = [constraints.meets(equation, problem, made.wrapped) for equation in equations]
         names = dict.fromkeys(e.name for e, met in zip(equations, exact, strict=True) if met)
         choices.note("exact conditions", ", ".join(names) or "none", "built into the model")
         if weights.physics:
-            scales = plan.residual_scales if scaled else [1.0] * len(equations)
-            plan = replace(plan, equations=_physics_fit(situation, known, made, exact, scales))
+            sizes = list(map(typical_size, plan.term_sizes)) if scaled else None
+            plan = replace(plan, equations=_physics_fit(situation, known, made, exact, sizes))
     if weights.data and train:
         spreads = {name: sizing.scales.spreads[name] if scaled else 1.0 for name in train.values}
         layout = "per_case" if alignment else made.layout
-        plan = replace(plan, data=recipes.data_fit(weights.data, spreads, train, layout))
+        plan = replace(
+            plan,
+            data=recipes.data_fit(
+                weights.data, spreads, train, layout, 128 if nonlinear and len(train) > 256 else None
+            ),
+        )
     if situation.exact:
         from opnet.training import lstsq
 
@@ -226,7 +232,10 @@ def _best_model(situation: Situation, sizing: Sizing, alignment: Alignment | Non
         "model.depth"
     ):
         return "separable", "these settings ask for hidden layers"
-    if len(situation.signature.outputs) * math.prod(sum(mesh.terms) for mesh in sizing.meshes) > MOST_UNKNOWNS:
+    if (
+        len(situation.signature.outputs) * math.prod(sum(mesh.terms) for mesh in sizing.meshes)
+        > MOST_UNKNOWNS
+    ):
         return "separable", "the solution needs too many products of features for a spectral trunk"
     return "spectral", "a few products of features resolve the solution"
 
@@ -276,14 +285,14 @@ def _refuse_inexact(situation: Situation, sizing: Sizing) -> None:
 
 
 def _physics_fit(
-    situation: Situation, known: Knowledge, made: Design, exact: list[bool], scales: list[float]
+    situation: Situation, known: Knowledge, made: Design, exact: list[bool], sizes: list[float] | None
 ) -> PhysicsFit:
     choices, problem, train = situation.choices, known.problem, situation.cases.train
     w_phys = choices.pick("w_phys", *_best_w_phys(situation))
     weights = [
         w_phys * weight * (not met) for weight, met in zip(situation.weights.equations, exact, strict=True)
     ]
-    for equation, scale, weight in zip(problem.equations, scales, weights, strict=True):
+    for equation, scale, weight in zip(problem.equations, sizes or [], weights, strict=False):
         if weight:
             choices.note(
                 f"scale of '{equation.name}'", f"{scale:.3g}", f"the size of its terms ({equation.kind})"
@@ -305,9 +314,13 @@ def _physics_fit(
                 "fresh points a step",
             )
     ridge = None
-    if made.polynomial and any(weights) and sum(t.weight[0].numel() for t in made.operator.trunks) <= MOST_UNKNOWNS:
+    if (
+        made.polynomial
+        and any(weights)
+        and sum(t.weight[0].numel() for t in made.operator.trunks) <= MOST_UNKNOWNS
+    ):
         ridge = 1e-9 if situation.solver else 1e-5
-    return PhysicsFit(weights, scales, made.layout, cases, points, recorded, ridge)
+    return PhysicsFit(weights, sizes is not None, made.layout, cases, points, recorded, ridge)
 
 
 def _best_w_phys(situation: Situation) -> tuple[float, str]:
@@ -325,5 +338,11 @@ def _best_w_phys(situation: Situation) -> tuple[float, str]:
 def _schedule(situation: Situation, model: str, made: Design) -> dict[str, Any]:
     affine = situation.known and not situation.known.nonlinear_term
     if affine and model == "spectral":
-        return {"optimizer": "soap", "options": {"betas": [0.85, 0.9]}, "lr": 4e-2, "steps": 600, "halvings": 12}
+        return {
+            "optimizer": "soap",
+            "options": {"betas": [0.7, 0.9]},
+            "lr": 4e-2,
+            "steps": 400,
+            "halvings": 12,
+        }
     return {"optimizer": "soap", "options": {"betas": [0.9, 0.95]}, "lr": 1e-2, "steps": 2400, "halvings": 9}

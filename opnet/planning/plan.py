@@ -3,6 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from opnet.model.polynomials import Mesh
+from opnet.problem.equations import Equation
+from opnet.problem.problem import Problem
+from opnet.problem.scales import balanced
+
 
 @dataclass(frozen=True)
 class DataFit:
@@ -17,14 +22,14 @@ class DataFit:
 
 @dataclass(frozen=True)
 class PhysicsFit:
-    """The equations' terms: each has a weight, 0 to leave it out, and a scale by which it is divided.
+    """The equations' terms: each has a weight, 0 to leave it out, and is `scaled` by its size or not.
 
     `layout` is gauss, jittered, shared or per_case. `recorded` names the inputs drawn from the record.
     With a `ridge`, the trunk's weights are whitened; it bounds how far a flat direction is stretched.
     """
 
     weights: list[float]
-    scales: list[float]
+    scaled: bool
     layout: str
     cases: int
     points: int
@@ -52,7 +57,7 @@ class Recipe:
 class Plan:
     """`physics` says that the equations have weight. Without a `recipe`, the fit is in closed form.
 
-    `residual_scales` has the size of each equation's terms, by which residuals are reported, and
+    `term_sizes` has the sizes of each equation's terms, by which its residual is divided, and
     `meshes` resolve the solution. `constants` holds the starting value of each unknown one. `validation`
     is set where a closed-form fit has used the validation cases, so that it cannot be measured again.
     """
@@ -63,7 +68,7 @@ class Plan:
     physics: bool
     affine: bool
     record_end: float | None
-    residual_scales: list[float] = field(default_factory=list)
+    term_sizes: list[Any] = field(default_factory=list)
     meshes: list[dict[str, Any]] = field(default_factory=list)
     constants: dict[str, float] = field(default_factory=dict)
     noise: dict[str, float] = field(default_factory=dict)
@@ -76,3 +81,17 @@ class Plan:
     def read(cls, stored: dict[str, Any]) -> "Plan":
         parts = {"data": DataFit, "equations": PhysicsFit, "recipe": Recipe}
         return cls(**{**stored, **{key: stored[key] and kind(**stored[key]) for key, kind in parts.items()}})
+
+    def balanced(self, problem: Problem) -> list[Equation]:
+        return [balanced(*pair) for pair in zip(problem.equations, self.term_sizes, strict=True)]
+
+    def terms(self, problem: Problem) -> list[tuple[Equation, float]]:
+        """The equations in the loss, with their weights."""
+        if self.equations is None:
+            return []
+        equations = self.balanced(problem) if self.equations.scaled else problem.equations
+        return [term for term in zip(equations, self.equations.weights, strict=True) if term[1]]
+
+    @property
+    def resolution(self) -> list[Mesh]:
+        return [Mesh(**mesh) for mesh in self.meshes]

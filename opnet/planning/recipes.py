@@ -83,7 +83,7 @@ def data_fit(
             MOST_PAIRS,
             4096 if layout == "shared" or not points.grid else MOST_PAIRS // 16,
         )
-    if most_cases and points.shared:
+    if most_cases and points.shared and layout == "gauss":
         most_points = max(most_points, MOST_PAIRS // 16)
     cases = min(most_cases or len(train), max(16, most_pairs // min(count, most_points)))
     return DataFit(

@@ -17,7 +17,7 @@ from opnet.planning.losses import Weights
 from opnet.planning.record import Record
 from opnet.problem import structure
 from opnet.problem.problem import DOUBLE, Problem
-from opnet.problem.scales import Scales
+from opnet.problem.scales import Scales, TermSizes
 from opnet.problem.sites import gauss_sites
 from opnet.problem.source import Source, seeded
 from opnet.solvers.adaptive import Solver
@@ -114,7 +114,7 @@ def with_unmeasured(sizing: Sizing, known: Knowledge) -> Sizing:
     )
 
 
-def equation_scales(sizing: Sizing, source: Source, constants: Mapping[str, float]) -> list[float]:
+def term_sizes(sizing: Sizing, source: Source, constants: Mapping[str, float]) -> list[TermSizes]:
     """The size of each equation's terms."""
     scales, generator = sizing.scales, seeded(0, "scales")
 
@@ -133,6 +133,5 @@ def equation_scales(sizing: Sizing, source: Source, constants: Mapping[str, floa
     fields, sample = (solver.fields, solver.sample) if solver else (typical, source.draw(16, generator))
     sites = gauss_sites(equations, sizing.meshes, DOUBLE, 1.0 if len(sizing.meshes) < 3 else 0.3)
     return [
-        scales.of_equation(e, site, fields, sample, constants)
-        for e, site in zip(equations, sites, strict=True)
+        scales.of_terms(e, site, fields, sample, constants) for e, site in zip(equations, sites, strict=True)
     ]  # type: ignore[arg-type]

@@ -61,6 +61,19 @@ ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": oper
 FUNCTIONS: dict[str, Callable[..., Any]] = {**UNARY, **EXTREMES, **ARITHMETIC}
 
 
+def _positive(x: Tensor) -> Tensor:
+    return x.clamp(min=torch.finfo(x.dtype).tiny ** 0.5)
+
+
+#: For training: an operator that is still learning may stray below zero under a root or a logarithm.
+FORGIVING: dict[str, Callable[..., Any]] = {
+    **FUNCTIONS,
+    "sqrt": lambda x: _positive(x).sqrt(),
+    "log": lambda x: _positive(x).log(),
+    "**": lambda x, power: (_positive(x) if isinstance(power, float) and power % 1 else x) ** power,
+}
+
+
 def call(function: str, *arguments: Node) -> Node:
     """Apply a function, working out at once whatever is only numbers, and dropping zeros and ones."""
     if all(isinstance(argument, float) for argument in arguments):
@@ -85,9 +98,13 @@ def call(function: str, *arguments: Node) -> Node:
     return Call(function, arguments, size, depth)
 
 
-def evaluate(node: Node, values: Mapping[Leaf, Any]) -> Any:
+def evaluate(
+    node: Node, values: Mapping[Leaf, Any], functions: Mapping[str, Callable[..., Any]] = FUNCTIONS
+) -> Any:
     if isinstance(node, Call):
-        return FUNCTIONS[node.function](*[evaluate(argument, values) for argument in node.arguments])
+        return functions[node.function](
+            *[evaluate(argument, values, functions) for argument in node.arguments]
+        )
     return node if isinstance(node, float) else values[node]
 
 

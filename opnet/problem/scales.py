@@ -5,16 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import torch
 
 from opnet.fields import Field, Fields
 from opnet.problem.equations import Equation
-from opnet.problem.expression import evaluate
+from opnet.problem.expression import call, evaluate, leaves
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.sites import Site
+
+TermSizes = Sequence[Sequence[float]]
+"""For each reading of an output in an equation: the size of that field, and of the residual's slope in it."""
+
+#: Where all of an equation's coefficients vanish, its local size is still this share of its typical one.
+SMALLEST_SHARE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -32,15 +39,37 @@ class Scales:
         """The same for outputs that change just once across the domain."""
         return replace(self, rates=dict.fromkeys(self.spreads, slowest_rates(problem)))
 
-    def of_equation(
+    def of_terms(
         self, equation: Equation, site: Site, outputs: Fields, sample: Sample, constants: Mapping[str, Any]
-    ) -> float:
-        """The size of the equation's terms: each field's size times the residual's slope in it."""
-        values, total = equation.values(site.points, outputs, sample, constants), 0.0
-        for reading, slope in equation.slopes.items():
+    ) -> TermSizes:
+        """The sizes of an equation's terms, with slopes that depend on the outputs taken at `outputs`."""
+        values = equation.values(site.points, outputs, sample, constants)
+        fields, slopes = [self.size(reading.field) for reading in equation.slopes], []
+        for slope in equation.slopes.values():
             squares = (torch.ones_like(site.weight) * evaluate(slope, values) ** 2).nan_to_num(0, 0, 0)
-            total += float(site.mean(squares).mean()) * self.size(reading.field) ** 2
-        return math.sqrt(total) or 1.0
+            slopes.append(float(site.mean(squares).mean().sqrt()))
+        return list(zip(fields, slopes, strict=True))
+
+
+def typical_size(terms: TermSizes) -> float:
+    return math.hypot(*(field * slope for field, slope in terms)) or 1.0
+
+
+def balanced(equation: Equation, terms: TermSizes) -> Equation:
+    """The equation divided by the size of its terms, so that its residual is a relative one.
+
+    Coefficients that are known are taken point by point, and case by case. An insulating layer then counts
+    as much as a conducting one.
+    """
+    size = typical_size(terms)
+    fixed, varying = SMALLEST_SHARE**2, []
+    for slope, (field, typical) in zip(equation.slopes.values(), terms, strict=True):
+        if isinstance(slope, float) or any(leaf in equation.readings for leaf in leaves(slope)):
+            fixed += (field * typical / size) ** 2
+        else:
+            varying.append(call("**", call("*", field / size, slope), 2.0))
+    local = call("sqrt", reduce(lambda a, b: call("+", a, b), varying, fixed)) if varying else 1.0
+    return replace(equation, residual=call("/", equation.residual, call("*", size, local)))
 
 
 def slowest_rates(problem: Problem) -> list[float]:

@@ -8,8 +8,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from opnet.model.polynomials import Mesh
-from opnet.problem.expression import evaluate
+from opnet.planning.plan import Plan
+from opnet.problem.expression import FORGIVING, evaluate
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem, read_problem
 from opnet.problem.sites import Site, gauss_sites
@@ -25,7 +25,7 @@ def problem_of(run: StoredRun) -> Problem | None:
 
 
 def sites_of(run: StoredRun, problem: Problem) -> list[Site]:
-    meshes = [Mesh(**mesh) for mesh in run.plan["meshes"]]
+    meshes = Plan.read(run.plan).resolution
     return gauss_sites(problem.equations, meshes, run.operator.like, DENSITY[len(meshes)])
 
 
@@ -35,9 +35,11 @@ def scaled_residuals(
 ) -> Tensor:
     """(cases, points of all equations): each residual over its equation's size, weighted for a mean square."""
     fields, parts = run.operator(sample.sensors), []
-    for equation, site, scale in zip(problem.equations, sites, run.plan["residual_scales"], strict=True):
-        residual = evaluate(equation.residual, equation.values(site.points, fields, sample, constants))
-        parts.append((residual / scale * site.root).flatten(1))
+    for equation, site in zip(Plan.read(run.plan).balanced(problem), sites, strict=True):
+        residual = evaluate(
+            equation.residual, equation.values(site.points, fields, sample, constants), FORGIVING
+        )
+        parts.append((residual * site.root).flatten(1))
     return torch.cat(parts, dim=1)
 
 
@@ -62,7 +64,7 @@ def sample_residuals(run: StoredRun, problem: Problem, sample: Sample) -> Tensor
 def case_residuals(run: StoredRun, inputs: Mapping[str, Tensor]) -> Tensor | None:
     """The same for inputs given at the sensors; None where there are no equations that the model can answer."""
     problem = problem_of(run)
-    if problem is None or not run.plan["residual_scales"]:
+    if problem is None or not run.plan["term_sizes"]:
         return None
     return sample_residuals(
         run, problem, problem.through({name: values.to(run.operator.like) for name, values in inputs.items()})

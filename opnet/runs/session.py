@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 import time
@@ -18,7 +19,7 @@ from opnet.results.progress import ProgressDisplay
 from opnet.results.residuals import problem_of
 from opnet.runs.folder import StoredRun, save
 from opnet.training import distributed
-from opnet.training.loop import STRIDE, Loop
+from opnet.training.loop import STRIDE, Loop, arithmetic
 from opnet.training.terms import Objective
 
 CHECKPOINT_SECONDS = 5.0
@@ -35,23 +36,16 @@ def _stop_requests() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    # Under submitit SIGTERM is the launcher's: it waits for its own signal, and then requeues the job.
+    numbers = [signal.SIGINT] if "SUBMITIT_FOLDER" in os.environ else [signal.SIGINT, signal.SIGTERM]
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _watched_errors(run: StoredRun, cases: Cases) -> dict[str, float | None]:
@@ -70,15 +64,15 @@ def carry_on(run: StoredRun, recipe: Recipe, cases: Cases, board: Board | None, 
     """Train to the run's `steps`. `board` is None in the processes that write nothing."""
     objective = Objective(Plan.read(run.plan), problem_of(run), cases.train, run.operator.like)
     loop = Loop(run.operator, objective, recipe, run.config["seed"], trust)
-    if "optimizer" in run.training:
-        loop.load_state_dict(run.training)
     steps, seconds = run.training["steps"], run.training["seconds"]
     loss_stride, error_stride = (
         STRIDE * max(1, steps // (STRIDE * count)) for count in (LOSS_REPORTS, ERROR_REPORTS)
     )
     with ExitStack() as stack:
         stops = stack.enter_context(_stop_requests())
-        stack.enter_context(_threads(recipe.threads))
+        stack.enter_context(arithmetic(recipe.threads))
+        if "optimizer" in run.training:
+            loop.load_state_dict(run.training)
         display = stack.enter_context(ProgressDisplay(steps, loop.step)) if board else None
         began = saved = time.perf_counter()
         for progress in loop.run(steps):

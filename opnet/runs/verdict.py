@@ -73,7 +73,7 @@ def measure(run: StoredRun, cases: Cases) -> dict[str, Any]:
             began = time.perf_counter()
             answer(run.operator, cases.test.inputs, cases.test.points)
             metrics["query_seconds"] = (time.perf_counter() - began) / len(cases.test)
-    if problem and plan.residual_scales:
+    if problem and plan.term_sizes:
         metrics["residual"] = float(
             sample_residuals(run, problem, unseen(run, problem, cases, "residual")).mean()
         )
@@ -85,7 +85,7 @@ def measure(run: StoredRun, cases: Cases) -> dict[str, Any]:
             _require_constants_found(run, plan, problem, cases, cases.train)
     if plan.validation is None and cases.validation:
         metrics["validation"] = _validation_error(run, cases.validation)
-    elif plan.validation is None and problem and plan.residual_scales:
+    elif plan.validation is None and problem and plan.term_sizes:
         metrics["validation"] = float(
             sample_residuals(run, problem, unseen(run, problem, cases, "validation")).mean()
         )

@@ -195,6 +195,9 @@ def _grid_factors(
 ) -> tuple[Tensor, Tensor]:
     """One term of J'J as `left.T @ right`, summed one axis at a time, which is far cheaper than forming J."""
     weight = weight.mean(0, keepdim=True)
+    if len(first) == 1:
+        # With no other axis, the weight can join this one's shares, and nothing needs a row for each point.
+        site, weight = Site(site.points, [site.weights[0] * weight[0]]), weight.new_ones(1, 1)
     pairs = []
     for a, b, shares, varies in zip(first, second, site.weights, weight.shape[1:], strict=True):
         a, b = a * shares[:, None], b.expand(len(shares), -1)
@@ -268,12 +271,16 @@ def _conjugate_gradients(
 
 @dataclass(frozen=True)
 class Solution:
-    """`misfits` is (cases, rows). `settled` says which cases' iterations came to rest."""
+    """`settled` says which cases' iterations came to rest."""
 
     coefficients: Tensor
-    misfits: Tensor
+    state: Linearised
     settled: Tensor
     iterations: int
+
+    @property
+    def misfits(self) -> Tensor:
+        return self.state.misfits
 
 
 def solve(
@@ -318,7 +325,7 @@ def solve(
         raised = (8 * dampings).maximum((0.3 * expected / moved**2).nan_to_num(0)[:, None] * (damping > 0))
         eased = torch.where((gained > 0.5 * expected)[:, None], dampings / 8, dampings)
         dampings = torch.where((better | settled)[:, None], eased, raised)
-    return Solution(coefficients, state.misfits, settled, spent)
+    return Solution(coefficients, state, settled, spent)
 
 
 def weakest_response(state: Linearised) -> tuple[float, Tensor]:

@@ -18,7 +18,7 @@ from opnet.problem.equations import Equation
 from opnet.problem.expression import Reading
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
-from opnet.problem.scales import Scales, along, slowest_rates, usable_spread
+from opnet.problem.scales import Scales, along, balanced, slowest_rates, usable_spread
 from opnet.problem.sites import gauss_sites
 from opnet.solvers.collocation import Linearised, Rows, Solution, Space, solve
 
@@ -84,15 +84,11 @@ class Discretisation:
         equations, known = self.problem.equations, constants or self.problem.unknowns
         rows = []
         for equation, site in zip(equations, gauss_sites(equations, self.meshes, DOUBLE, 1.15), strict=True):
+            if not site.free.count:
+                continue  # it holds only at times that these meshes do not reach
             gain = 1.0 if equation.kind == "residual" else CONDITION_GAIN
-            rows.append(
-                Rows(
-                    equation,
-                    site,
-                    gain / self.scales.of_equation(equation, site, outputs, sample, known),
-                    known,
-                )
-            )
+            terms = self.scales.of_terms(equation, site, outputs, sample, known)
+            rows.append(Rows(balanced(equation, terms), site, gain, known))
         return rows
 
     def solve(

@@ -9,28 +9,36 @@ import torch
 from torch import Tensor
 
 from opnet.model.polynomials import Mesh
-from opnet.solvers.collocation import Space
+from opnet.solvers.collocation import Linearised, Solution, Space
 
-FEWEST_TERMS, MOST_TERMS, FRESH_TERMS = 5, 64, 10
+FEWEST_TERMS, THIN_TERMS, FRESH_TERMS, MOST_TERMS = 5, 8, 10, 64
+# Pieces thinner than this share of an axis are resolved less and less finely: few questions fall in them.
+THIN = 0.01
 # A layer at an end is cut off at this share of its piece.
-GRADING = 0.15
+GRADING, NEAR = 0.15, 0.06
 
 
 @dataclass(frozen=True)
 class Piece:
     """`spectrum` is the size of each degree's part of the solution, as a share of the outputs' scales.
 
-    `roughness` is the size of the upper degrees' sum, at points from the piece's low end to its high end.
+    `share` is the piece's part of the squared residual, and `at_ends` how much of that lies next to each end.
     """
 
     low: float
     high: float
     spectrum: Tensor
-    roughness: Tensor
+    share: float
+    at_ends: tuple[float, float]
 
     @property
     def tail(self) -> float:
         return float(self.spectrum[-2:].norm())
+
+    @property
+    def singular(self) -> bool:
+        """Much of the whole residual lies at one of its ends, which its tail need not show."""
+        return self.share * max(self.at_ends) > 0.35
 
     def trimmed(self, tolerance: float) -> int:
         left_out = self.spectrum.square().flip(0).cumsum(0).flip(0).sqrt()
@@ -42,19 +50,40 @@ class Piece:
         stride = max(2, terms // 4)
         decay = math.log(float(self.spectrum[-2 - stride : -stride].norm()) / self.tail + 1e-300) / stride
         wanted = math.log(self.tail / tolerance) / max(decay, 1e-3)
-        peaked = self.roughness > 3 * self.roughness.median()
-        start, end = bool(peaked[0]), bool(peaked[-1])
-        if wanted > 0.75 * terms and (start or end) and terms >= FRESH_TERMS and GRADING * width > thinnest:
-            cuts = [self.low + GRADING * width] * start + [self.high - GRADING * width] * end
-            return [(edge, FRESH_TERMS) for edge in (*cuts, self.high)]
-        more = terms + min(math.ceil(wanted) + 1, terms // 2)
+        start, end = (share > 0.35 and share > max(self.at_ends) / 2 for share in self.at_ends)
+        if (
+            (wanted > terms / 2 or terms >= 24 or self.singular)
+            and (start or end)
+            and terms >= THIN_TERMS
+            and GRADING * width > thinnest
+        ):
+            low, high = self.low + GRADING * width * start, self.high - GRADING * width * end
+            middle = (high, max(min(terms, FRESH_TERMS), 2 * terms // 3))
+            return [*[(low, THIN_TERMS)] * start, middle, *[(self.high, THIN_TERMS)] * end]
+        more = terms + min(max(0, math.ceil(wanted)) + 1, terms // 2)
         if more > MOST_TERMS:
             return [(self.low + width / 2, more * 5 // 8), (self.high, more * 5 // 8)]
         return [(self.high, more)]
 
 
-def inspect(space: Space, coefficients: Tensor) -> list[list[Piece]]:
+def _residual_shares(
+    state: Linearised, axis: int, low: float, high: float
+) -> tuple[float, tuple[float, float]]:
+    """A smooth piece spreads its residual evenly, and so has little of it this near to an end."""
+    sums = torch.zeros(4, dtype=torch.float64)
+    for row, residual in zip(state.rows, state.residuals, strict=True):
+        if axis in row.equation.spans:
+            squares = residual.square().movedim(1 + axis, 0).flatten(1).sum(1)
+            unit = (row.site.free.coords[axis] - low) / (high - low)
+            parts = ((0, NEAR), (1 - NEAR, 1), (0, 1), (-math.inf, math.inf))
+            sums += torch.stack([(unit > a) & (unit < b) for a, b in parts]).double() @ squares
+    start, end, own, whole = (sums + 1e-300).tolist()
+    return own / whole, (start / own, end / own)
+
+
+def inspect(space: Space, solution: Solution) -> list[list[Piece]]:
     """Every piece of every axis."""
+    coefficients = solution.coefficients
     scaled = (coefficients * space.mass.sqrt() / len(coefficients) ** 0.5).split(space.sizes, dim=1)
     axes = []
     for axis, mesh in enumerate(space.meshes):
@@ -66,23 +95,23 @@ def inspect(space: Space, coefficients: Tensor) -> list[list[Piece]]:
             covariance = covariance + local @ (rows @ rows.T) @ local.mT
         pieces = []
         for (low, high), terms, block in zip(mesh.pieces, mesh.terms, covariance, strict=True):
-            block = block[:terms, :terms] * (high - low) / (mesh.breaks[-1] - mesh.breaks[0])
-            upper = torch.arange(terms // 2, terms)
-            values = torch.cos(torch.linspace(math.pi, 0, 2 * terms, dtype=torch.float64)[:, None] * upper)
-            roughness = (values @ block[terms // 2 :, terms // 2 :] * values).sum(1).abs().sqrt()
-            pieces.append(Piece(low, high, block.diagonal().abs().sqrt(), roughness))
+            share = (high - low) / (mesh.breaks[-1] - mesh.breaks[0])
+            squares = block.diagonal()[:terms] * share * min(1.0, share / THIN) ** 2
+            pieces.append(
+                Piece(low, high, squares.abs().sqrt(), *_residual_shares(solution.state, axis, low, high))
+            )
         axes.append(pieces)
     return axes
 
 
-def refine(axes: list[list[Piece]], tolerance: float, share: float) -> list[Mesh]:
-    """Refine the pieces whose tail is above `share` of the worst, and trim those with terms to spare."""
+def refine(axes: list[list[Piece]], tolerance: float) -> list[Mesh]:
+    """Refine the worst pieces, whose error spills into all others, and trim those with terms to spare."""
     worst = max(piece.tail for pieces in axes for piece in pieces)
     meshes = []
     for pieces in axes:
         parts: list[tuple[float, int]] = []
         for piece in pieces:
-            if piece.tail > max(tolerance, share * worst):
+            if piece.tail > max(tolerance, 0.02 * worst) or (piece.singular and piece.tail > tolerance / 10):
                 parts += piece.refined(tolerance, thinnest=1e-6 * (pieces[-1].high - pieces[0].low))
             else:
                 parts.append((piece.high, piece.trimmed(tolerance)))

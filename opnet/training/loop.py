@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,19 @@ from opnet.training.whitening import Whitening
 STRIDE = 20
 #: When a nonlinear problem's whitening is renewed, as shares of the schedule.
 RENEWALS = (0.0, 0.03, 0.1, 0.3)
+
+
+@contextmanager
+def arithmetic(threads: int) -> Iterator[None]:
+    """Small steps are fastest on one thread, and the squares of vanishing gradients are slow unless flushed."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(before)
 
 
 @dataclass(frozen=True)
@@ -56,7 +70,8 @@ class Loop:
         return {
             "step": self.step,
             "optimizer": self.optimizer.state_dict(),
-            "changes": self.objective.constants.state_dict(), "anchor": self.whitening and self.whitening.anchor,
+            "changes": self.objective.constants.state_dict(),
+            "anchor": self.whitening and self.whitening.anchor,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from opnet.training.whitening import data_rows, equation_rows, space_of
 def fit(
     operator: Operator, plan: Plan, problem: Problem, train: Observations | None, train_sample: Sample | None
 ) -> None:
-    """Set the weights of a float64 spectral operator with an affine branch.
+    """Set the trunks of a fresh float64 spectral operator, whose affine branch passes its code on.
 
     Every case has the same matrix, so all are solved at once. Their coefficients are affine in the encoded
     inputs, and regressing on those gives the operator.
@@ -28,7 +28,7 @@ def fit(
     rows = equation_rows(plan, problem, space)
 
     def solved(sample: Sample, rows: list[Rows]) -> tuple[Tensor, Tensor]:
-        code = torch.nn.functional.pad(operator.encoder(sample.sensors), (0, 1), value=1)
+        code = torch.nn.functional.pad(operator.encoder(sample.sensors), (1, 0), value=1)
         return code, solve(
             space, rows, sample, code.new_zeros(len(code), space.size), 0.0, 1e-14, limit=16
         ).coefficients
@@ -46,6 +46,5 @@ def fit(
         weights = torch.linalg.lstsq(*solved(draws, rows), driver="gelsd").solution
     if len(code):
         weights += torch.linalg.lstsq(code, coefficients - code @ weights, driver="gelsd").solution
-    operator.branch.weight.copy_(torch.eye(rank))  # type: ignore[operator,arg-type]
     for trunk, own in zip(operator.trunk_of.values(), weights.split(space.sizes, dim=1), strict=True):
         trunk.weight.copy_(own.reshape(trunk.weight.shape))  # type: ignore[operator,arg-type]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,9 @@ from opnet.data.cases import Observations
 from opnet.fields import Field, Points
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
-from opnet.model.polynomials import Mesh
 from opnet.planning.plan import DataFit, PhysicsFit, Plan
 from opnet.problem import sites
-from opnet.problem.expression import evaluate
+from opnet.problem.expression import FORGIVING, evaluate
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
 from opnet.problem.symmetry import aligned
@@ -109,20 +108,18 @@ class PhysicsTerms:
 
     def __init__(
         self,
+        plan: Plan,
         fit: PhysicsFit,
         problem: Problem,
-        meshes: Sequence[Mesh],
         train: Observations | None,
         constants: Constants,
         like: Tensor,
     ) -> None:
-        self.fit, self.meshes, self.constants, self.like = fit, meshes, constants, like
-        self.terms = [
-            term for term in zip(problem.equations, fit.weights, fit.scales, strict=True) if term[1]
-        ]
-        self.equations = [equation for equation, _, _ in self.terms]
+        self.fit, self.meshes, self.constants, self.like = fit, plan.resolution, constants, like
+        self.terms = plan.terms(problem)
+        self.equations = [equation for equation, _ in self.terms]
         self.source = Source(problem, {name: train.inputs[name].to(like) for name in fit.recorded if train})
-        self.fixed = sites.gauss_sites(self.equations, meshes, like) if fit.layout == "gauss" else None
+        self.fixed = sites.gauss_sites(self.equations, self.meshes, like) if fit.layout == "gauss" else None
 
     def _sites(self, cases: int, generator: torch.Generator) -> list[sites.Site]:
         if self.fixed is not None:
@@ -146,10 +143,12 @@ class PhysicsTerms:
             fields = operator(sample.sensors)
         constants = self.constants()
         parts: dict[str, list[Tensor]] = defaultdict(list)
-        for (equation, _, scale), site in zip(self.terms, self._sites(len(sample), generator), strict=True):
-            residual = evaluate(equation.residual, equation.values(site.points, fields, sample, constants))
-            parts[equation.name].append(((residual * (site.root / scale)) ** 2).sum() / len(residual))
-        return {e.name: (weight, sum(parts[e.name][1:], parts[e.name][0])) for e, weight, _ in self.terms}
+        for equation, site in zip(self.equations, self._sites(len(sample), generator), strict=True):
+            residual = evaluate(
+                equation.residual, equation.values(site.points, fields, sample, constants), FORGIVING
+            )
+            parts[equation.name].append((residual * site.root).square().sum() / len(residual))
+        return {e.name: (weight, sum(parts[e.name][1:], parts[e.name][0])) for e, weight in self.terms}
 
 
 class Objective:
@@ -162,8 +161,7 @@ class Objective:
         if plan.data and train:
             self.parts.append(DataTerm(plan.data, train, like))
         if plan.equations and problem and any(plan.equations.weights):
-            meshes = [Mesh(**mesh) for mesh in plan.meshes]
-            self.parts.append(PhysicsTerms(plan.equations, problem, meshes, train, self.constants, like))
+            self.parts.append(PhysicsTerms(plan, plan.equations, problem, train, self.constants, like))
 
     def __call__(self, operator: Operator, generator: torch.Generator) -> Losses:
         return {name: term for part in self.parts for name, term in part(operator, generator).items()}

@@ -19,7 +19,6 @@ from opnet.fields import Points
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
 from opnet.model.part import build, describe
-from opnet.model.polynomials import Mesh
 from opnet.planning.plan import Plan
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
@@ -34,22 +33,25 @@ ANCHOR_CASES, MOST_SCATTERED = 16, 4096
 def space_of(operator: Operator, plan: Plan) -> Space:
     """The polynomials of a spectral operator, as fresh float64 copies on the CPU."""
     bases = {name: build(describe(trunk.features)) for name, trunk in operator.trunk_of.items()}
-    return Space([Mesh(**mesh) for mesh in plan.meshes], bases, operator.offsets, operator.scales)
+    return Space(plan.resolution, bases, operator.offsets, operator.scales)
 
 
 def equation_rows(plan: Plan, problem: Problem, space: Space) -> list[Rows]:
     """The loss's equations, each with its weight."""
-    if plan.equations is None:
-        return []
-    sites = gauss_sites(problem.equations, space.meshes, DOUBLE)
-    terms = zip(problem.equations, sites, plan.equations.weights, plan.equations.scales, strict=True)
-    return [Rows(e, site, weight**0.5 / scale, plan.constants) for e, site, weight, scale in terms if weight]
+    terms = plan.terms(problem)
+    sites = gauss_sites([equation for equation, _ in terms], space.meshes, DOUBLE)
+    return [
+        Rows(e, site, weight**0.5, plan.constants) for (e, weight), site in zip(terms, sites, strict=True)
+    ]
 
 
 def data_rows(plan: Plan, problem: Problem, cases: Observations) -> list[Rows]:
     if plan.data is None:
         return []
-    gains = {name: (plan.data.weight / len(cases.values)) ** 0.5 / scale for name, scale in plan.data.scales.items()}
+    gains = {
+        name: (plan.data.weight / len(cases.values)) ** 0.5 / scale
+        for name, scale in plan.data.scales.items()
+    }
     return observed_rows(cases.to(DOUBLE), list(problem.domain), gains)
 
 
@@ -60,12 +62,18 @@ class Whitening:
     renewed a few times as those improve.
     """
 
-    def __init__(self, operator: Operator, plan: Plan, problem: Problem, train: Observations | None, ridge: float) -> None:
+    def __init__(
+        self, operator: Operator, plan: Plan, problem: Problem, train: Observations | None, ridge: float
+    ) -> None:
         self.operator, self.ridge = operator, ridge
         self.weights = [trunk.weight for trunk in operator.trunks]
         self.space = space_of(operator, plan)
         self.step = operator.like.new_zeros(len(self.weights[0]), self.space.size)
-        recorded = {name: train.inputs[name].cpu() for name in plan.equations.recorded if train} if plan.equations else {}
+        recorded = (
+            {name: train.inputs[name].cpu() for name in plan.equations.recorded if train}
+            if plan.equations
+            else {}
+        )
         self.sample: Sample = Source(problem, recorded).draw(ANCHOR_CASES, seeded(0, "whitening"))
         if isinstance(operator, Aligned):
             self.sample = aligned(self.sample, copy.deepcopy(operator.alignment).to(DOUBLE))
@@ -79,13 +87,20 @@ class Whitening:
         if anchor is None:
             inputs = {name: values.to(self.step) for name, values in self.sample.sensors.items()}
             coefficients = Operator.coefficients(self.operator, inputs)
-            anchor = next(iter(coefficients.values())) @ torch.cat([w.flatten(1) for w in self.weights], dim=1)
+            anchor = next(iter(coefficients.values())) @ torch.cat(
+                [w.flatten(1) for w in self.weights], dim=1
+            )
         self.anchor = anchor = anchor.to(DOUBLE)
         matrix = Linearised(self.space, self.rows, self.sample, anchor).normal_matrix()
         # The loss of the zero function tells how far the weights have to go.
-        size = float(Linearised(self.space, self.rows, self.sample, 0 * anchor).cost.median().nan_to_num(1, 1)) or 1.0
+        size = (
+            float(Linearised(self.space, self.rows, self.sample, 0 * anchor).cost.median().nan_to_num(1, 1))
+            or 1.0
+        )
         matrix.diagonal().add_(self.ridge * size)
-        inverse = torch.linalg.solve_triangular(cholesky(matrix), torch.eye(len(matrix), dtype=matrix.dtype), upper=False)
+        inverse = torch.linalg.solve_triangular(
+            cholesky(matrix), torch.eye(len(matrix), dtype=matrix.dtype), upper=False
+        )
         self.matrix = (inverse * size**0.5).to(self.step).contiguous()
         # Entries that have decayed to denormal numbers would slow every product down.
         self.matrix[self.matrix.abs() < 1e-12] = 0
@@ -95,7 +110,9 @@ class Whitening:
 
     @torch.no_grad()
     def apply(self) -> None:
-        for weight, move in zip(self.weights, (self.step @ self.matrix).split(self.space.sizes, dim=1), strict=True):
+        for weight, move in zip(
+            self.weights, (self.step @ self.matrix).split(self.space.sizes, dim=1), strict=True
+        ):
             weight += move.reshape(weight.shape)
         self.step.zero_()
 
@@ -108,4 +125,6 @@ def _some(train: Observations, count: int) -> Observations:
         return cases
     kept = torch.linspace(0, cases.points.count - 1, most).long()
     points = Points(tuple(x[:, kept] for x in cases.points.coords), grid=False)
-    return replace(cases, points=points, values={name: values[:, kept] for name, values in cases.values.items()})
+    return replace(
+        cases, points=points, values={name: values[:, kept] for name, values in cases.values.items()}
+    )

@@ -52,9 +52,8 @@ def predict(
     residuals = case_residuals(operator.run, values)
     written = WRITERS[output.suffix.lower()](output, names, asked, answers, residuals)
     cases = len(next(iter(answers.values())))
-    print(
-        f"Wrote {', '.join(answers)} for {_some(cases, 'case')} at {_some(asked.count, 'point')} to {written}."
-    )
+    extent = f"{_some(cases, 'case')} at {_some(asked.count, 'point')}"
+    print(f"Wrote {', '.join(answers)} for {extent} to {written}.")
     if residuals is not None:
         worst, case = residuals.max(0)
         print(f"Relative residual: median {residuals.median():.2e}, worst {worst:.2e} (case {case}).")

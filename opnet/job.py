@@ -15,14 +15,12 @@ import torch
 from opnet.data.cases import Cases, Observations, Signature
 from opnet.errors import RunFailed, UserError
 from opnet.fields import Points
-from opnet.model.part import describe
 from opnet.planning.choices import Choices
 from opnet.planning.description import description
 from opnet.planning.plan import Plan
 from opnet.planning.recipes import find_device
 from opnet.planning.resolve import read_stored, resolve
 from opnet.results.board import Board
-from opnet.results.metrics import errors
 from opnet.results.painter import Painter
 from opnet.results.residuals import problem_of
 from opnet.results.summary import print_summary
@@ -124,14 +122,7 @@ def _prepare(config: Mapping[str, Any], folder: Path) -> tuple[StoredRun, Cases]
         "seconds": seconds,
     }
     training["constants"] = plan.constants
-    if (rival := experiment.rival) and cases.validation:
-        error = errors(rival, signature, cases.validation, None)["interpolation"] or 0.0
-        training["rival"] = {
-            "operator": describe(rival),
-            "dtype": rival.like.dtype,
-            "error": error,
-            "name": experiment.rival_name,
-        }
+    training["rival"] = experiment.rival
     guard = Guard.fit(*experiment.covered, plan.affine)
     layout = cases.train.points if cases.train else _even_grid(signature)
     operator: Any = experiment.operator

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import torch
@@ -12,12 +12,21 @@ from torch.nn.functional import silu
 from opnet.model.part import Part
 
 
-class Encoder(Part):
-    """Joins the inputs into one vector a case: each is centred on its mean and projected on its axes."""
+def _read(inputs: Mapping[str, Tensor], inverted: Sequence[str]) -> dict[str, Tensor]:
+    return {name: 1 / values if name in inverted else values for name, values in inputs.items()}
 
-    def __init__(self, means: Mapping[str, Tensor], axes: Mapping[str, Tensor]) -> None:
+
+class Encoder(Part):
+    """Joins the inputs into one vector a case: each is centred on its mean and projected on its axes.
+
+    The `inverted` ones are read as their reciprocals.
+    """
+
+    def __init__(
+        self, means: Mapping[str, Tensor], axes: Mapping[str, Tensor], inverted: Sequence[str] = ()
+    ) -> None:
         super().__init__()
-        self.names = list(means)
+        self.names, self.inverted = list(means), inverted
         self.size = sum(matrix.shape[1] for matrix in axes.values()) or 1
         self.keep("constant", torch.zeros(1, 1))
         for number, name in enumerate(self.names):
@@ -27,6 +36,7 @@ class Encoder(Part):
     constant: Tensor
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        inputs = _read(inputs, self.inverted)
         codes = [
             (inputs[name][..., None].flatten(1) - self.get_buffer(f"mean{n}")) @ self.get_buffer(f"axes{n}")
             for n, name in enumerate(self.names)
@@ -34,22 +44,28 @@ class Encoder(Part):
         return torch.cat(codes, dim=1) if codes else self.constant
 
 
-def principal_encoder(inputs: Mapping[str, Tensor], cut: float) -> Encoder:
+def principal_encoder(
+    inputs: Mapping[str, Tensor], cut: float, white: bool = False, inverted: Sequence[str] = ()
+) -> Encoder:
     """Keeps each input's principal components down to `cut` of the largest.
 
-    Each is divided by the geometric mean of its own size and the largest. Full whitening would blow up
-    sensor noise in the weak ones.
+    Each is divided by the geometric mean of its own size and the largest, since in a network full
+    whitening would blow up sensor noise in the weak ones. An affine fit converges fully, so it can be `white`.
     """
     means, axes = {}, {}
-    for name, values in inputs.items():
+    for name, values in _read(inputs, inverted).items():
         rows = values.reshape(len(values), -1).double()
         means[name] = rows.mean(0)
         _, sizes, directions = torch.linalg.svd((rows - means[name]) / len(rows) ** 0.5, full_matrices=False)
         # Variation at the level of rounding is no variation: such an input gets one component of zero.
         varies = sizes[0] > 10 * torch.finfo(values.dtype).eps * means[name].norm()
         kept = sizes > cut * sizes[0]
-        axes[name] = directions[kept].T / (sizes[kept] * sizes[0]).sqrt() if varies else 0 * directions[:1].T
-    return Encoder(means, axes)
+        axes[name] = (
+            directions[kept].T / (sizes[kept] if white else (sizes[kept] * sizes[0]).sqrt())
+            if varies
+            else 0 * directions[:1].T
+        )
+    return Encoder(means, axes, list(inverted))
 
 
 def plain_encoder(inputs: Mapping[str, Tensor]) -> Encoder:

@@ -153,13 +153,15 @@ class Modulated(Trunk):
 
     fixed_basis = False
     #: How far the branch moves the first layer from its shared weights, to begin with.
-    REACH = 0.3
+    REACH = float(__import__("os").environ.get("RE", 0.1))
+    R2 = float(__import__("os").environ.get("R2", 0.03))
 
     def __init__(self, features: Sequence[Features], width: int, depth: int) -> None:
         super().__init__()
         self.axes, self.features = nn.ModuleList(features), list(features)
         inputs = sum(axis.size for axis in features)
         self.first = nn.Parameter(torch.randn(inputs + 1, width) / inputs**0.5)
+        self.last = nn.Parameter(torch.randn(width) * 0.3 / width**0.5)
         self.layers = layers(*[width] * depth)
         self.parts = [self.first.numel(), width, 1]
         self.size = sum(self.parts)
@@ -171,6 +173,6 @@ class Modulated(Trunk):
         jet = [part @ first[:, :-1] for part in _feature_jet(self.features, points.scattered().coords, index)]
         jet[0] = jet[0] + first[:, -1:]
         hidden = jets.tanh(jets.through(self.layers, jet, index), index)
-        value, *derivatives = (hidden * last[:, None]).sum(-1).unbind()
-        answers = [value + level, *derivatives]
+        value, *derivatives = (hidden * (self.last + self.R2 * last)[:, None]).sum(-1).unbind()
+        answers = [value + self.R2 * level, *derivatives]
         return [answers[index.index(wanted)].unflatten(1, points.shape) for wanted in orders]

@@ -92,7 +92,19 @@ class Design:
 def design(choices: Choices, brief: Brief) -> Design:
     model, scaled = MODELS[brief.model], choices.given("model.scaled") is not False
     inputs = brief.alignment(brief.inputs) if brief.alignment else brief.inputs
-    encoder = branches.principal_encoder(inputs, brief.cut) if scaled else branches.plain_encoder(inputs)
+    white = brief.model == "spectral" and not brief.nonlinear
+    # Travel times are sums of slowness, so a speed that keeps well away from zero is easier to read that way.
+    speeds = (
+        structure.speeds(brief.equations, inputs)
+        if brief.model == "modulated" and not __import__("os").environ.get("NI")
+        else {}
+    )
+    inverted = [name for name in speeds if inputs[name].min() > 0.02 * inputs[name].max()]
+    encoder = (
+        branches.principal_encoder(inputs, brief.cut, white, inverted)
+        if scaled
+        else branches.plain_encoder(inputs)
+    )
     choices.note(
         "encoder",
         f"{encoder.size} component(s)",
@@ -231,7 +243,7 @@ def _branch(choices: Choices, brief: Brief, inputs: int, outputs: int) -> Part:
         if name not in BRANCHES or (brief.exact and name != "affine"):
             fix = "optimizer=lstsq needs the affine one" if brief.exact else "that is a branch of model=pod"
             raise UserError(f"model={brief.model} cannot have model.branch={name} here: {fix}.")
-        kind, width, depth = BRANCHES[name], 64, 3  # type: ignore[assignment]
+        kind, width, depth = BRANCHES[name], 128, 3  # type: ignore[assignment]
     if name == "affine":
         return branches.Affine(inputs, outputs, 2**-6 if brief.model == "spectral" else 1.0)
     width = choices.pick("model.branch_width", width, "the default")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, replace
-from typing import Any
 
 import torch
 
 from opnet.errors import UserError
 from opnet.model.aligned import Alignment
 from opnet.model.operator import Operator
-from opnet.planning import recipes
+from opnet.model.polynomials import Mesh
+from opnet.planning import effort, recipes
 from opnet.planning import sizing as sizings
 from opnet.planning.architecture import MODELS, Brief, Design, design
 from opnet.planning.choices import Choices
@@ -131,14 +131,18 @@ def plan_network(situation: Situation) -> tuple[Plan, Operator]:
         choices.note("exact conditions", ", ".join(names) or "none", "built into the model")
         if weights.physics:
             sizes = list(map(typical_size, plan.term_sizes)) if scaled else None
-            plan = replace(plan, equations=_physics_fit(situation, known, made, exact, sizes))
+            plan = replace(plan, equations=_physics_fit(situation, known, made, sizing.meshes, exact, sizes))
     if weights.data and train:
         spreads = {name: sizing.scales.spreads[name] if scaled else 1.0 for name in train.values}
         layout = "per_case" if alignment else made.layout
         plan = replace(
             plan,
             data=recipes.data_fit(
-                weights.data, spreads, train, layout, 128 if nonlinear and len(train) > 256 else None
+                weights.data,
+                spreads,
+                train,
+                layout,
+                effort.cases_a_step(train.points.count) if nonlinear else None,
             ),
         )
     if situation.exact:
@@ -153,10 +157,11 @@ def plan_network(situation: Situation) -> tuple[Plan, Operator]:
         lstsq.fit(made.operator.double(), plan, problem, train, sample)
         return plan, made.operator.to(dtype)
     operator = made.operator.to(dtype)
-    heavy = made.layout in ("shared", "per_case") or sum(w.numel() for w in operator.parameters()) > 200_000
-    return replace(
-        plan, recipe=recipes.recipe(choices, operator, _schedule(situation, model, made), heavy)
-    ), operator
+    if made.polynomial and sum(trunk.weight[0].numel() for trunk in operator.trunks) <= MOST_UNKNOWNS:
+        # Where data helps to fix the answer, a direction that it hardly sees must not be stretched far.
+        plan = replace(plan, ridge=1e-9 if sizing.solver else 1e-5)
+    defaults, heavy = effort.schedule(plan, operator, model)
+    return replace(plan, recipe=recipes.recipe(choices, operator, defaults, heavy)), operator
 
 
 def _sizing(situation: Situation) -> Sizing:
@@ -225,9 +230,9 @@ def _best_model(situation: Situation, sizing: Sizing, alignment: Alignment | Non
     if known and sizing.solver and not sizing.solver.converged:
         problem = known.problem
         if problem.inputs and (
-            term := structure.carried_by(problem.equations, [*problem.inputs, *problem.outputs])
+            terms := structure.speeds(problem.equations, [*problem.inputs, *problem.outputs])
         ):
-            return "modulated", f"fronts move with the input: {term}"
+            return "modulated", f"fronts move with the input: {next(iter(terms.values()))}"
     if situation.choices.peek("features.name") not in (None, "chebyshev", "kernel") or situation.choices.peek(
         "model.depth"
     ):
@@ -285,7 +290,12 @@ def _refuse_inexact(situation: Situation, sizing: Sizing) -> None:
 
 
 def _physics_fit(
-    situation: Situation, known: Knowledge, made: Design, exact: list[bool], sizes: list[float] | None
+    situation: Situation,
+    known: Knowledge,
+    made: Design,
+    meshes: list[Mesh],
+    exact: list[bool],
+    sizes: list[float] | None,
 ) -> PhysicsFit:
     choices, problem, train = situation.choices, known.problem, situation.cases.train
     w_phys = choices.pick("w_phys", *_best_w_phys(situation))
@@ -305,6 +315,11 @@ def _physics_fit(
             )
         recorded = list(problem.inputs)
     cases, points = BATCHES[made.layout]
+    if made.layout == "gauss":
+        count = math.prod(sum(mesh.terms) for mesh in meshes)
+        cases = (
+            effort.cases_a_step(count) if known.nonlinear_term else max(32, 2 * made.operator.encoder.size)
+        )
     if not situation.exact:
         cases = choices.pick("loss.cases", cases, "fresh inputs a step")
         if points:
@@ -313,14 +328,7 @@ def _physics_fit(
                 points if len(problem.domain) < 3 or made.layout != "jittered" else 36 // len(problem.domain),
                 "fresh points a step",
             )
-    ridge = None
-    if (
-        made.polynomial
-        and any(weights)
-        and sum(t.weight[0].numel() for t in made.operator.trunks) <= MOST_UNKNOWNS
-    ):
-        ridge = 1e-9 if situation.solver else 1e-5
-    return PhysicsFit(weights, sizes is not None, made.layout, cases, points, recorded, ridge)
+    return PhysicsFit(weights, sizes is not None, made.layout, cases, points, recorded)
 
 
 def _best_w_phys(situation: Situation) -> tuple[float, str]:
@@ -332,17 +340,6 @@ def _best_w_phys(situation: Situation) -> tuple[float, str]:
         )
         if noise > 1e-3:
             return 100.0, "the record is noisy, so the equations count for more"
+        if situation.known and situation.known.nonlinear_term and len(situation.cases.train or ()) >= 256:
+            return 0.1, "a record this large carries most of the answer"
     return 1.0, "data and equations are scaled alike"
-
-
-def _schedule(situation: Situation, model: str, made: Design) -> dict[str, Any]:
-    affine = situation.known and not situation.known.nonlinear_term
-    if affine and model == "spectral":
-        return {
-            "optimizer": "soap",
-            "options": {"betas": [0.7, 0.9]},
-            "lr": 4e-2,
-            "steps": 400,
-            "halvings": 12,
-        }
-    return {"optimizer": "soap", "options": {"betas": [0.9, 0.95]}, "lr": 1e-2, "steps": 2400, "halvings": 9}

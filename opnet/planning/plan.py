@@ -25,7 +25,6 @@ class PhysicsFit:
     """The equations' terms: each has a weight, 0 to leave it out, and is `scaled` by its size or not.
 
     `layout` is gauss, jittered, shared or per_case. `recorded` names the inputs drawn from the record.
-    With a `ridge`, the trunk's weights are whitened; it bounds how far a flat direction is stretched.
     """
 
     weights: list[float]
@@ -34,7 +33,6 @@ class PhysicsFit:
     cases: int
     points: int
     recorded: list[str]
-    ridge: float | None
 
 
 @dataclass(frozen=True)
@@ -60,6 +58,7 @@ class Plan:
     `term_sizes` has the sizes of each equation's terms, by which its residual is divided, and
     `meshes` resolve the solution. `constants` holds the starting value of each unknown one. `validation`
     is set where a closed-form fit has used the validation cases, so that it cannot be measured again.
+    With a `ridge`, the trunk's weights are whitened; it bounds how far a flat direction is stretched.
     """
 
     data: DataFit | None
@@ -72,6 +71,7 @@ class Plan:
     meshes: list[dict[str, Any]] = field(default_factory=list)
     constants: dict[str, float] = field(default_factory=dict)
     noise: dict[str, float] = field(default_factory=dict)
+    ridge: float | None = None
     solver_seconds: float | None = None
     validation: float | None = None
     decisions: dict[str, Any] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from torch import Tensor
 from opnet.data.cases import Cases, Signature
 from opnet.errors import UserError
 from opnet.model.operator import Operator
+from opnet.model.part import describe
 from opnet.planning import recipes
 from opnet.planning.choices import Choices
 from opnet.planning.generated import Generator
@@ -22,20 +23,23 @@ from opnet.planning.plan import Plan
 from opnet.planning.situation import Situation
 from opnet.planning.sizing import refuse_contradiction
 from opnet.problem.problem import read_problem
+from opnet.results.wording import percent
+
+#: Notes on how data was read that the run itself repeats, because the reading was a guess.
+AMBIGUOUS = ("The shapes allow", "Several axes")
 
 
 @dataclass(frozen=True)
 class Experiment:
     """`operator` is None when only a description was asked of a POD model, which fitting chooses.
 
-    `rival` is a finished operator that the trained one has to beat on the validation cases.
+    `rival` describes a finished operator that the trained one has to beat on the validation cases.
     """
 
     situation: Situation
     plan: Plan
     operator: Operator | None
-    rival: Operator | None = None
-    rival_name: str = ""
+    rival: dict[str, Any] | None = None
 
     @property
     def covered(self) -> tuple[Mapping[str, Tensor], bool]:
@@ -58,6 +62,7 @@ def resolve(config: Mapping[str, Any], typed: Sequence[str], describe_only: bool
         else:
             experiment = Experiment(situation, *plan_network(situation))
     notes, seconds = list(experiment.plan.notes), None
+    notes += [note for note in situation.cases.notes if note.startswith(AMBIGUOUS) and not describe_only]
     if generator := situation.generator:
         if describe_only:
             choices.read |= {"data.test_cases", "data.test_at"}
@@ -139,10 +144,7 @@ def _plan_pod(situation: Situation, describe_only: bool) -> Experiment:
         return Experiment(situation, plan, None)
     start = selection.select(signature, cases.train, cases.validation, choices)
     choices.pick("dtype", str(start.operator.like.dtype).removeprefix("torch."), "what this branch needs")
-    errors = ", ".join(
-        f"{name} {error:.3%}" if error > 1e-5 else f"{name} {error:.1e}"
-        for name, error in start.candidates.items()
-    )
+    errors = ", ".join(f"{name} {percent(error)}" for name, error in start.candidates.items())
     plan = replace(plan, notes=[f"Validation errors of the closed-form candidates: {errors}."] * bool(errors))
     if start.recipe is None:
         if situation.exact:
@@ -159,10 +161,13 @@ def _plan_pod(situation: Situation, describe_only: bool) -> Experiment:
         start.recipe["relative"],
     )
     recipe = recipes.recipe(choices, start.operator, start.recipe, heavy=True)
-    return Experiment(
-        situation,
-        replace(plan, data=data, recipe=recipe),
-        start.operator,
-        start.rival,
-        min(start.candidates, key=start.candidates.__getitem__, default=""),
-    )
+    rival = None
+    if finished := start.refitted or start.rival:
+        name = min(start.candidates, key=start.candidates.__getitem__)
+        rival = {
+            "name": name,
+            "error": start.candidates[name],
+            "operator": describe(finished),
+            "dtype": finished.like.dtype,
+        }
+    return Experiment(situation, replace(plan, data=data, recipe=recipe), start.operator, rival)

@@ -39,7 +39,7 @@ def _misfit(problem: Problem, sizing: Sizing, cases: Observations) -> Callable[.
             cases.inputs, points, {name: values[:, kept] for name, values in cases.values.items()}
         )
     sample = problem.through(cases.inputs)
-    data = observed_rows(cases, list(problem.domain), {n: 0.1 / s for n, s in sizing.scales.spreads.items()})
+    data = observed_rows(cases, {n: 0.1 / s for n, s in sizing.scales.spreads.items()})
     start = torch.zeros(len(sample), system.space.size, dtype=torch.float64)
 
     @cache

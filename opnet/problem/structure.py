@@ -151,8 +151,9 @@ def kinks(expressions: Iterable[Node], coordinate: str, low: float, high: float)
     return found
 
 
-def carried_by(equations: Iterable[Equation], names: Collection[str]) -> str | None:
-    """Describes a term by which an output is carried through space at a speed that depends on `names`."""
+def speeds(equations: Iterable[Equation], names: Collection[str]) -> dict[str, str]:
+    """Those of `names` that set the speed at which an output is carried along, each with its term."""
+    found = {}
     for equation in equations:
         if equation.kind != "residual" or len(equation.coordinates) < 2:
             continue
@@ -165,5 +166,5 @@ def carried_by(equations: Iterable[Equation], names: Collection[str]) -> str | N
             for leaf in leaves(partial(equation.residual, reading)):
                 if name_of(leaf) in names:
                     term = f"{spell(leaf, equation.coordinates)} * {spell(reading, equation.coordinates)}"
-                    return f"{term} in equation '{equation.name}'"
-    return None
+                    found[name_of(leaf)] = f"{term} in equation '{equation.name}'"
+    return found

@@ -17,6 +17,7 @@ from opnet.problem.problem import Problem
 from opnet.problem.source import Source, seeded
 from opnet.results.metrics import answer, errors
 from opnet.results.residuals import problem_of, sample_residuals, scaled_residuals, sites_of
+from opnet.results.wording import percent
 from opnet.runs.folder import StoredRun, save
 
 UNSEEN_CASES = 32
@@ -45,11 +46,11 @@ def keep_better(run: StoredRun, cases: Cases) -> None:
         return
     error = _validation_error(run, cases.validation) or 0.0
     kept = "the closed-form fit" if rival["error"] < error else "it"
-    note = f"The network's validation error is {error:.3%}, so {kept} is kept."
+    note = f"The network's validation error is {percent(error)}, so {kept} is kept."
     run.plan["notes"] = [*(line for line in run.plan["notes"] if not line.startswith("The network's")), note]
     if rival["error"] < error:
         run.operator = build(rival["operator"]).to(rival["dtype"])
-        run.plan["recipe"] = None
+        run.plan["recipe"], run.plan["validation"] = None, rival["error"]
         run.plan["decisions"]["model.branch"] = [rival["name"], "the best on the validation cases"]
         run.training = {key: run.training[key] for key in ("step", "steps", "seconds")}
         save(run)

@@ -96,9 +96,10 @@ class Rows:
         return self.gain * self.site.root
 
 
-def observed_rows(observed: Observations, coordinates: list[str], gains: Mapping[str, float]) -> list[Rows]:
+def observed_rows(observed: Observations, gains: Mapping[str, float]) -> list[Rows]:
     """Observations as equations: each output equals its recorded value, wherever there is one."""
-    free, points = (None,) * len(coordinates), observed.points
+    points = observed.points
+    free, coordinates = (None,) * len(points.coords), [""] * len(points.coords)
     shapes = [(size,) for size in points.shape] if points.grid else [(1, points.count)]
     site = Site({free: points}, [torch.full(shape, 1 / shape[-1], dtype=torch.float64) for shape in shapes])
     rows = []

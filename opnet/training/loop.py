@@ -22,7 +22,7 @@ from opnet.training.whitening import Whitening
 #: Steps between reports. Only a report waits for the device.
 STRIDE = 20
 #: When a nonlinear problem's whitening is renewed, as shares of the schedule.
-RENEWALS = (0.0, 0.03, 0.1, 0.3)
+RENEWALS = (0.03, 0.1, 0.3)
 
 
 @contextmanager
@@ -56,12 +56,12 @@ class Loop:
         self.operator, self.objective, self.recipe, self.seed = operator, objective, recipe, seed
         self.weights = [*operator.parameters(), *objective.constants.parameters()]
         self.moved, self.whitening = self.weights, None
-        physics, problem = objective.plan.equations, objective.problem
-        if physics and physics.ridge and problem:
-            self.whitening = Whitening(operator, objective.plan, problem, objective.train, physics.ridge)
+        self.renewals = {0}
+        if objective.plan.ridge:
+            self.whitening = Whitening(operator, objective.plan, objective.problem, objective.train)
+            self.renewals |= {int(recipe.steps * share) for share in RENEWALS if not self.whitening.linear}
             whitened = set(self.whitening.weights)
             self.moved = [self.whitening.step, *(w for w in self.weights if w not in whitened)]
-        self.renewals = {0} if objective.plan.affine else {int(recipe.steps * share) for share in RENEWALS}
         self.optimizer = make_optimizer(recipe, self.moved, trust)
         self.generator = torch.Generator(operator.like.device)
         self.step = 0

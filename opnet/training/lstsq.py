@@ -37,7 +37,7 @@ def fit(
     weights = DOUBLE.new_zeros(rank, space.size)
     code = weights[:0, :rank]
     if plan.data and train and train_sample is not None:
-        code, coefficients = solved(train_sample, rows + data_rows(plan, problem, train))
+        code, coefficients = solved(train_sample, rows + data_rows(plan, train))
     spanned = len(code) and torch.linalg.matrix_rank(code) == rank
     if physics and not spanned:
         # The equations alone answer for the inputs that the record does not span.

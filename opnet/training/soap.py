@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 # A longer axis, or one of a vector, is left as it is: rotating it would cost more than it saves.
-LONGEST_AXIS = int(__import__("os").environ.get("LA", 256))
+LONGEST_AXIS = 256
 
 
 def _rotate(tensor: Tensor, bases: Sequence[Tensor | None], back: bool = False) -> Tensor:

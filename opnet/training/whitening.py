@@ -24,6 +24,7 @@ from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
 from opnet.problem.sites import gauss_sites
 from opnet.problem.source import Source, seeded
+from opnet.problem.structure import nonlinear_term
 from opnet.problem.symmetry import aligned
 from opnet.solvers.collocation import Linearised, Rows, Space, cholesky, observed_rows
 
@@ -36,23 +37,23 @@ def space_of(operator: Operator, plan: Plan) -> Space:
     return Space(plan.resolution, bases, operator.offsets, operator.scales)
 
 
-def equation_rows(plan: Plan, problem: Problem, space: Space) -> list[Rows]:
+def equation_rows(plan: Plan, problem: Problem | None, space: Space) -> list[Rows]:
     """The loss's equations, each with its weight."""
-    terms = plan.terms(problem)
+    terms = plan.terms(problem) if problem else []
     sites = gauss_sites([equation for equation, _ in terms], space.meshes, DOUBLE)
     return [
         Rows(e, site, weight**0.5, plan.constants) for (e, weight), site in zip(terms, sites, strict=True)
     ]
 
 
-def data_rows(plan: Plan, problem: Problem, cases: Observations) -> list[Rows]:
+def data_rows(plan: Plan, cases: Observations) -> list[Rows]:
     if plan.data is None:
         return []
     gains = {
         name: (plan.data.weight / len(cases.values)) ** 0.5 / scale
         for name, scale in plan.data.scales.items()
     }
-    return observed_rows(cases.to(DOUBLE), list(problem.domain), gains)
+    return observed_rows(cases.to(DOUBLE), gains)
 
 
 class Whitening:
@@ -63,28 +64,30 @@ class Whitening:
     """
 
     def __init__(
-        self, operator: Operator, plan: Plan, problem: Problem, train: Observations | None, ridge: float
+        self, operator: Operator, plan: Plan, problem: Problem | None, train: Observations | None
     ) -> None:
-        self.operator, self.ridge = operator, ridge
+        self.operator, self.ridge = operator, plan.ridge or 0.0
         self.weights = [trunk.weight for trunk in operator.trunks]
         self.space = space_of(operator, plan)
         self.step = operator.like.new_zeros(len(self.weights[0]), self.space.size)
-        recorded = (
-            {name: train.inputs[name].cpu() for name in plan.equations.recorded if train}
-            if plan.equations
-            else {}
-        )
-        self.sample: Sample = Source(problem, recorded).draw(ANCHOR_CASES, seeded(0, "whitening"))
+        self.sample = Sample({})
+        if problem and plan.equations:
+            recorded = {name: train.inputs[name].cpu() for name in plan.equations.recorded if train}
+            self.sample = Source(problem, recorded).draw(ANCHOR_CASES, seeded(0, "whitening"))
         if isinstance(operator, Aligned):
             self.sample = aligned(self.sample, copy.deepcopy(operator.alignment).to(DOUBLE))
         self.rows = equation_rows(plan, problem, self.space)
+        self.cases = ANCHOR_CASES if self.sample.functions or not plan.equations else 1
         if train:
-            self.rows += data_rows(plan, problem, _some(train, len(self.sample)))
+            self.rows += data_rows(plan, _some(train, self.cases))
+        self.linear = not nonlinear_term([row.equation for row in self.rows], list(operator.trunk_of))
         self.anchor: Tensor | None = None
 
     @torch.no_grad()
     def renew(self, anchor: Tensor | None = None) -> None:
-        if anchor is None:
+        if anchor is None and self.linear:
+            anchor = DOUBLE.new_zeros(self.cases, self.space.size)
+        elif anchor is None:
             inputs = {name: values.to(self.step) for name, values in self.sample.sensors.items()}
             coefficients = Operator.coefficients(self.operator, inputs)
             anchor = next(iter(coefficients.values())) @ torch.cat(
@@ -101,12 +104,13 @@ class Whitening:
         inverse = torch.linalg.solve_triangular(
             cholesky(matrix), torch.eye(len(matrix), dtype=matrix.dtype), upper=False
         )
+        self.size = size
         self.matrix = (inverse * size**0.5).to(self.step).contiguous()
         # Entries that have decayed to denormal numbers would slow every product down.
         self.matrix[self.matrix.abs() < 1e-12] = 0
 
     def gradient(self, gradients: Sequence[Tensor]) -> Tensor:
-        return torch.cat([gradient.flatten(1) for gradient in gradients], dim=1) @ self.matrix.T
+        return torch.cat([gradient.flatten(1) for gradient in gradients], dim=1) @ self.matrix.T / self.size
 
     @torch.no_grad()
     def apply(self) -> None:

@@ -58,3 +58,11 @@ def test_an_input_that_never_varied_admits_only_its_value():
     guard = Guard.fit(fixed, from_family=False, affine=False)
     assert not refused(guard, fixed).any()
     assert all(refused(guard, fixed | {name: 1.2 * values}).all() for name, values in fixed.items())
+
+
+def test_a_nonlinear_operator_refuses_values_below_its_familys_floor():
+    problem, generator = read_problem(FILES["advection"]), torch.Generator().manual_seed(0)
+    speeds = problem.draw(5000, generator).sensors["c"]
+    guard = Guard.fit({"c": speeds}, from_family=True, affine=False)
+    assert refused(guard, {"c": speeds - 0.3}).all() and not refused(guard, {"c": speeds}).any()
+    assert "minimum of 0.7" in guard.explain("c", speeds[0] - 0.3)

@@ -44,7 +44,8 @@ class Ellipsoid:
 
     Two distances have a limit each: `strange`, the part of a case that the components cannot express, as a
     fraction of the case's size; and `far`, its Mahalanobis distance within them. `mean` and `variances` are
-    in multiples of `unit`, so that single precision serves any physical units.
+    in multiples of `unit`, so that single precision serves any physical units. `bounds`, (low and high,
+    minimum and maximum), limits a case's extremes: no ellipsoid can follow a floor, such as a least speed.
     """
 
     unit: float
@@ -54,6 +55,7 @@ class Ellipsoid:
     least_size: float
     most_strange: float = math.inf
     most_far: float = math.inf
+    bounds: Tensor | None = None
 
     @classmethod
     def fit(cls, values: Tensor, from_family: bool, affine: bool) -> Ellipsoid:
@@ -81,6 +83,7 @@ class Ellipsoid:
             shape,
             most_strange=max(2 * NOISE, slack * strange.max().item()),
             most_far=max(least_far, slack * far.max().item()),
+            bounds=_bounds(values) if from_family and not affine else None,
         )
 
     @classmethod
@@ -124,12 +127,19 @@ class Ellipsoid:
 
     def excess(self, values: Tensor) -> Tensor:
         strange, far = self.distances(values)
-        return torch.maximum(strange / self.most_strange, far / self.most_far).nan_to_num(math.inf)
+        excess = torch.maximum(strange / self.most_strange, far / self.most_far)
+        if self.bounds is not None:
+            excess = torch.maximum(excess, _overshoot(values, self.bounds).amax(1))
+        return excess.nan_to_num(math.inf)
 
     def explain(self, case: Tensor) -> str:
         strange, far = (distance.item() for distance in self.distances(case[None]))
         if strange > self.most_strange:
             return f"has {strange:.1%} of its size in shapes never trained on (limit {self.most_strange:.1%})"
+        if self.bounds is not None and far <= self.most_far:
+            end = int(_overshoot(case[None], self.bounds).argmax())
+            value, (low, high) = _extremes(case[None])[0, end], self.bounds[:, end]
+            return f"has a {('minimum', 'maximum')[end]} of {value:.4g} (limits {low:.4g} to {high:.4g})"
         return f"lies {far:.3g} standard deviations from the training inputs (limit {self.most_far:.3g})"
 
 
@@ -168,6 +178,24 @@ class Guard:
             for name, region in state["regions"].items()
         }
         return cls(regions)
+
+
+def _extremes(values: Tensor) -> Tensor:
+    return torch.stack([values.amin(1), values.amax(1)], dim=1).double()
+
+
+def _bounds(values: Tensor) -> Tensor:
+    """Twice as far as the most extreme case is from a usual one: tight only where the family has an edge."""
+    extremes = _extremes(values)
+    return 2 * torch.stack([extremes.amin(0), extremes.amax(0)]) - extremes.median(0).values
+
+
+def _overshoot(values: Tensor, bounds: Tensor) -> Tensor:
+    """How far each case's least and greatest value go past their bounds, in multiples of what noise does."""
+    extremes = _extremes(values)
+    size = torch.linalg.vector_norm(values, dim=1, keepdim=True, dtype=torch.float64)
+    noise = 6 * NOISE * size / math.sqrt(values.shape[1])
+    return ((extremes - extremes.clamp(*bounds)).abs() / (noise + 1e-300)).float()
 
 
 def _rows(values: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from opnet.problem.scales import typical_size
 from opnet.problem.source import seeded
 from opnet.problem.symmetry import find_alignment
 from opnet.solvers.adaptive import MOST_UNKNOWNS
-from opnet.solvers.discretisation import unknowns
+from opnet.solvers.discretisation import first_meshes, unknowns
 
 #: Cases and points a step, for each layout. A jittered grid has that many points an axis.
 BATCHES = {"gauss": (32, 0), "jittered": (32, 32), "shared": (32, 256), "per_case": (32, 64)}
@@ -84,6 +84,9 @@ def plan_network(situation: Situation) -> tuple[Plan, Operator]:
         raise UserError(f"Unknown model '{model}'. Choose from: {', '.join(MODELS)}, pod.")
     if situation.exact:
         _refuse_inexact(situation, sizing)
+    if model == "modulated" and known:
+        # Its features only have to bend the coordinates; the layers after them make the fronts.
+        sizing = replace(sizing, meshes=first_meshes(known.problem, 10), scales=sizing.scales.flat(known.problem))
     nonlinear = known.nonlinear_term if known else "nothing says that the data is affine"
     equations = known.problem.equations if known else []
     cut = 1e-9 if situation.exact and weights.physics and situation.generator else 1e-4
@@ -159,7 +162,7 @@ def plan_network(situation: Situation) -> tuple[Plan, Operator]:
     operator = made.operator.to(dtype)
     if made.polynomial and sum(trunk.weight[0].numel() for trunk in operator.trunks) <= MOST_UNKNOWNS:
         # Where data helps to fix the answer, a direction that it hardly sees must not be stretched far.
-        plan = replace(plan, ridge=1e-9 if sizing.solver else 1e-5)
+        plan = replace(plan, ridge=1e-14 if sizing.solver else 1e-5)
     defaults, heavy = effort.schedule(plan, operator, model)
     return replace(plan, recipe=recipes.recipe(choices, operator, defaults, heavy)), operator
 

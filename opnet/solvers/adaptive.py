@@ -116,7 +116,7 @@ class Solver:
                     return
                 continue
             # Where the mesh would grow too large, a looser tolerance moves terms to where they matter most.
-            options = (refine(pieces, tolerance * 2**k) for k in range(12))
+            options = (refine(pieces, tolerance * 2**k) for k in range(36))
             if (finer := next(filter(self._affordable, options), meshes)) == meshes:
                 return
             meshes = finer

@@ -1,0 +1,3 @@
+# The plain mean squared error.
+name: data
+scaled: false

@@ -152,9 +152,8 @@ class Modulated(Trunk):
     """A tanh network whose first and last layers come from the branch, so its fronts move with the input."""
 
     fixed_basis = False
-    #: How far the branch moves the first layer from its shared weights, to begin with.
-    REACH = float(__import__("os").environ.get("RE", 0.1))
-    R2 = float(__import__("os").environ.get("R2", 0.03))
+    #: How far the branch moves the first and the last layer from their shared weights, to begin with.
+    FIRST_REACH, LAST_REACH = 0.1, 0.03
 
     def __init__(self, features: Sequence[Features], width: int, depth: int) -> None:
         super().__init__()
@@ -169,10 +168,10 @@ class Modulated(Trunk):
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
         index = jets.closure(orders)
         change, last, level = coefficients.split(self.parts, dim=1)
-        first = self.first + self.REACH * change.unflatten(1, self.first.shape)
+        first = self.first + self.FIRST_REACH * change.unflatten(1, self.first.shape)
         jet = [part @ first[:, :-1] for part in _feature_jet(self.features, points.scattered().coords, index)]
         jet[0] = jet[0] + first[:, -1:]
         hidden = jets.tanh(jets.through(self.layers, jet, index), index)
-        value, *derivatives = (hidden * (self.last + self.R2 * last)[:, None]).sum(-1).unbind()
-        answers = [value + self.R2 * level, *derivatives]
+        value, *derivatives = (hidden * (self.last + self.LAST_REACH * last)[:, None]).sum(-1).unbind()
+        answers = [value + self.LAST_REACH * level, *derivatives]
         return [answers[index.index(wanted)].unflatten(1, points.shape) for wanted in orders]

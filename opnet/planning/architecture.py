@@ -54,7 +54,7 @@ MODELS = {
     "deeponet": Model(trunks.Dense, 64, 3, "shared"),
     "stacked": Model(trunks.Dense, 64, 3, "shared"),
     "fused": Model(trunks.Fused, 64, 3, "per_case"),
-    "modulated": Model(trunks.Modulated, 32, 3, "per_case"),
+    "modulated": Model(trunks.Modulated, 20, 4, "per_case"),
 }
 
 
@@ -94,11 +94,7 @@ def design(choices: Choices, brief: Brief) -> Design:
     inputs = brief.alignment(brief.inputs) if brief.alignment else brief.inputs
     white = brief.model == "spectral" and not brief.nonlinear
     # Travel times are sums of slowness, so a speed that keeps well away from zero is easier to read that way.
-    speeds = (
-        structure.speeds(brief.equations, inputs)
-        if brief.model == "modulated" and not __import__("os").environ.get("NI")
-        else {}
-    )
+    speeds = structure.speeds(brief.equations, inputs) if brief.model == "modulated" else {}
     inverted = [name for name in speeds if inputs[name].min() > 0.02 * inputs[name].max()]
     encoder = (
         branches.principal_encoder(inputs, brief.cut, white, inverted)

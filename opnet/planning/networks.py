@@ -29,7 +29,7 @@ from opnet.solvers.adaptive import MOST_UNKNOWNS
 from opnet.solvers.discretisation import first_meshes, unknowns
 
 #: Cases and points a step, for each layout. A jittered grid has that many points an axis.
-BATCHES = {"gauss": (32, 0), "jittered": (32, 32), "shared": (32, 256), "per_case": (32, 64)}
+BATCHES = {"gauss": (32, 0), "jittered": (32, 32), "shared": (32, 256), "per_case": (64, 32)}
 
 
 def wants_lstsq(choices: Choices, known: Knowledge | None) -> bool:
@@ -86,7 +86,9 @@ def plan_network(situation: Situation) -> tuple[Plan, Operator]:
         _refuse_inexact(situation, sizing)
     if model == "modulated" and known:
         # Its features only have to bend the coordinates; the layers after them make the fronts.
-        sizing = replace(sizing, meshes=first_meshes(known.problem, 10), scales=sizing.scales.flat(known.problem))
+        sizing = replace(
+            sizing, meshes=first_meshes(known.problem, 10), scales=sizing.scales.flat(known.problem)
+        )
     nonlinear = known.nonlinear_term if known else "nothing says that the data is affine"
     equations = known.problem.equations if known else []
     cut = 1e-9 if situation.exact and weights.physics and situation.generator else 1e-4
@@ -250,7 +252,7 @@ def _best_model(situation: Situation, sizing: Sizing, alignment: Alignment | Non
 
 def _best_features(situation: Situation, model: str, sizing: Sizing) -> tuple[str, str]:
     if model == "modulated":
-        return "identity", "the trunk itself places the fronts"
+        return "chebyshev", "they bend the coordinates, and the trunk makes the fronts"
     if model not in ("spectral", "separable"):
         kinked = (
             situation.known

@@ -12,7 +12,7 @@ from torch import Tensor
 from opnet.data.cases import Cases, Signature
 from opnet.planning.choices import Choices
 from opnet.planning.generated import Generator
-from opnet.planning.knowledge import TOLERANCE, Knowledge
+from opnet.planning.knowledge import Knowledge
 from opnet.planning.losses import Weights
 from opnet.planning.record import Record
 from opnet.planning.sizing import weighted_solver
@@ -40,9 +40,11 @@ class Situation:
     @cached_property
     def solver(self) -> Solver | None:
         """The solver of the equations in the loss, if they fix the answer by themselves."""
-        return self.known and weighted_solver(
-            self.known, self.weights, EXACT_TOLERANCE if self.exact else TOLERANCE
-        )
+        if self.known and self.exact:
+            finest = weighted_solver(self.known, self.weights, EXACT_TOLERANCE)
+            if finest is None or finest.converged:
+                return finest
+        return self.known and weighted_solver(self.known, self.weights)
 
     @cached_property
     def records(self) -> dict[str, Record]:

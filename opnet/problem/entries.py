@@ -6,6 +6,11 @@ from typing import Any
 
 from opnet.errors import UserError, suggest
 
+CUT_AT_COMMA = (
+    "Inside [...] or {...} YAML cuts text at its commas: put it in quotes, or on a line of its own. "
+    "An interval is written [low, high]."
+)
+
 
 @contextmanager
 def blaming(place: str) -> Iterator[None]:
@@ -21,7 +26,9 @@ def mapping(
     entry = {} if entry is None else entry
     if not isinstance(entry, dict):
         raise UserError(f"Expected entries of the form 'name: value', found {entry!r}.")
-    for key in entry:
+    for key, value in entry.items():
+        if value is None and str(key).count(")") > str(key).count("("):
+            raise UserError(f"'{key}' stands alone. {CUT_AT_COMMA}")
         if allowed is not None and key not in allowed:
             raise UserError(f"Unknown key '{key}'. {suggest(str(key), allowed)}")
     for key in required:

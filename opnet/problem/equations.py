@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opnet.errors import UserError, suggest
 from opnet.fields import Field, Fields, Points
-from opnet.problem.entries import blaming, mapping
+from opnet.problem.entries import CUT_AT_COMMA, blaming, mapping
 from opnet.problem.expression import Leaf, Node, Pins, Reading, Symbol, call, leaves, partial
 from opnet.problem.inputs import Sample
 from opnet.problem.parser import Scope
@@ -86,25 +86,30 @@ def read_equations(entries: Any, scope: Scope, outputs: list[str]) -> list[Equat
         entries = [entries]
     if isinstance(entries, list):
         entries = {f"equation_{number}": entry for number, entry in enumerate(entries, 1)}
-    if len(mapping(entries)) > MAX_EQUATIONS:
+    if not isinstance(entries, dict):
+        raise UserError(
+            f"'equations' must be a list, or lines of the form 'name: equation'; found {entries!r}."
+        )
+    if len(entries) > MAX_EQUATIONS:
         raise UserError(f"There are {len(entries)} equations; the limit is {MAX_EQUATIONS}.")
     equations = []
     for name, entry in entries.items():
-        text = str(entry.get("eq") if isinstance(entry, dict) else entry)
+        text = str(entry.get("eq", entry) if isinstance(entry, dict) else entry)
         with blaming(f"equation '{name}' ({text[:100]})"):
             if text.count("(") > text.count(")") and "=" not in text.rpartition("(")[2]:
+                raise UserError(f"A bracket is not closed. {CUT_AT_COMMA}")
+            if isinstance(entry, dict) and len(entry) == 1 and not {"eq", "where"} & set(entry):
                 raise UserError(
-                    "A bracket is not closed. Inside [...] or {...} YAML cuts an equation at its commas: "
-                    "put it in quotes, or on a line of its own."
+                    "Write either 'name: equation' or '- equation', without both or a second colon."
                 )
             if name in ("data", "total"):
                 raise UserError(f"'{name}' is the name of another term of the loss. Choose a different one.")
             where = mapping(entry, ["eq", "where"], ["eq"]).get("where") if isinstance(entry, dict) else None
-            equations.append(_read_equation(str(name), text, mapping(where), scope, outputs))
+            equations.append(_read_equation(str(name), text, where, scope, outputs))
     return equations
 
 
-def _read_equation(name: str, text: str, where: dict[str, Any], scope: Scope, outputs: list[str]) -> Equation:
+def _read_equation(name: str, text: str, where: Any, scope: Scope, outputs: list[str]) -> Equation:
     if text.count("=") != 1:
         raise UserError(f"An equation has exactly one '='; this has {text.count('=')}.")
     residual = call("-", *map(scope.parse, text.split("=")))
@@ -116,14 +121,16 @@ def _read_equation(name: str, text: str, where: dict[str, Any], scope: Scope, ou
         elif isinstance(leaf, Symbol) and leaf.name in coordinates:
             free.add(coordinates.index(leaf.name))
     spans = {coordinates[axis]: scope.domain[coordinates[axis]] for axis in sorted(free)}
-    for coordinate, ends in where.items():
-        if coordinate not in spans:
-            raise UserError(
-                f"'where' names '{coordinate}', which does not range here. {suggest(str(coordinate), spans)}"
+    with blaming("'where'"):
+        for coordinate, ends in mapping(where).items():
+            if coordinate not in spans:
+                raise UserError(f"'{coordinate}' does not range here. {suggest(str(coordinate), spans)}")
+            spans[coordinate] = scope.interval(
+                [scope.inside(coordinate, end) for end in scope.interval(ends)]
             )
-        spans[coordinate] = [scope.inside(coordinate, end) for end in scope.interval(ends)]
     by_axis = {coordinates.index(coordinate): (low, high) for coordinate, (low, high) in spans.items()}
     equation = Equation(name, text, residual, by_axis, coordinates, outputs)
-    if not equation.readings:
+    # Taking the slopes now also refuses, by name, an equation whose derivatives are too large.
+    if not equation.slopes:
         raise UserError(f"It says nothing about any output ({', '.join(outputs)}).")
     return equation

@@ -43,6 +43,10 @@ Leaf = Symbol | Reading
 Node = float | Leaf | Call
 
 
+def name_of(leaf: Leaf) -> str:
+    return leaf.name if isinstance(leaf, Symbol) else leaf.field.name
+
+
 def _extreme(choose: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Any, Any], Tensor]:
     def extreme(a: Any, b: Any) -> Tensor:
         a, b = (a, b) if isinstance(a, Tensor) else (b, a)
@@ -57,7 +61,13 @@ UNARY: dict[str, Callable[..., Tensor]] = {
     "step": lambda x: (x >= 0).to(x.dtype),
 }
 EXTREMES = {"min": _extreme(torch.minimum), "max": _extreme(torch.maximum)}
-ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "**": pow}
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "**": pow,
+}
 FUNCTIONS: dict[str, Callable[..., Any]] = {**UNARY, **EXTREMES, **ARITHMETIC}
 
 
@@ -79,12 +89,14 @@ def call(function: str, *arguments: Node) -> Node:
     if all(isinstance(argument, float) for argument in arguments):
         value = FUNCTIONS[function](*(torch.tensor(number, dtype=torch.float64) for number in arguments))
         if not value.isfinite():
-            numbers = " and ".join(f"{number:g}" for number in arguments)  # type: ignore[str-format]
+            numbers = " and ".join(f"{number:g}" for number in arguments)
             raise UserError(f"'{function}' of {numbers} is not a finite number.")
         return float(value)
     match function, *arguments:
-        case ("+", 0.0, kept) | ("+" | "-", kept, 0.0) | ("*", 1.0, kept) | ("*" | "/" | "**", kept, 1.0):
-            return kept
+        case ("+", 0.0, _) | ("*", 1.0, _):
+            return arguments[1]
+        case ("+" | "-", _, 0.0) | ("*" | "/" | "**", _, 1.0):
+            return arguments[0]
         case ("/", _, 0.0):
             raise UserError("It divides by zero.")
         case ("*" | "/", 0.0, _) | ("*", _, 0.0):

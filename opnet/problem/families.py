@@ -15,7 +15,7 @@ from torch import Tensor
 
 from opnet.errors import UserError
 from opnet.model.waves import COSINE, SINE, Waves
-from opnet.problem.entries import listed, whole
+from opnet.problem.entries import blaming, listed, whole
 from opnet.problem.expression import Symbol, evaluate
 from opnet.problem.parser import Scope
 
@@ -26,7 +26,8 @@ Intervals = Sequence[list[float]]
 
 
 def per_axis(entry: Any, intervals: Intervals, what: str, scope: Scope) -> list[float]:
-    values = [scope.number(item) for item in listed(entry)]
+    with blaming(f"'{what}'"):
+        values = [scope.number(item) for item in listed(entry)]
     if len(values) not in (1, len(intervals)):
         raise UserError(f"'{what}' needs one number, or one for each of {len(intervals)} coordinate(s).")
     return values * (len(intervals) // len(values))
@@ -48,15 +49,17 @@ def modal(
     ]
     mesh = torch.meshgrid(*(k.repeat(len(phases)) for k in numbers), indexing="ij")
     lengths = torch.stack(mesh).norm(dim=0)
-    amplitude = replace(scope, values={**scope.values, "k": Symbol("k")}).parse(entry.get("amplitude", 1))
+    with blaming("'amplitude'"):
+        amplitude = replace(scope, values={**scope.values, "k": Symbol("k")}).parse(entry.get("amplitude", 1))
     return waves, evaluate(amplitude, {Symbol("k"): lengths}) * torch.ones_like(lengths)
 
 
 def gaussian_process(entry: dict[str, Any], intervals: Intervals, scope: Scope) -> Series:
     """The kernel's Fourier series, on a period long enough that the two ends do not feel each other."""
     lengths = per_axis(entry["length"], intervals, "length", scope)
-    if min(lengths) <= 0:
-        raise UserError("'length' must be positive.")
+    for length, (low, high) in zip(lengths, intervals, strict=True):
+        if not 1e-9 < length / (high - low) < 1e9:
+            raise UserError(f"'length' must be positive and in the coordinate's units, not {length:g}.")
     periods = [high - low + 7 * length for length, (low, high) in zip(lengths, intervals, strict=True)]
     counts = [math.ceil(1.2 * period / length) for period, length in zip(periods, lengths, strict=True)]
     _refuse_too_many([2 * count for count in counts])

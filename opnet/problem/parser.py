@@ -23,6 +23,7 @@ from opnet.problem.expression import (
     call,
     differentiate,
     leaves,
+    name_of,
 )
 
 MAX_CHARACTERS = 4000
@@ -42,12 +43,14 @@ class Scope:
 
     `values` maps plain names to what they stand for, and `axes_of` maps functions to their axes.
     `extremes` maps ("min" or "max", a node) to what that extreme over the whole domain stands for.
+    `withheld` maps names that the problem has, but that cannot be used here, to the reason.
     """
 
     values: Mapping[str, Node]
     domain: Mapping[str, list[float]] = field(default_factory=dict)
     axes_of: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     extremes: Mapping[tuple[str, Node], Node] = field(default_factory=dict)
+    withheld: Mapping[str, str] = field(default_factory=dict)
 
     def parse(self, text: Any) -> Node:
         if isinstance(text, bool) or not isinstance(text, str | int | float):
@@ -57,7 +60,7 @@ class Scope:
     def number(self, text: Any) -> float:
         node = self.parse(text)
         if not isinstance(node, float):
-            raise UserError(f"'{text}' must be a fixed number, but it depends on {_first_name(node)}.")
+            raise UserError(f"'{text}' must be a fixed number, but it depends on {name_of(leaves(node)[0])}.")
         return node
 
     def interval(self, ends: Any) -> list[float]:
@@ -77,11 +80,6 @@ class Scope:
         if not low < value < high:
             raise UserError(f"{coordinate} = {value:g} is outside the domain, [{low:g}, {high:g}].")
         return value
-
-
-def _first_name(node: Node) -> str:
-    leaf = leaves(node)[0]
-    return leaf.name if isinstance(leaf, Symbol) else leaf.field.name
 
 
 class _Reader:
@@ -133,6 +131,8 @@ class _Reader:
             return Symbol(word)
         if found := self.field(word):
             return Reading(found, (None,) * len(scope.domain))
+        if word in scope.withheld:
+            raise UserError(f"'{word}' {scope.withheld[word]}.")
         if word == "pi":
             return math.pi
         if word in UNARY or word in EXTREMES or word == "diff":
@@ -180,7 +180,16 @@ class _Reader:
         if len(arguments) != 2 or arguments[1] not in coordinates:
             raise UserError("'diff' takes 2 arguments, an expression and a coordinate: diff(k * T_x, x).")
         axis = coordinates.index(arguments[1])
-        return differentiate(arguments[0], axis, coordinates[axis].name, self.scope.axes_of)
+        letter = coordinates[axis].name
+        slope = differentiate(arguments[0], axis, letter, self.scope.axes_of)
+        # People write diff(u(1, t), x) for the slope at that end. Taking it as zero would drop the term.
+        for leaf in leaves(arguments[0]):
+            if slope == 0.0 and isinstance(leaf, Reading) and leaf.pins[axis] is not None:
+                raise UserError(
+                    f"'diff' along {letter} is zero here, since {letter} is held fixed inside it. For the "
+                    f"slope at that point, write {leaf.field.name}_{letter}(...)."
+                )
+        return slope
 
     def pinned(self, word: str, found: Field, arguments: list[Node]) -> Reading:
         coordinates, axes = list(self.scope.domain), self.scope.axes_of[found.name]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from opnet.data.cases import Signature
 from opnet.errors import UserError
+from opnet.problem.declarations import read_input
 from opnet.problem.entries import blaming, listed, mapping
 from opnet.problem.equations import Equation, read_equations
-from opnet.problem.expression import Node, Reading, Symbol
-from opnet.problem.inputs import Input, Sample, read_input
+from opnet.problem.expression import Node, Reading, Symbol, name_of
+from opnet.problem.inputs import Input, Sample
 from opnet.problem.parser import Scope
 from opnet.problem.structure import with_periodic_slopes
 
@@ -30,6 +32,7 @@ KEYS = [
     "name",
     "folder",
 ]
+MAX_CHAIN = 20
 DOUBLE = torch.zeros((), dtype=torch.float64)
 
 
@@ -65,18 +68,25 @@ class Problem:
 class _Constants(Mapping[str, Node]):
     """Constants by name, each read when it is first needed, so that they may come in any order."""
 
-    def __init__(self, entries: dict[str, Any]) -> None:
-        self.entries = entries
+    def __init__(self, entries: dict[str, Any], withheld: Mapping[str, str]) -> None:
+        self.entries, self.scope = entries, Scope(self, withheld=withheld)
+        self.waiting = 0
         self.nodes: dict[str, Node | None] = {}
         self.guesses: dict[str, float] = {}
 
     def __getitem__(self, name: str) -> Node:
         if name not in self.nodes:
             entry, self.nodes[name] = self.entries[name], None
+            if self.waiting == MAX_CHAIN:
+                raise UserError(
+                    f"More than {MAX_CHAIN} constants wait on later ones. Define '{name}' earlier."
+                )
+            self.waiting += 1
             with blaming(f"constant '{name}'"):
                 if isinstance(entry, dict):
-                    self.guesses[name] = Scope(self).number(mapping(entry, ["guess"], ["guess"])["guess"])
-                self.nodes[name] = Symbol(name) if name in self.guesses else Scope(self).parse(entry)
+                    self.guesses[name] = self.scope.number(mapping(entry, ["guess"], ["guess"])["guess"])
+                self.nodes[name] = Symbol(name) if name in self.guesses else self.scope.parse(entry)
+            self.waiting -= 1
         if (node := self.nodes[name]) is None:
             raise UserError(f"'{name}' is defined in terms of itself.")
         return node
@@ -89,26 +99,23 @@ class _Constants(Mapping[str, Node]):
 
 
 def read_problem(file: Mapping[str, Any]) -> Problem:
-    with blaming("the problem file"):
-        mapping(file, KEYS, ["domain", "outputs", "equations"])
-        sections = {key: mapping(file.get(key)) for key in ("domain", "constants", "inputs")}
-        outputs = listed(file["outputs"])
-        _check_names([*sections["domain"], *sections["constants"], *sections["inputs"], *outputs])
-    constants = _Constants(sections["constants"])
+    sections, outputs = _sections(file)
+    varying = dict.fromkeys(
+        [*sections["domain"], *sections["inputs"], *outputs],
+        "varies, and only constants can be used here. Write such an expression out in the equations",
+    )
+    constants = _Constants(sections["constants"], varying)
     values = dict(constants)
-    if not 1 <= len(sections["domain"]) <= 4 or any(len(name) > 1 for name in sections["domain"]):
-        raise UserError(
-            f"The domain needs one to four coordinates of one letter each, not {list(file['domain'])}."
-        )
     domain = {}
     for name, ends in sections["domain"].items():
         with blaming(f"the domain of {name}"):
-            domain[name] = Scope(values).interval(ends)
+            domain[name] = Scope(values, withheld=varying).interval(ends)
     known = {name: value for name, value in values.items() if isinstance(value, float)}
+    withheld = varying | dict.fromkeys(values, "is to be fitted, so an input cannot depend on it")
     inputs = {}
     for name, entry in sections["inputs"].items():
         with blaming(f"input '{name}'"):
-            inputs[name] = read_input(name, entry, Scope(known, domain))
+            inputs[name] = read_input(name, entry, Scope(known, domain, withheld=withheld))
     scalars = {name: Symbol(name) for name, item in inputs.items() if not item.axes}
     axes_of = {name: item.axes for name, item in inputs.items() if item.axes}
     axes_of.update(dict.fromkeys(outputs, tuple(range(len(domain)))))
@@ -120,14 +127,32 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
     return problem
 
 
+def _sections(file: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """The parts of the file that declare names, and the outputs."""
+    sections = {}
+    for key in ("domain", "constants", "inputs"):
+        with blaming(f"'{key}'"):
+            sections[key] = mapping(file.get(key))
+    with blaming("the problem file"):
+        outputs = listed(mapping(file, KEYS, ["domain", "outputs", "equations"])["outputs"])
+        if not outputs:
+            raise UserError("'outputs' is empty.")
+        _check_names([*sections["domain"], *sections["constants"], *sections["inputs"], *outputs])
+    coordinates = list(sections["domain"])
+    if not 1 <= len(coordinates) <= 4 or not all(len(name) == 1 and name.isalpha() for name in coordinates):
+        raise UserError(f"The domain needs one to four coordinates of one letter each, not {coordinates}.")
+    return sections, outputs
+
+
 def _check_names(names: list[Any]) -> None:
     for name in names:
         if not (isinstance(name, str) and name.isidentifier()):
             raise UserError(
-                f"{name!r} is not a name. Use letters, digits and _, and quote one that YAML reads "
-                "as something else, such as 'on' or 'NO'."
+                f"{name!r} is not a name. A name is a letter and then letters, digits or _. "
+                "Outputs are listed as [u, v], and decimals are written with a point."
             )
-        if names.count(name) > 1:
+    for name, count in Counter(names).items():
+        if count > 1:
             raise UserError(
                 f"'{name}' is declared twice among the coordinates, constants, inputs and outputs."
             )
@@ -137,7 +162,7 @@ def _check_use(problem: Problem) -> None:
     used = set()
     for equation in problem.equations:
         for leaf in equation.leaves:
-            used.add(name := leaf.field.name if isinstance(leaf, Reading) else leaf.name)
+            used.add(name := name_of(leaf))
             if isinstance(leaf, Reading) and name in problem.inputs:
                 with blaming(f"equation '{equation.name}', which differentiates input '{name}'"):
                     problem.inputs[name].derivative(leaf.field.orders)

@@ -12,7 +12,7 @@ import torch
 
 from opnet.fields import Field, Fields
 from opnet.problem.equations import Equation
-from opnet.problem.expression import call, evaluate, leaves
+from opnet.problem.expression import Node, call, evaluate, leaves
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.sites import Site
@@ -68,7 +68,8 @@ def balanced(equation: Equation, terms: TermSizes) -> Equation:
             fixed += (field * typical / size) ** 2
         else:
             varying.append(call("**", call("*", field / size, slope), 2.0))
-    local = call("sqrt", reduce(lambda a, b: call("+", a, b), varying, fixed)) if varying else 1.0
+    squares: list[Node] = [fixed, *varying]
+    local = call("sqrt", reduce(lambda a, b: call("+", a, b), squares)) if varying else 1.0
     return replace(equation, residual=call("/", equation.residual, call("*", size, local)))
 
 

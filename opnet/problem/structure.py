@@ -19,6 +19,7 @@ from opnet.problem.expression import (
     call,
     evaluate,
     leaves,
+    name_of,
     partial,
     substitute,
     walk,
@@ -34,10 +35,6 @@ class Face(NamedTuple):
     axis: int
     end: int
     order: int
-
-
-def name_of(leaf: Leaf) -> str:
-    return leaf.name if isinstance(leaf, Symbol) else leaf.field.name
 
 
 def spell(leaf: Leaf, coordinates: Sequence[str]) -> str:
@@ -62,21 +59,19 @@ def nonlinear_term(equations: Iterable[Equation], names: Collection[str]) -> str
             found = [[leaf for leaf in leaves(a) if name_of(leaf) in names] for a in node.arguments]
             scaled = (node.function == "*" and not all(found)) or (node.function == "/" and not found[1])
             if any(found) and not scaled:
-                shown = [
-                    spell(inside[0], equation.coordinates)
-                    if inside
-                    else f"{a:g}"
-                    if isinstance(a, float)
-                    else "..."
-                    for a, inside in zip(node.arguments, found, strict=True)
-                ]
-                term = (
-                    f"{node.function}({', '.join(shown)})"
-                    if node.function.isalpha()
-                    else f" {node.function} ".join(shown)
-                )
-                return f"{term} in equation '{equation.name}'"
+                return f"{_sketch(node, found, equation.coordinates)} in equation '{equation.name}'"
     return None
+
+
+def _sketch(node: Call, found: Sequence[list[Leaf]], coordinates: Sequence[str]) -> str:
+    """A call in short, with each argument shown as the first of the leaves `found` in it."""
+    shown = []
+    for argument, inside in zip(node.arguments, found, strict=True):
+        other = f"{argument:g}" if isinstance(argument, float) else "..."
+        shown.append(spell(inside[0], coordinates) if inside else other)
+    if node.function.isalpha():
+        return f"{node.function}({', '.join(shown)})"
+    return f" {node.function} ".join(shown)
 
 
 def _linear_form(equation: Equation, domain: Domain) -> tuple[dict[Face, float], float] | None:
@@ -85,6 +80,8 @@ def _linear_form(equation: Equation, domain: Domain) -> tuple[dict[Face, float],
     if len(equation.pinned) != 1 or len(equation.leaves) != len(equation.readings):
         return None
     axis, factors = equation.pinned[0], {}
+    if nonlinear_term([equation], equation.outputs):
+        return None
     if any(list(span) != intervals[other] for other, span in equation.spans.items()):
         return None
     for reading, slope in equation.slopes.items():
@@ -92,9 +89,9 @@ def _linear_form(equation: Equation, domain: Domain) -> tuple[dict[Face, float],
         on_face = pins[axis] in intervals[axis] and pins.count(None) == len(pins) - 1
         if not (on_face and isinstance(slope, float) and slope and sum(orders) == orders[axis]):
             return None
-        factors[Face(name, axis, intervals[axis].index(pins[axis]), orders[axis])] = slope  # type: ignore[arg-type]
+        factors[Face(name, axis, int(pins[axis] == intervals[axis][1]), orders[axis])] = slope
     constant = substitute(equation.residual, dict.fromkeys(equation.readings, 0.0))
-    return factors, constant  # type: ignore[return-value]
+    return (factors, constant) if isinstance(constant, float) else None
 
 
 def fixed_face(equation: Equation, domain: Domain) -> tuple[Face, float] | None:

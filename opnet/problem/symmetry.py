@@ -48,7 +48,7 @@ def _is_its_series(functions: Functions, phase: Phase, ends: list[float]) -> boo
     points = replace(
         stations, coords=tuple(between if a in item.axes else x for a, x in enumerate(stations.coords))
     )
-    true = functions.at(points, (0,) * len(points.coords)).reshape(-1, len(between))
+    true = functions.at(points, (0,) * len(points.coords)).expand(functions.count, *points.shape).flatten(1)
     series = functions.at_sensors() @ phase.analysis @ phase.waves(between, 0).T
     return bool((series - true).norm() <= 1e-4 * true.norm())
 

@@ -50,7 +50,7 @@ def principal_encoder(
     """Keeps each input's principal components down to `cut` of the largest.
 
     Each is divided by the geometric mean of its own size and the largest, since in a network full
-    whitening would blow up sensor noise in the weak ones. An affine fit converges fully, so it can be `white`.
+    whitening would blow up sensor noise in the weak ones. An affine fit converges fully, and can be `white`.
     """
     means, axes = {}, {}
     for name, values in _read(inputs, inverted).items():

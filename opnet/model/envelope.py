@@ -27,12 +27,13 @@ class Envelope(Features):
         low, high = self.ends
         factors = []
         for distance, slope, power in zip((x - low, high - x), (1, -1), self.powers, strict=True):
-            derivatives, size = {}, 1.0
+            derivatives: dict[Orders, Tensor] = {}
+            size = 1.0
             for k in range(order + 1):
                 derivatives[k,] = size * (distance / (high - low)) ** max(power - k, 0)
                 size *= slope * (power - k) / (high - low)
             factors.append(derivatives)
-        return self.gain * jets.leibniz(factors[0], factors[1], (order,))  # type: ignore[arg-type]
+        return self.gain * jets.leibniz(factors[0], factors[1], (order,))
 
 
 class Enveloped(Trunk):

@@ -75,8 +75,8 @@ def fourier_time(axis: Axis, modes: int = 10) -> Features:
         return identity(axis)
     if not 0.05 <= axis.length <= 2 or not modes:
         raise UserError(
-            f"features=fourier_time repeats every 2 units of time, which does not suit a span of {axis.length:g} "
-            f"with {modes} modes. Use features=fourier, which scales to the domain."
+            f"features=fourier_time repeats every 2 units of time, which does not suit a span of "
+            f"{axis.length:g} with {modes} modes. Use features=fourier, which scales to the domain."
         )
     return Waves(0.0, _multiples(math.pi, modes), [COSINE, SINE])
 
@@ -120,6 +120,9 @@ def kernel(axis: Axis) -> Features:
     mixing = (vectors[:, kept] / sizes[kept]).flip(1) * len(sizes) ** 0.5
     # As polynomials, since the sum over kernels cancels too heavily for single precision.
     count = math.ceil(max(1 / (2.5 * found.length), math.log1p(found.warp) / 1.5))
+    if axis.periodic:
+        # Its eigenvectors are then whole waves, however long the kernel; a piece holds about two.
+        count = max(count, math.ceil(mixing.shape[1] / 5))
     edges = torch.linspace(0, 1, count + 1, dtype=torch.float64)
     edges = torch.expm1(edges * math.log1p(found.warp)) / found.warp if found.warp else edges
     breaks = [axis.low, *(axis.low + axis.length * edges[1:-1]).tolist(), axis.mesh.breaks[-1]]

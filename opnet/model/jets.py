@@ -7,9 +7,10 @@ after all those below it. A linear layer acts on the whole jet with one matrix p
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import product
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -64,14 +65,15 @@ def tanh(jet: Sequence[Tensor], index: Sequence[Orders]) -> Tensor:
     return torch.stack(list(h.values()))
 
 
-def linear(layer: nn.Linear, jet: Tensor) -> list[Tensor]:
-    """A layer's answer to a stacked jet. The bias moves only the value."""
+def linear(layer: nn.Module, jet: Tensor) -> list[Tensor]:
+    """A linear layer's answer to a stacked jet. The bias moves only the value."""
+    layer = cast(nn.Linear, layer)
     value, *derivatives = (jet @ layer.weight.T).unbind()
     return [value + layer.bias, *derivatives]
 
 
-def through(layers: nn.ModuleList, jet: list[Tensor], index: Sequence[Orders]) -> list[Tensor]:
+def through(layers: Iterable[nn.Module], jet: list[Tensor], index: Sequence[Orders]) -> list[Tensor]:
     """Apply tanh and then a layer, for each layer."""
     for layer in layers:
-        jet = linear(layer, tanh(jet, index))  # type: ignore[arg-type]
+        jet = linear(layer, tanh(jet, index))
     return jet

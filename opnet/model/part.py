@@ -30,7 +30,7 @@ class Part(nn.Module):
             bound = inspect.signature(construct).bind(self, *args, **kwargs)
             self.arguments = dict(list(bound.arguments.items())[1:])
 
-        cls.__init__ = construct_and_remember  # type: ignore[method-assign]
+        cls.__init__ = construct_and_remember  # type: ignore[assignment]
 
     def keep(self, name: str, tensor: Tensor) -> None:
         """Hold a fixed tensor that follows the module's device and dtype.

@@ -53,7 +53,7 @@ class Mesh:
 @cache
 def _differentiation(terms: int) -> Tensor:
     """Takes Chebyshev coefficients on [-1, 1] to those of the derivative."""
-    return torch.from_numpy(np.vstack([chebyshev.chebder(np.eye(terms + 1))[:, :terms]]))
+    return torch.from_numpy(chebyshev.chebder(np.eye(terms + 1))[:, :terms].copy())
 
 
 @cache
@@ -107,7 +107,9 @@ class Piecewise(Features):
         if several := len(self.numbers) > 1:
             own = ((x >= edges[1:-1]).sum(-1, keepdim=True) == self.numbers).to(x.dtype)
             local = (local * own).sum(-1, keepdim=True)
-        values = torch.cos(torch.acos(local.clamp(-1, 1)) * self.degrees.to(x))
+        # Not a clamp, which would let the arc cosine's infinite slope through at the ends.
+        local = torch.where(local.abs() >= 1, local.sign(), local)
+        values = torch.cos(torch.acos(local) * self.degrees.to(x))
         if several:
             values = (own[..., None] * values[..., None, :]).flatten(-2)
         for end, count in zip((edges[0], edges[-1]), self.vanishing, strict=True):

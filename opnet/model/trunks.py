@@ -78,10 +78,10 @@ class Basis(Part):
     def forward(self, coords: Sequence[Tensor], wanted: Sequence[Orders]) -> list[Tensor]:
         index = jets.closure(wanted) if self.layers else list(wanted)
         features = _feature_jet(self.features, coords, index)
-        paths = [] if self.direct is None else [(features @ self.direct).unbind()]
+        paths: list[Sequence[Tensor]] = [] if self.direct is None else [(features @ self.direct).unbind()]
         if self.layers:
-            first = jets.linear(self.layers[0], features)  # type: ignore[arg-type]
-            paths.append(jets.through(self.layers[1:], first, index))  # type: ignore[arg-type]
+            first = jets.linear(self.layers[0], features)
+            paths.append(jets.through(self.layers[1:], first, index))
         return [reduce(torch.add, (path[index.index(orders)] for path in paths)) for orders in wanted]
 
 
@@ -142,7 +142,7 @@ class Fused(Trunk):
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
         index = jets.closure(orders)
         features = _feature_jet(self.features, points.scattered().coords, index)
-        jet = jets.linear(self.layers[0], features)  # type: ignore[arg-type]
+        jet = jets.linear(self.layers[0], features)
         jet[0] = jet[0] + self.reads_input(coefficients)[:, None]
         jet = jets.through(self.layers[1:], jet, index)
         return [jet[index.index(wanted)][..., 0].unflatten(1, points.shape) for wanted in orders]

@@ -32,7 +32,8 @@ class Features(Part):
 
     def at(self, x: Tensor, order: int) -> Tensor:
         """The same, worked out once for as long as `x` lives: training asks at the same points often."""
-        if torch.compiler.is_compiling():
+        # A table with a gradient would keep `x` alive, and its graph serves only one backward pass.
+        if torch.compiler.is_compiling() or x.requires_grad:
             return self(x, order)
         tables = self.remembered.get(x)
         if tables is None:

@@ -1,0 +1,94 @@
+"""Equations that leave the answer open, or contradict each other, are refused; awkward ones are not."""
+
+import pytest
+import yaml
+
+from opnet import job
+from opnet.config.compose import compose
+from opnet.errors import UserError
+
+SPANS = {"x": [0, 1], "y": [0, 1], "t": [0, 0.5]}
+INPUTS = {
+    "a": {"range": [1, 2]},
+    "f": {"over": ["x"], "sensors": 16, "family": "sine", "modes": 2},
+    "g": {"over": ["x"], "sensors": 16, "family": "cosine", "modes": 2},
+}
+HEAT = "u_t = 0.1 * u_xx; u(0, t) = 0; u(1, t) = 0"
+
+
+@pytest.fixture
+def check(tmp_path):
+    def check(coordinates, given, equations, *overrides):
+        """Check a problem with this one input. Its outputs are u and, if it is used, v."""
+        problem = {
+            "domain": {name: SPANS[name] for name in coordinates},
+            "inputs": {given: INPUTS[given]},
+            "outputs": ["u", "v"] if "v" in equations else ["u"],
+            "equations": equations.split("; "),
+        }
+        (tmp_path / "problem.yaml").write_text(yaml.safe_dump(problem, sort_keys=False))
+        typed = [f"problem={tmp_path / 'problem.yaml'}", *overrides]
+        return job.check(compose(typed), typed)
+
+    return check
+
+
+UNDETERMINED = {
+    "no initial value": ("t", "a", "u_t = -a * u"),
+    "no initial velocity": ("xt", "f", "u_tt = u_xx; u(0, t) = 0; u(1, t) = 0; u(x, 0) = f"),
+    "heat with no start": ("xt", "f", "u_t = u_xx + f; u(0, t) = 0; u(1, t) = 0"),
+    "one end forgotten": ("xt", "f", "u_t = 0.1 * u_xx; u(0, t) = 0; u(x, 0) = f"),
+    "no inflow": ("xt", "f", "u_t + u_x = 0; u(x, 0) = f"),
+    "slopes alone": (
+        "xy",
+        "g",
+        "u_xx + u_yy = g; u_x(0, y) = 0; u_x(1, y) = 0; u_y(x, 0) = 0; u_y(x, 1) = 0",
+    ),
+    "logistic growth": ("t", "a", "u_t = a * u * (1 - u)"),
+    "predators with no start": ("t", "a", "u_t = u - u * v; v_t = u * v - v; u(0) = a"),
+}
+CONTRADICTORY = {
+    "two initial values": ("t", "a", "u_t = -u; u(0) = a; u(0) = 1.02 * a"),
+    "zero and one": ("t", "a", "u_t = -a * u; u(0) = 0; u(0) = 1"),
+    "two initial shapes": ("xt", "f", f"{HEAT}; u(x, 0) = f; u(x, 0) = 0"),
+    "a condition too many": ("x", "f", "u_xx = f; u(0) = 0; u(1) = 0; u_x(0) = 0"),
+    "a source with no way out": ("x", "a", "u_xx = a; u_x(0) = 0; u_x(1) = 0"),
+    "an end that growth misses": ("t", "a", "u_t = u * (1 - u); u(0) = a; u(0.5) = 3"),
+    "a bare output at an end": ("x", "f", "u_xx = f; u(0) = 0; u_x(1) = 1 - u"),
+}
+WELL_POSED = {
+    "stiff": ("t", "a", "u_t = -2000 * (u - cos(t)); u(0) = a"),
+    "fast growth": ("t", "a", "u_t = 20 * u; u(0) = a"),
+    "corners that disagree": ("xt", "a", "u_t = u_xx; u(0, t) = a; u(1, t) = 0; u(x, 0) = 0"),
+    "final value": ("xt", "f", "u_t + 0.1 * u_xx = 0; u(0, t) = 0; u(1, t) = 0; u(x, 0.5) = f"),
+    "a weak Robin end": ("x", "f", "u_xx = f; u_x(0) = 0; u_x(1) = -1e-4 * u(1)"),
+    "an algebraic output": ("x", "f", "v = -u_x; v_x = f; u(0) = 0; u(1) = 0"),
+    "an output that is zero": ("t", "a", "u_t = -u; u(0) = a; v_t = -v; v(0) = 0"),
+    "a condition that follows": ("t", "a", "u_t = -u; u(0) = a; u_t(0) = -a"),
+    "slopes and one value": ("x", "g", "u_xx = g; u_x(0) = 0; u_x(1) = 0; u(0.5) = 0"),
+    "a singular coefficient": ("x", "a", "u_xx + u_x / x = -a; u_x(0) = 0; u(1) = 0"),
+}
+
+
+@pytest.mark.parametrize("name", UNDETERMINED)
+def test_an_answer_left_open_is_refused(check, name):
+    with pytest.raises(UserError, match="do not determine"):
+        check(*UNDETERMINED[name], "loss=physics")
+
+
+@pytest.mark.parametrize("name", CONTRADICTORY)
+def test_a_contradiction_is_refused_and_names_the_last_equation(check, name):
+    last = CONTRADICTORY[name][-1].count(";") + 1
+    with pytest.raises(UserError, match=f"contradict each other.*'equation_{last}'"):
+        check(*CONTRADICTORY[name])
+
+
+@pytest.mark.parametrize("name", WELL_POSED)
+def test_a_well_posed_problem_is_accepted(check, name):
+    equation = WELL_POSED[name][-1].partition(";")[0]
+    assert equation in check(*WELL_POSED[name], "loss=physics")
+
+
+def test_a_weight_of_zero_counts_as_leaving_the_equation_out(check):
+    with pytest.raises(UserError, match="do not determine u"):
+        check("xt", "f", f"{HEAT}; u(x, 0) = f", "loss=physics", "loss.w_ic=0")

@@ -77,6 +77,7 @@ def predict(
     output: Annotated[Path, Option("--output", "-o", help="The .npz or .csv file to write.")],
     grid: Annotated[list[str] | None, Option(help="One axis: x=0:1:101 or t=0.3,0.4. Repeat it.")] = None,
     points: Annotated[Path | None, Option(help="A file of points, in place of a grid.")] = None,
+    field: Annotated[list[str] | None, Option(help="An output or a derivative, as u_xx. Repeat it.")] = None,
     allow_outside: Annotated[bool, Option("--allow-outside", help="Answer beyond the training.")] = False,
     trust: Trust = False,
 ) -> None:
@@ -84,7 +85,7 @@ def predict(
     with command():
         from opnet.runs import commands
 
-        commands.predict(run, inputs, output, grid or [], points, allow_outside, trust)
+        commands.predict(run, inputs, output, grid or [], points, allow_outside, trust, fields=field)
 
 
 @app.command()

@@ -69,7 +69,8 @@ class Points:
         return Points(tuple(c.to(*where) for c in self.coords), self.grid)
 
 
-def midpoints(low: float, high: float, count: int) -> Tensor:
+def midpoints(ends: Sequence[float], count: int) -> Tensor:
+    low, high = ends
     return low + (high - low) * (torch.arange(count, dtype=torch.float64) + 0.5) / count
 
 

@@ -29,7 +29,7 @@ from opnet.runs import verdict
 from opnet.runs.folder import StoredRun
 from opnet.runs.guard import Guard
 from opnet.runs.session import carry_on
-from opnet.solvers.reference import BUILT_IN
+from opnet.solvers.reference import is_built_in
 from opnet.training import distributed
 from opnet.training.optimizers import is_own
 
@@ -94,16 +94,19 @@ def resume(folder: Path, steps: int | None = None, trust: bool = False) -> Run:
                 raise UserError(
                     "This run's record was too large to keep, so it cannot be resumed. Train it again."
                 )
-            cases = replace(cases, train=read_stored(Choices(config), problem and problem.signature)[1].train)
+            cases = replace(
+                cases, train=read_stored(Choices(config), problem.signature if problem else None)[1].train
+            )
         return _see_through(run, cases, painter, fresh, trust)
 
 
 def _refuse_foreign_code(config: Mapping[str, Any]) -> None:
     """A run that never reached a checkpoint starts from its configuration, which may name any code."""
-    reference, features = config["problem"].get("reference"), config["features"]["_target_"]
+    reference = config["problem"].get("reference")
+    features = config["features"]["_target_"] or f"opnet.model.features.{config['features']['name']}"
     allowed = {
-        reference: str(reference).startswith(BUILT_IN) and str(reference).replace(".", "_").isidentifier(),
-        features: str(features).removeprefix("opnet.model.features.").isidentifier() and "." in str(features),
+        reference: is_built_in(str(reference)),
+        features: str(features).rpartition(".")[0] == "opnet.model.features",
         config["optimizer"]["_target_"]: is_own(str(config["optimizer"]["_target_"])),
     }
     for name in (name for name, own in allowed.items() if name and not own):

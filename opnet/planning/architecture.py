@@ -142,7 +142,8 @@ def design(choices: Choices, brief: Brief) -> Design:
             and (count := settings["p"] * math.prod(own.size for own in features)) > MOST_WEIGHTS
         ):
             raise UserError(
-                f"model=spectral would have {count:,} weights; the limit is {MOST_WEIGHTS:,}. Use model=separable."
+                f"model=spectral would have {count:,} weights; the limit is {MOST_WEIGHTS:,}. Use "
+                "model=separable."
             )
         built[output] = _enveloped(model.trunk(features, **settings), features, brief, output, scaled)
     choices.note("features per axis", [own.size for own in features], f"for {output}")
@@ -191,7 +192,8 @@ def _feature_map(choices: Choices, default: str, why: str) -> tuple[str, Callabl
 def _correlation(brief: Brief, output: str, axis: int) -> Correlation:
     if output not in brief.records:
         raise UserError(
-            f"features=kernel is made from a record of {output}, and this run has none. Use features=chebyshev."
+            f"features=kernel is made from a record of {output}, and this run has none. Use "
+            "features=chebyshev."
         )
     return brief.records[output].correlation(axis)
 

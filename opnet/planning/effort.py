@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
+
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
 from opnet.planning.plan import Plan
+from opnet.training.whitening import spectral_weights
 
 #: What dispatching one step costs, and what a run may spend, in floating-point operations.
-STEP_OVERHEAD, BUDGET = 3e8, 8e11
+STEP_OVERHEAD, BUDGET = 3.5e8, 7e11
 #: Past this much arithmetic a step, more threads help.
 HEAVY = 1e8
 
@@ -20,12 +23,16 @@ def cases_a_step(points: int) -> int:
     return min(256, max(32, 2 ** round(math.log2(2**16 / points))))
 
 
+def products(operator: Operator) -> int:
+    """How many products of features the spectral trunks have."""
+    return sum(weight[0].numel() for weight in spectral_weights(operator))
+
+
 def _arithmetic(plan: Plan, operator: Operator) -> float:
     """A rough count for one step of a spectral model."""
-    size = sum(trunk.weight[0].numel() for trunk in operator.trunks)
-    cases = plan.equations.cases if plan.equations else 0
+    weights, cases = spectral_weights(operator), plan.equations.cases if plan.equations else 0
     points = math.prod(sum(mesh.terms) for mesh in plan.resolution)
-    return 4 * operator.trunks[0].size * size**2 + 2000 * cases * points * len(operator.trunks)
+    return 4 * len(weights[0]) * products(operator) ** 2 + 2000 * cases * points * len(weights)
 
 
 def schedule(plan: Plan, operator: Operator, model: str) -> tuple[dict[str, Any], bool]:
@@ -41,16 +48,15 @@ def schedule(plan: Plan, operator: Operator, model: str) -> tuple[dict[str, Any]
         }
 
     if model == "modulated":
-        return soap([0.95, 0.99], 3e-3, 8000, 8), True
+        return soap([0.92, 0.97], 8e-3, 7500, 9), True
     if not plan.ridge:
         return soap([0.95, 0.95], 7e-3, 2000, 8), model != "separable"
     arithmetic = _arithmetic(plan, operator)
     if plan.affine:
-        # The loss is a round bowl. With a large eps the last steps are plain descent, which ends at its bottom.
+        # The loss is a round bowl. A large eps makes the last steps plain descent, which reaches its bottom.
         return soap([0.7, 0.9], 4e-2, 300, 9, eps=2e-3), arithmetic > HEAVY
-    budget = BUDGET * (3 if isinstance(operator, Aligned) else 1)
-    steps = min(
-        max(budget / (STEP_OVERHEAD + arithmetic), 800),
-        1500 if len(plan.resolution) == 1 and not operator.encoder.names else 6000,
-    )
+    # Fronts that are learned from the equations alone need longer.
+    budget = BUDGET * (4 if isinstance(operator, Aligned) and not plan.data else 1)
+    budget /= 1.5 if operator.like.dtype == torch.float64 else 1
+    steps = max(budget / (STEP_OVERHEAD + arithmetic), 900)
     return soap([0.9, 0.95], 1e-2, steps, 9), arithmetic > HEAVY

@@ -28,7 +28,7 @@ TIMES_A_SPAN = 50
 RECORD_POINTS = {1: 64, 2: 64, 3: 24, 4: 10}
 MOST_VALUES = 500_000_000
 # In floating-point operations.
-TRAINING_BUDGET, TEST_BUDGET = 2e11, 5e10
+TRAINING_BUDGET, TEST_BUDGET = 1.2e11, 4e10
 
 
 @dataclass(eq=False)
@@ -131,10 +131,10 @@ class Generator:
             if name == "t":
                 ends = [low, high] if self.record_end is None else [low, self.record_end, high]
                 axes.append(
-                    torch.cat([midpoints(*ends[i : i + 2], TIMES_A_SPAN) for i in range(len(ends) - 1)])
+                    torch.cat([midpoints(ends[i : i + 2], TIMES_A_SPAN) for i in range(len(ends) - 1)])
                 )
             else:
-                axes.append(midpoints(low, high, MIDPOINTS[len(domain)]))
+                axes.append(midpoints([low, high], MIDPOINTS[len(domain)]))
         return Points(tuple(axes), grid=True)
 
     @cached_property
@@ -239,9 +239,12 @@ class Generator:
         lost = int(next(iter(test.values.values())).flatten(1)[:, 0].isnan().sum())
         if lost > len(test) / 10:
             return None, [
-                f"No error can be measured, only residuals: the collocation solver did not converge on {lost} of {len(test)} cases."
+                "No error can be measured, only residuals: the collocation solver did not converge on "
+                f"{lost} of {len(test)} cases."
             ]
         notes = [
-            f"Errors are against the collocation solver on {len(test) - lost} case(s); two resolutions of it differ by {known.solver.uncertainty:.1e}, and an error below that says only that the two agree."
+            f"Errors are against the collocation solver on {len(test) - lost} case(s); two resolutions of "
+            f"it differ by {known.solver.uncertainty:.1e}, and an error below that says only that the two "
+            "agree."
         ]
         return test, notes + [f"It did not converge on {lost} more, which the errors leave out."] * bool(lost)

@@ -27,6 +27,7 @@ from opnet.problem.source import seeded
 from opnet.problem.symmetry import find_alignment
 from opnet.solvers.adaptive import MOST_UNKNOWNS
 from opnet.solvers.discretisation import first_meshes, unknowns
+from opnet.training.whitening import spectral_weights
 
 #: Cases and points a step, for each layout. A jittered grid has that many points an axis.
 BATCHES = {"gauss": (32, 0), "jittered": (32, 32), "shared": (32, 256), "per_case": (64, 32)}
@@ -42,12 +43,14 @@ def wants_lstsq(choices: Choices, known: Knowledge | None) -> bool:
     if choices.peek("optimizer.name") == "lstsq":
         if clashes:
             raise UserError(
-                f"optimizer=lstsq solves for a spectral trunk on polynomial features, so it cannot go with {clashes[0]}."
+                "optimizer=lstsq solves for a spectral trunk on polynomial features, so it cannot go "
+                f"with {clashes[0]}."
             )
         if known and choices.peek("model.name") != "pod" and (known.nonlinear_term or known.problem.unknowns):
             term = known.nonlinear_term or f"the unknown constant '{next(iter(known.problem.unknowns))}'"
             raise UserError(
-                f"optimizer=lstsq needs a problem that is affine in its inputs and outputs, but this one has {term}. Use optimizer=soap."
+                "optimizer=lstsq needs a problem that is affine in its inputs and outputs, but this one "
+                f"has {term}. Use optimizer=soap."
             )
         return True
     if (
@@ -162,9 +165,9 @@ def plan_network(situation: Situation) -> tuple[Plan, Operator]:
         lstsq.fit(made.operator.double(), plan, problem, train, sample)
         return plan, made.operator.to(dtype)
     operator = made.operator.to(dtype)
-    if made.polynomial and sum(trunk.weight[0].numel() for trunk in operator.trunks) <= MOST_UNKNOWNS:
+    if made.polynomial and effort.products(operator) <= MOST_UNKNOWNS:
         # Where data helps to fix the answer, a direction that it hardly sees must not be stretched far.
-        plan = replace(plan, ridge=1e-14 if sizing.solver else 1e-5)
+        plan = replace(plan, ridge=(1e-9 if nonlinear else 1e-14) if sizing.solver else 1e-5)
     defaults, heavy = effort.schedule(plan, operator, model)
     return replace(plan, recipe=recipes.recipe(choices, operator, defaults, heavy)), operator
 
@@ -177,11 +180,12 @@ def _sizing(situation: Situation) -> Sizing:
     if solver:
         sizing = sizings.from_solver(solver)
     else:
-        sizing = sizings.from_record(situation.records, situation.signature, known and known.problem)
+        sizing = sizings.from_record(situation.records, situation.signature, known.problem if known else None)
         if missing := set(situation.signature.outputs) - set(situation.records):
             if not (known and situation.weights.physics):
                 raise UserError(
-                    f"The data has no values of '{missing.pop()}', so only the equations can give it. Use loss=hybrid."
+                    f"The data has no values of '{missing.pop()}', so only the equations can give it. Use "
+                    "loss=hybrid."
                 )
             sizing = sizings.with_unmeasured(sizing, known)
     why = "from a collocation solve of separate draws" if solver else "from the record"
@@ -280,7 +284,8 @@ def _refuse_inexact(situation: Situation, sizing: Sizing) -> None:
     if size > MOST_UNKNOWNS or (solver and not solver.converged):
         need = f"{size:,}" if size > MOST_UNKNOWNS else f"more than the {size:,} that were tried"
         raise UserError(
-            f"optimizer=lstsq solves for up to {MOST_UNKNOWNS:,} basis functions, and this problem needs {need}. Use optimizer=soap."
+            f"optimizer=lstsq solves for up to {MOST_UNKNOWNS:,} basis functions, and this problem needs "
+            f"{need}. Use optimizer=soap."
         )
     if (
         train
@@ -323,7 +328,9 @@ def _physics_fit(
     if made.layout == "gauss":
         count = math.prod(sum(mesh.terms) for mesh in meshes)
         cases = (
-            effort.cases_a_step(count) if known.nonlinear_term else max(32, 2 * made.operator.encoder.size)
+            effort.cases_a_step(count)
+            if known.nonlinear_term
+            else max(32, 2 * len(spectral_weights(made.operator)[0]) if made.polynomial else 0)
         )
     if not situation.exact:
         cases = choices.pick("loss.cases", cases, "fresh inputs a step")

@@ -51,7 +51,7 @@ def choose_dtype(
     default = "float32", "enough for these scales"
     if exact:
         default = "float64", "least squares reaches far below single precision"
-    elif max(offsets, default=0) > 50 or any(abs(math.log10(size)) > 15 for size in sizes):
+    elif max(offsets, default=0) > 300 or any(abs(math.log10(size)) > 15 for size in sizes):
         default = "float64", "single precision would lose digits at these scales"
     name = choices.pick("dtype", *default)
     if name == "float64" and choices.peek("device") == "mps":

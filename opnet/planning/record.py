@@ -37,7 +37,7 @@ def _kernel(a: Tensor, b: Tensor, lengths: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Process:
-    """Groups of points, (groups, n, axes) in [0, 1], with draws of one process at them, (groups, n, draws)."""
+    """Groups of points, (groups, n, axes) in [0, 1], with draws of one process, (groups, n, draws)."""
 
     points: Tensor
     values: Tensor

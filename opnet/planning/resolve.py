@@ -92,7 +92,7 @@ def _situation(choices: Choices) -> Situation:
     file, generator, known = choices.config["problem"], None, None
     problem = None if set(file) == {"name"} and file["name"] == "dataset" else read_problem(file)
     if problem is None or choices.peek("data.train") is not None:
-        signature, cases = read_stored(choices, problem and problem.signature)
+        signature, cases = read_stored(choices, problem.signature if problem else None)
         if problem and cases.train:
             known = Knowledge(problem, file, choices.given("data.seed"), cases.train.inputs)
     else:

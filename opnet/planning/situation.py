@@ -44,7 +44,7 @@ class Situation:
             finest = weighted_solver(self.known, self.weights, EXACT_TOLERANCE)
             if finest is None or finest.converged:
                 return finest
-        return self.known and weighted_solver(self.known, self.weights)
+        return weighted_solver(self.known, self.weights) if self.known else None
 
     @cached_property
     def records(self) -> dict[str, Record]:

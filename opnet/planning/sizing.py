@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -55,7 +55,8 @@ def weighted_solver(known: Knowledge, weights: Weights, tolerance: float = TOLER
     if weights.data:
         return None
     raise UserError(
-        f"The equations do not determine {absent[0] if absent else solver.freedom}: many functions meet them all. "
+        f"The equations do not determine {absent[0] if absent else solver.freedom}: many functions meet "
+        "them all. "
         "Look for a missing initial or boundary condition, or one whose weight is 0, or a resonance. "
         "Where measurements stand in for it, use loss=hybrid with data.train=FILE."
     )
@@ -64,7 +65,8 @@ def weighted_solver(known: Knowledge, weights: Weights, tolerance: float = TOLER
 def refuse_contradiction(solver: Solver) -> None:
     if solver.contradiction:
         raise UserError(
-            f"The equations contradict each other, or have no solution: no function meets {solver.contradiction} "
+            "The equations contradict each other, or have no solution: no function meets "
+            f"{solver.contradiction} "
             "together. Look for a condition too many, or a sign; note that a bare u means u everywhere."
         )
 
@@ -118,7 +120,7 @@ def term_sizes(sizing: Sizing, source: Source, constants: Mapping[str, float]) -
     """The size of each equation's terms."""
     scales, generator = sizing.scales, seeded(0, "scales")
 
-    def typical(points: Points, wanted: list[Field]) -> dict[Field, torch.Tensor]:
+    def typical(points: Points, wanted: Sequence[Field]) -> dict[Field, torch.Tensor]:
         signs = (
             torch.rand(len(wanted), 16, *(1 for _ in points.shape), dtype=torch.float64, generator=generator)
             * 2

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -61,11 +61,13 @@ def starting_constants(
     problem = replace(problem, equations=[e for e, w in zip(problem.equations, weights, strict=True) if w])
     rough, fine = (_misfit(problem, sizing, train.take(slice(count))) for count in (3, 16))
     values = [guess or 1.0 for guess in problem.unknowns.values()]
+
+    def rough_at(place: int, value: float) -> float:
+        return rough(*values[:place], value, *values[place + 1 :])
+
     for _ in range(min(2, len(values))):
         for place, (name, guess) in enumerate(problem.unknowns.items()):
-            values[place] = _scan(
-                name, values[place], not guess, lambda v, i=place: rough(*values[:i], v, *values[i + 1 :])
-            )  # type: ignore[misc]
+            values[place] = _scan(name, values[place], not guess, partial(rough_at, place))  # type: ignore[misc]
     simplex = torch.cat([torch.zeros(1, len(values)), 0.1 * torch.eye(len(values))]).numpy()
 
     def moved(logs: list[float]) -> list[float]:

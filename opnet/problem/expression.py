@@ -75,10 +75,13 @@ def _positive(x: Tensor) -> Tensor:
     return x.clamp(min=torch.finfo(x.dtype).tiny ** 0.5)
 
 
-#: For training: an operator that is still learning may stray below zero under a root or a logarithm.
+#: For training: an operator that is still learning may stray out of a function's range.
 FORGIVING: dict[str, Callable[..., Any]] = {
     **FUNCTIONS,
     "sqrt": lambda x: _positive(x).sqrt(),
+    "exp": lambda x: x.clamp(max=60).exp(),
+    "sinh": lambda x: x.clamp(-60, 60).sinh(),
+    "cosh": lambda x: x.clamp(-60, 60).cosh(),
     "log": lambda x: _positive(x).log(),
     "**": lambda x, power: (_positive(x) if isinstance(power, float) and power % 1 else x) ** power,
 }

@@ -33,7 +33,7 @@ def sites_of(run: StoredRun, problem: Problem) -> list[Site]:
 def scaled_residuals(
     run: StoredRun, problem: Problem, sample: Sample, sites: list[Site], constants: Mapping[str, float]
 ) -> Tensor:
-    """(cases, points of all equations): each residual over its equation's size, weighted for a mean square."""
+    """(cases, points of all equations): each relative residual, weighted for a mean square."""
     fields, parts = run.operator(sample.sensors), []
     for equation, site in zip(Plan.read(run.plan).balanced(problem), sites, strict=True):
         residual = evaluate(
@@ -62,7 +62,7 @@ def sample_residuals(run: StoredRun, problem: Problem, sample: Sample) -> Tensor
 
 
 def case_residuals(run: StoredRun, inputs: Mapping[str, Tensor]) -> Tensor | None:
-    """The same for inputs given at the sensors; None where there are no equations that the model can answer."""
+    """The same for inputs given at the sensors; None without equations that the model can answer."""
     problem = problem_of(run)
     if problem is None or not run.plan["term_sizes"]:
         return None

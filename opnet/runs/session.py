@@ -50,7 +50,7 @@ def _stop_requests() -> Iterator[list[int]]:
 
 def _watched_errors(run: StoredRun, cases: Cases) -> dict[str, float | None]:
     """For the curves alone: nothing in training reads these."""
-    found = {}
+    found: dict[str, float | None] = {}
     for part, tags in ((cases.validation, {"interpolation": "validation"}), (cases.test, {})):
         if part:
             figures = errors(run.operator, run.signature, part.take(slice(WATCHED_CASES)), cases.record_end)

@@ -80,7 +80,8 @@ def measure(run: StoredRun, cases: Cases) -> dict[str, Any]:
         )
         if plan.physics and not metrics["residual"] < LARGE_RESIDUAL:
             notes.append(
-                "The residual is large: the equations are not met. Train longer, or check that they have a smooth solution."
+                "The residual is large: the equations are not met. Train longer, or check that they have "
+                "a smooth solution."
             )
         if plan.constants and cases.train:
             _require_constants_found(run, plan, problem, cases, cases.train)
@@ -113,8 +114,10 @@ def _require_constants_found(
         miss = float((found[name] - values).square().nanmean().sqrt())
         if not miss <= 2 * plan.noise[name] + 0.01 * run.operator.scales[name]:
             raise RunFailed(
-                f"No value was found for {names}: the fit misses the measured {name} by {miss:.3g}, and their noise "
-                f"is about {plan.noise[name]:.3g}. Check the equations and the guess, or train for more steps."
+                f"No value was found for {names}: the fit misses the measured {name} by {miss:.3g}, and "
+                "their noise "
+                f"is about {plan.noise[name]:.3g}. Check the equations and the guess, or train for more "
+                "steps."
             )
     sample, sites = unseen(run, problem, cases, "validation").take(torch.arange(4)), sites_of(run, problem)
     base, *moved = (

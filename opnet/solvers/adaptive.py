@@ -122,7 +122,7 @@ class Solver:
             meshes = finer
 
     def _march(self, meshes: list[Mesh]) -> list[Mesh]:
-        """Lengthen the span of time step by step. From a guess that is far off, a nonlinear evolution stalls."""
+        """Lengthen the span of time step by step, since a nonlinear evolution stalls from a poor guess."""
         axis = list(self.problem.domain).index("t")
         whole, (start, self.scales) = meshes[axis], self.start
         even = torch.linspace(
@@ -184,13 +184,13 @@ class Solver:
         return self.system.space.fields(self.solution.coefficients)
 
     def _coarser(self, factor: float, sample: Sample, coefficients: Tensor) -> tuple[Tensor, Solution]:
-        """Each case's distance from its solution on fewer terms, as a share of the spread; and that solution."""
+        """Each case's distance from its solution on fewer terms, over the spread; and that solution."""
         space = self.system.space
         system, coarse = self._solve(
             rescaled(self.meshes, factor), self.system.scales, space.fields(coefficients), sample
         )
         count = MIDPOINTS[len(self.meshes)]
-        points = Points(tuple(midpoints(*ends, count) for ends in self.problem.domain.values()), grid=True)
+        points = Points(tuple(midpoints(ends, count) for ends in self.problem.domain.values()), grid=True)
         wanted = list(space.values.values())
         ours, theirs = (
             space.fields(coefficients)(points, wanted),
@@ -231,9 +231,12 @@ class Solver:
         """Names an output that can change without changing any residual, if there is one."""
         if self.too_large:
             return None
+        case = self.sample.take(torch.zeros(1, dtype=torch.long))
+        fields, scales = self.system.space.fields(self.solution.coefficients[:1]), self.scales
+        if not self.converged or self.solution.misfits.mean(0).sum().sqrt() > 1e-3:
+            fields, scales = first_guess(self.problem, first_meshes(self.problem, 8), case)
         # Unit rates, or the smooth modes of a high-order equation would look free beside the rough ones.
-        scales, case = self.scales.flat(self.problem), self.sample.take(torch.zeros(1, dtype=torch.long))
-        fields, responses = self.system.space.fields(self.solution.coefficients[:1]), []
+        scales, responses = scales.flat(self.problem), []
         fine = first_meshes(self.problem, {1: 40, 2: 22, 3: 10, 4: 6}[len(self.meshes)])
         while unknowns(self.problem, fine) > MOST_UNKNOWNS / 2 and fine != rescaled(fine, 0.85):
             fine = rescaled(fine, 0.85)
@@ -244,10 +247,10 @@ class Solver:
                 Linearised(space, system.rows(fields, case), case, space.project(fields))
             )
             responses.append(response)
-            if responses[0] > 1e-6:
+            if not responses[0] <= 1e-6:
                 return None
         # A merely weak mode, as in a stiff system, keeps its response when the mesh changes.
-        if responses[0] > 1e-11 and responses[0] > responses[1] / 10:
+        if responses[0] > (1e-16 if len(fine) == 1 else 1e-11) and responses[0] > responses[1] / 10:
             return None
         shares = [float(part.sum()) for part in (change.square() * space.mass).split(space.sizes, dim=1)]
         return self.problem.outputs[shares.index(max(shares))]

@@ -142,7 +142,7 @@ class Linearised:
             for row, values in zip(self.rows, self.values, strict=True)
         ]
 
-    def _respond(self, change: Tensor) -> list[Tensor]:
+    def respond(self, change: Tensor) -> list[Tensor]:
         fields, responses = self.space.change(change), []
         for row, slopes in zip(self.rows, self.slopes, strict=True):
             terms = (
@@ -155,7 +155,7 @@ class Linearised:
         """J'r for the given residuals, or else J'J times the change."""
         with torch.enable_grad():
             change = change.detach().requires_grad_()
-            responses = self._respond(change)
+            responses = self.respond(change)
             pulled = (
                 [r.detach().nan_to_num(0, 0, 0) for r in residuals]
                 if residuals
@@ -335,6 +335,5 @@ def weakest_response(state: Linearised) -> tuple[float, Tensor]:
     change = torch.randn(1, len(mass), dtype=mass.dtype, generator=torch.Generator().manual_seed(0))
     for _ in range(5):
         change = solved(change * mass)
-        growth = (change.square() @ mass).sqrt()
-        change = change / growth
-    return 1 / float(growth), change
+        change = change / (change.square() @ mass).sqrt()
+    return sum(float(response.square().sum()) for response in state.respond(change)), change

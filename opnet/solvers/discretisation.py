@@ -148,12 +148,10 @@ def first_guess(problem: Problem, meshes: list[Mesh], sample: Sample) -> tuple[F
     scales = system.measure(guess).flat(problem)
     posed = Discretisation(problem, meshes, scales)
     start = posed.space.project(system.space.fields(guess))
-    if (
-        not Linearised(posed.space, posed.rows(posed.space.fields(start), sample), sample, start)
-        .cost.isfinite()
-        .all()
-    ):
-        # Some output with no given value is singular at zero.
+    state = Linearised(posed.space, posed.rows(posed.space.fields(start), sample), sample, start)
+    inert = any(not any(slope.any() for slope in slopes.values()) for slopes in state.slopes)
+    if inert or not state.cost.isfinite().all():
+        # Some output with no given value is singular at zero, or has no slope there.
         scales = replace(scales, means={name: mean or 1.0 for name, mean in scales.means.items()})
         return Discretisation(problem, meshes, scales).space.fields(start), scales
     return posed.space.fields(start), scales

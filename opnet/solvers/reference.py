@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 import runpy
 import sys
 from collections.abc import Callable, Mapping
@@ -20,10 +21,14 @@ from opnet.fields import Points
 from opnet.problem.inputs import Functions, Sample
 from opnet.problem.problem import Problem
 
-BUILT_IN = "opnet.solvers.references."
+
+def is_built_in(name: str) -> bool:
+    """Whether the name is of a function in one of opnet's own modules, and not of a file."""
+    return re.fullmatch(r"opnet\.solvers\.references\.(?!py\.)\w+\.\w+", name) is not None
 
 
 def _load(name: str, folder: Path) -> Callable[..., Any]:
+    folder = Path(__file__).parent / "references" if is_built_in(name) else folder
     place, _, function = name.rpartition(":" if ":" in name else ".")
     # The user's solver may import its neighbours.
     sys.path.append(str((folder / place).parent if place.endswith(".py") else folder))
@@ -93,7 +98,8 @@ class Reference:
             found = np.shape(answer[name]) if isinstance(answer, Mapping) and name in answer else "none"
             if found != shape:
                 raise UserError(
-                    f"The reference '{self.name}' must return a dict in which '{name}' has the shape {shape}, "
+                    f"The reference '{self.name}' must return a dict in which '{name}' has the shape "
+                    f"{shape}, "
                     f"that is (cases, {', '.join(grid)}); found {found}."
                 )
         return {

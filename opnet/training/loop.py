@@ -27,7 +27,7 @@ RENEWALS = (0.03, 0.1, 0.3)
 
 @contextmanager
 def arithmetic(threads: int) -> Iterator[None]:
-    """Small steps are fastest on one thread, and the squares of vanishing gradients are slow unless flushed."""
+    """Small steps are fastest on one thread, and denormal numbers are slow unless flushed."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)
@@ -54,7 +54,7 @@ class Loop:
         self, operator: Operator, objective: Objective, recipe: Recipe, seed: int, trust: bool
     ) -> None:
         self.operator, self.objective, self.recipe, self.seed = operator, objective, recipe, seed
-        self.weights = [*operator.parameters(), *objective.constants.parameters()]
+        self.weights: list[Tensor] = [*operator.parameters(), *objective.constants.parameters()]
         self.moved, self.whitening = self.weights, None
         self.renewals = {0}
         if objective.plan.ridge:
@@ -100,7 +100,7 @@ class Loop:
             group["lr"] = self.recipe.rate(self.step)
         self.optimizer.step()
         if whitening:
-            whitening.apply()
+            whitening.apply(self.step)
         self.step += 1
         return losses
 
@@ -125,7 +125,7 @@ class Loop:
         ]
         if bad or not all(weight.isfinite().all() for weight in self.weights):
             raise RunFailed(
-                f"The loss became non-finite at step {min(bad, default=self.step)}. Try a lower optimizer.lr (it "
-                f"began at {self.recipe.lr:g}) or dtype=float64, and look for a logarithm, root or quotient that "
-                "an output can take out of range."
+                f"The loss became non-finite at step {min(bad, default=self.step)}. Try a lower "
+                f"optimizer.lr (it began at {self.recipe.lr:g}) or dtype=float64, and look for an "
+                "exponential or a quotient that an output can take out of range."
             )

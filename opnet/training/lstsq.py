@@ -12,7 +12,7 @@ from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
 from opnet.problem.source import Source, seeded
 from opnet.solvers.collocation import Rows, solve
-from opnet.training.whitening import data_rows, equation_rows, space_of
+from opnet.training.whitening import data_rows, equation_rows, space_of, spectral_weights
 
 
 @torch.no_grad()
@@ -33,7 +33,7 @@ def fit(
             space, rows, sample, code.new_zeros(len(code), space.size), 0.0, 1e-14, limit=16
         ).coefficients
 
-    rank = operator.encoder.size + 1  # type: ignore[operator]
+    rank = len(spectral_weights(operator)[0])  # type: ignore[operator]
     weights = DOUBLE.new_zeros(rank, space.size)
     code = weights[:0, :rank]
     if plan.data and train and train_sample is not None:
@@ -46,5 +46,5 @@ def fit(
         weights = torch.linalg.lstsq(*solved(draws, rows), driver="gelsd").solution
     if len(code):
         weights += torch.linalg.lstsq(code, coefficients - code @ weights, driver="gelsd").solution
-    for trunk, own in zip(operator.trunk_of.values(), weights.split(space.sizes, dim=1), strict=True):
-        trunk.weight.copy_(own.reshape(trunk.weight.shape))  # type: ignore[operator,arg-type]
+    for weight, own in zip(spectral_weights(operator), weights.split(space.sizes, dim=1), strict=True):
+        weight.copy_(own.reshape(weight.shape))

@@ -14,7 +14,8 @@ from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
 from opnet.planning.plan import DataFit, PhysicsFit, Plan
 from opnet.problem import sites
-from opnet.problem.expression import FORGIVING, evaluate
+from opnet.problem.equations import Equation
+from opnet.problem.expression import FORGIVING, Call, evaluate, leaves, walk
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
 from opnet.problem.symmetry import aligned
@@ -103,6 +104,15 @@ class Constants(nn.Module):
         }
 
 
+def _grows_exponentially(equation: Equation) -> bool:
+    return any(
+        isinstance(node, Call)
+        and node.function in ("exp", "sinh", "cosh")
+        and set(leaves(node)) & set(equation.readings)
+        for node in walk(equation.residual)
+    )
+
+
 class PhysicsTerms:
     """Fresh inputs at every step, and fresh points unless a Gauss grid integrates the residual exactly."""
 
@@ -118,6 +128,7 @@ class PhysicsTerms:
         self.fit, self.meshes, self.constants, self.like = fit, plan.resolution, constants, like
         self.terms = plan.terms(problem)
         self.equations = [equation for equation, _ in self.terms]
+        self.explosive = {equation for equation in self.equations if _grows_exponentially(equation)}
         self.source = Source(problem, {name: train.inputs[name].to(like) for name in fit.recorded if train})
         self.fixed = sites.gauss_sites(self.equations, self.meshes, like) if fit.layout == "gauss" else None
 
@@ -147,6 +158,8 @@ class PhysicsTerms:
             residual = evaluate(
                 equation.residual, equation.values(site.points, fields, sample, constants), FORGIVING
             )
+            if equation in self.explosive:
+                residual = residual.asinh()  # the same where it is small, and tame where it is not
             parts[equation.name].append((residual * site.root).square().sum() / len(residual))
         return {e.name: (weight, sum(parts[e.name][1:], parts[e.name][0])) for e, weight in self.terms}
 

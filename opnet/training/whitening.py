@@ -19,6 +19,7 @@ from opnet.fields import Points
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
 from opnet.model.part import build, describe
+from opnet.model.trunks import Spectral
 from opnet.planning.plan import Plan
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
@@ -29,6 +30,12 @@ from opnet.problem.symmetry import aligned
 from opnet.solvers.collocation import Linearised, Rows, Space, cholesky, observed_rows
 
 ANCHOR_CASES, MOST_SCATTERED = 16, 4096
+WARM_UP, FULL_PACE_SIZE = 60, 900
+
+
+def spectral_weights(operator: Operator) -> list[Tensor]:
+    """Each output's weights, (p, *features); none for other trunks."""
+    return [trunk.weight for trunk in operator.trunk_of.values() if isinstance(trunk, Spectral)]
 
 
 def space_of(operator: Operator, plan: Plan) -> Space:
@@ -67,7 +74,7 @@ class Whitening:
         self, operator: Operator, plan: Plan, problem: Problem | None, train: Observations | None
     ) -> None:
         self.operator, self.ridge = operator, plan.ridge or 0.0
-        self.weights = [trunk.weight for trunk in operator.trunks]
+        self.weights = spectral_weights(operator)
         self.space = space_of(operator, plan)
         self.step = operator.like.new_zeros(len(self.weights[0]), self.space.size)
         self.sample = Sample({})
@@ -113,7 +120,10 @@ class Whitening:
         return torch.cat([gradient.flatten(1) for gradient in gradients], dim=1) @ self.matrix.T / self.size
 
     @torch.no_grad()
-    def apply(self) -> None:
+    def apply(self, step: int) -> None:
+        if not self.linear:
+            # Every weight moves at once, and the linearisation holds only for a small move of their sum.
+            self.step *= min(1.0, (step + 1) / WARM_UP) * min(1.0, (FULL_PACE_SIZE / self.space.size) ** 0.5)
         for weight, move in zip(
             self.weights, (self.step @ self.matrix).split(self.space.sizes, dim=1), strict=True
         ):

@@ -16,6 +16,8 @@ from opnet.training.whitening import spectral_weights
 STEP_OVERHEAD, BUDGET = 3.5e8, 7e11
 #: Past this much arithmetic a step, more threads help.
 HEAVY = 1e8
+#: Where data helps to fix the answer, a direction that it hardly sees must not be stretched far.
+CAUTIOUS_RIDGE = 1e-5
 
 
 def cases_a_step(points: int) -> int:
@@ -52,6 +54,9 @@ def schedule(plan: Plan, operator: Operator, model: str) -> tuple[dict[str, Any]
     if not plan.ridge:
         return soap([0.95, 0.95], 7e-3, 2000, 8), model != "separable"
     arithmetic = _arithmetic(plan, operator)
+    if plan.affine and plan.physics and plan.ridge == CAUTIOUS_RIDGE:
+        # The record fixes part of the answer, and its few cases cover the family unevenly.
+        return soap([0.7, 0.9], 4e-2, 500, 10, eps=1e-5), arithmetic > HEAVY
     if plan.affine:
         # The loss is a round bowl. A large eps makes the last steps plain descent, which reaches its bottom.
         return soap([0.7, 0.9], 4e-2, 300, 9, eps=2e-3), arithmetic > HEAVY

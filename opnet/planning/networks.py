@@ -166,8 +166,7 @@ def plan_network(situation: Situation) -> tuple[Plan, Operator]:
         return plan, made.operator.to(dtype)
     operator = made.operator.to(dtype)
     if made.polynomial and effort.products(operator) <= MOST_UNKNOWNS:
-        # Where data helps to fix the answer, a direction that it hardly sees must not be stretched far.
-        plan = replace(plan, ridge=(1e-9 if nonlinear else 1e-14) if sizing.solver else 1e-5)
+        plan = replace(plan, ridge=(1e-9 if nonlinear else 1e-14) if sizing.solver else effort.CAUTIOUS_RIDGE)
     defaults, heavy = effort.schedule(plan, operator, model)
     return replace(plan, recipe=recipes.recipe(choices, operator, defaults, heavy)), operator
 

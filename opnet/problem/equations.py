@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opnet.errors import UserError, suggest
@@ -73,7 +74,7 @@ class Equation:
                 if leaf not in values:
                     values[leaf] = sample.functions[leaf.field.name].at(site[leaf.pins], leaf.field.orders)
             elif leaf.name in constants:
-                values[leaf] = constants[leaf.name]
+                values[leaf] = torch.as_tensor(constants[leaf.name], dtype=free.coords[0].dtype)
             elif leaf.name in sample.functions:
                 values[leaf] = sample.functions[leaf.name].at(free, (0,) * len(self.coordinates))
             else:

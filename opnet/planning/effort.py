@@ -56,7 +56,7 @@ def schedule(plan: Plan, operator: Operator, model: str) -> tuple[dict[str, Any]
     arithmetic = _arithmetic(plan, operator)
     if plan.affine and plan.physics and plan.ridge == CAUTIOUS_RIDGE:
         # The record fixes part of the answer, and its few cases cover the family unevenly.
-        return soap([0.7, 0.9], 4e-2, 500, 10, eps=1e-5), arithmetic > HEAVY
+        return soap([0.7, 0.9], 4e-2, 600, 10, eps=2e-4), arithmetic > HEAVY
     if plan.affine:
         # The loss is a round bowl. A large eps makes the last steps plain descent, which reaches its bottom.
         return soap([0.7, 0.9], 4e-2, 300, 9, eps=2e-3), arithmetic > HEAVY

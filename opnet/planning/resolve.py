@@ -18,10 +18,11 @@ from opnet.planning.choices import Choices
 from opnet.planning.generated import Generator
 from opnet.planning.knowledge import Knowledge
 from opnet.planning.losses import choose_loss, choose_weights
-from opnet.planning.networks import plan_network, wants_lstsq
+from opnet.planning.networks import plan_network
 from opnet.planning.plan import Plan
 from opnet.planning.situation import Situation
 from opnet.planning.sizing import refuse_contradiction
+from opnet.planning.suitability import wants_lstsq
 from opnet.problem.problem import read_problem
 from opnet.results.wording import percent
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from itertools import combinations_with_replacement
@@ -28,8 +28,7 @@ from opnet.problem.equations import Equation
 from opnet.problem.expression import Reading, Symbol, call, evaluate
 from opnet.problem.inputs import Sample
 from opnet.problem.sites import Site
-
-RIDGE = 1e-14
+from opnet.solvers.algebra import conjugate_gradients, inverse
 
 
 class Space:
@@ -229,47 +228,6 @@ def _assemble(block: Tensor, parts: list[tuple[Tensor, Tensor]], rows: list[int]
     block.copy_(interleaved.permute(*range(0, count, 2), *range(1, count, 2)).reshape(block.shape))
 
 
-def cholesky(matrix: Tensor) -> Tensor:
-    """The factor of a normal matrix, which it changes. A singular one gets the least ridge that works."""
-    diagonal = matrix.diagonal()
-    floor = diagonal + 1e-6 * diagonal.mean() + 1e-300
-    for ridge in RIDGE * 100.0 ** torch.arange(9):
-        diagonal += ridge * floor
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-        if not failed:
-            break
-    return factor
-
-
-def inverse(matrix: Tensor) -> Callable[[Tensor], Tensor]:
-    factor = cholesky(matrix)
-
-    def apply(rows: Tensor) -> Tensor:
-        half = torch.linalg.solve_triangular(factor, rows.T, upper=False)
-        return torch.linalg.solve_triangular(factor.T, half, upper=True).T
-
-    return apply
-
-
-def _conjugate_gradients(
-    multiply: Callable[[Tensor], Tensor], precondition: Callable[[Tensor], Tensor], target: Tensor
-) -> tuple[Tensor, int]:
-    """Each row's solution, to a hundredth, and the number of iterations."""
-    solution, remainder = torch.zeros_like(target), target
-    direction = precondition(remainder)
-    size = first = (remainder * direction).sum(1, keepdim=True)
-    for iteration in range(1, 61):  # noqa: B007
-        image = multiply(direction)
-        length = (size / (direction * image).sum(1, keepdim=True)).nan_to_num(0, 0, 0)
-        solution, remainder = solution + length * direction, remainder - length * image
-        preconditioned = precondition(remainder)
-        size, previous = (remainder * preconditioned).sum(1, keepdim=True), size
-        if not (size > 1e-4 * first).any():
-            break
-        direction = preconditioned + (size / previous).nan_to_num(0, 0, 0) * direction
-    return solution, iteration
-
-
 @dataclass(frozen=True)
 class Solution:
     """`settled` says which cases' iterations came to rest."""
@@ -308,7 +266,7 @@ def solve(
             matrix.diagonal().add_(dampings.median() * space.mass)
             precondition, since_factor = inverse(matrix), 0
         gradient = state.pull_back(coefficients, state.residuals) * ~settled[:, None]
-        step, count = _conjugate_gradients(
+        step, count = conjugate_gradients(
             lambda change, s=state, d=dampings: s.pull_back(change) + d * space.mass * change,  # type: ignore[misc]
             precondition,
             -gradient,

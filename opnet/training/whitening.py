@@ -27,7 +27,8 @@ from opnet.problem.sites import gauss_sites
 from opnet.problem.source import Source, seeded
 from opnet.problem.structure import nonlinear_term
 from opnet.problem.symmetry import aligned
-from opnet.solvers.collocation import Linearised, Rows, Space, cholesky, observed_rows
+from opnet.solvers.algebra import cholesky
+from opnet.solvers.collocation import Linearised, Rows, Space, observed_rows
 
 ANCHOR_CASES, MOST_SCATTERED = 16, 4096
 WARM_UP, FULL_PACE_SIZE = 60, 900

@@ -84,7 +84,7 @@ def fourier_time(axis: Axis, modes: int = 10) -> Features:
 def fourier(axis: Axis, modes: int | None = None) -> Features:
     step = math.pi / axis.length * (2 if axis.periodic else 1)
     if modes is None:
-        modes = min(32, int(3 * axis.rate / step))
+        modes = min(32, int(4 * axis.rate / step))
     if axis.periodic:
         return Waves(axis.low, _multiples(step, max(1, modes)), [COSINE, SINE], periodic=True)
     return Waves(axis.low, _multiples(step, modes), [COSINE, SINE], axis.line)

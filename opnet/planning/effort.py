@@ -52,7 +52,8 @@ def schedule(plan: Plan, operator: Operator, model: str) -> tuple[dict[str, Any]
     if model == "modulated":
         return soap([0.92, 0.97], 8e-3, 7500, 9), True
     if not plan.ridge:
-        return soap([0.95, 0.95], 7e-3, 2000, 8), model != "separable"
+        deep = any(isinstance(layer, torch.nn.Linear) for layer in operator.modules())
+        return soap([0.95, 0.95], 7e-3 if deep else 4e-2, 2000, 8), model != "separable"
     arithmetic = _arithmetic(plan, operator)
     if plan.affine and plan.physics and plan.ridge == CAUTIOUS_RIDGE:
         # The record fixes part of the answer, and its few cases cover the family unevenly.
@@ -60,8 +61,8 @@ def schedule(plan: Plan, operator: Operator, model: str) -> tuple[dict[str, Any]
     if plan.affine:
         # The loss is a round bowl. A large eps makes the last steps plain descent, which reaches its bottom.
         return soap([0.7, 0.9], 4e-2, 300, 9, eps=2e-3), arithmetic > HEAVY
-    # Fronts that are learned from the equations alone need longer.
-    budget = BUDGET * (4 if isinstance(operator, Aligned) and not plan.data else 1)
+    # Learning from the equations alone takes longer, and fronts take longer still.
+    budget = BUDGET * (1 if plan.data else 4 if isinstance(operator, Aligned) else 2)
     budget /= 1.5 if operator.like.dtype == torch.float64 else 1
     steps = max(budget / (STEP_OVERHEAD + arithmetic), 900)
     return soap([0.9, 0.95], 1e-2, steps, 9), arithmetic > HEAVY

@@ -43,6 +43,8 @@ def plan_network(situation: Situation) -> tuple[Plan, Operator]:
             sizing, meshes=first_meshes(known.problem, 10), scales=sizing.scales.flat(known.problem)
         )
     nonlinear = known.nonlinear_term if known else "nothing says that the data is affine"
+    if not nonlinear and choices.peek("model.branch") not in (None, "affine"):
+        nonlinear = "its branch is a network"
     equations = known.problem.equations if known else []
     cut = 1e-9 if situation.exact and weights.physics and situation.generator else 1e-4
     features = best_features(situation, model, sizing)
@@ -70,7 +72,7 @@ def plan_network(situation: Situation) -> tuple[Plan, Operator]:
         None,
         None,
         weights.physics,
-        not nonlinear and model != "fused",
+        not nonlinear and model not in ("fused", "stacked", "modulated"),
         situation.cases.record_end,
         meshes=list(map(asdict, sizing.meshes)),
     )
@@ -116,6 +118,8 @@ def plan_network(situation: Situation) -> tuple[Plan, Operator]:
     if made.polynomial and effort.products(operator) <= MOST_UNKNOWNS:
         plan = replace(plan, ridge=(1e-9 if nonlinear else 1e-14) if sizing.solver else effort.CAUTIOUS_RIDGE)
     defaults, heavy = effort.schedule(plan, operator, model)
+    if plan.ridge and choices.peek("optimizer.name") == "adam":
+        defaults["optimizer"] = "adam"  # whitening has done most of SOAP's work, so its schedule suits both
     return replace(plan, recipe=recipes.recipe(choices, operator, defaults, heavy)), operator
 
 

@@ -26,7 +26,7 @@ def physics_fit(
     sizes: list[float] | None,
 ) -> PhysicsFit:
     choices, problem, train = situation.choices, known.problem, situation.cases.train
-    w_phys = choices.pick("w_phys", *_best_w_phys(situation))
+    w_phys = choices.pick("w_phys", *_best_w_phys(situation, made.polynomial))
     weights = [
         w_phys * weight * (not met) for weight, met in zip(situation.weights.equations, exact, strict=True)
     ]
@@ -61,7 +61,7 @@ def physics_fit(
     return PhysicsFit(weights, sizes is not None, made.layout, cases, points, recorded)
 
 
-def _best_w_phys(situation: Situation) -> tuple[float, str]:
+def _best_w_phys(situation: Situation, whitened: bool) -> tuple[float, str]:
     if situation.weights.data and situation.weights.physics:
         noise = (
             max(record.noise for record in situation.records.values())
@@ -70,6 +70,8 @@ def _best_w_phys(situation: Situation) -> tuple[float, str]:
         )
         if noise > 1e-3:
             return 100.0, "the record is noisy, so the equations count for more"
+        if not whitened:
+            return 0.1, "without whitening, a heavier residual slows the fit"
         if situation.known and situation.known.nonlinear_term and len(situation.cases.train or ()) >= 256:
             return 0.1, "a record this large carries most of the answer"
     return 1.0, "data and equations are scaled alike"

@@ -89,9 +89,8 @@ TABLES = {
             "optimizer=adam",
             "constraint=soft",
             "model.branch=plain",
-            "model=separable features=fourier steps=1000",
-            "model=separable features=fourier_time steps=1000",
-            "model=separable features=identity steps=1000",
+            "model=separable",
+            "model=separable features=fourier",
         )
     ],
 }

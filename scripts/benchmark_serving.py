@@ -114,7 +114,7 @@ def true_errors(run: StoredRun, inputs: Mapping[str, Tensor]) -> list[float]:
     """Each case's error against the reference solution, over all that the run answers for."""
     problem, domain = problem_of(run), dict(run.signature.domain)
     reference = Reference.named_in(run.config["problem"], problem)
-    if "t" in domain and not run.plan["physics"]:
+    if run.plan["record_end"] is not None and not run.plan["physics"]:
         domain["t"] = [domain["t"][0], run.plan["record_end"]]
     count = 50 if len(domain) < 3 else 16
     points = Points(tuple(textbook.midpoints(*ends, count) for ends in domain.values()), grid=True)

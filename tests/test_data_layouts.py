@@ -107,7 +107,7 @@ def test_a_table_of_runs_with_and_without_coordinates(tmp_path):
 def test_ambiguous_axes_take_cases_first_and_say_so(tmp_path):
     arrays = {"a": A, "u": A[None] + np.zeros((12, 1))}
     _, cases = load_arrays(tmp_path, arrays)
-    assert any("cases first" in note for note in cases.notes)
+    assert any("cases first" in guess for guess in cases.guesses)
     assert cases.train.values["u"].std(0).max() < 1e-12
     signature, cases = load_arrays(tmp_path, arrays, axes=["t", "case"])
     assert signature.domain == {"t": [0, 1]}

@@ -12,10 +12,10 @@ from opnet.fields import Field, Points
 from opnet.model.nodes import Lattice, Mesh
 from opnet.model.part import build, describe
 from opnet.planning.choices import Choices
+from opnet.regression import ridge
+from opnet.regression.decomposition import leading_modes
+from opnet.regression.selection import select
 from opnet.results.metrics import answer, errors
-from opnet.training import regression
-from opnet.training.decomposition import leading_modes
-from opnet.training.selection import select
 
 
 def uniform(*shape, seed=0):
@@ -94,7 +94,7 @@ def test_modes_of_a_large_table_equal_its_singular_vectors():
 
 def test_leave_one_out_in_closed_form_equals_refitting():
     x, y = uniform(15, 3), uniform(15, 2, seed=1)
-    path = regression.RidgePath(x @ x.T, regression.Targets([y], [torch.ones(15)], 1e-16))
+    path = ridge.RidgePath(x @ x.T, ridge.Targets([y], [torch.ones(15)], 1e-16))
     missed = []
     for case in range(15):
         a, b = x[torch.arange(15) != case], y[torch.arange(15) != case]
@@ -115,7 +115,7 @@ def test_a_linear_law_gets_the_linear_branch_and_a_nonlinear_one_the_kernel():
 
 
 def test_fewer_centres_than_cases_still_fit_every_case(monkeypatch):
-    monkeypatch.setattr(regression, "MOST_CENTRES", 40)
+    monkeypatch.setattr(ridge, "MOST_CENTRES", 40)
     start = fit(observe(nonlinear, GRID, 120), branch="kernel")
     assert len(start.operator.branch.centres) == 40
     assert error(start.operator, observe(nonlinear, GRID, seed=1)) < 1e-3

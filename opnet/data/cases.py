@@ -45,7 +45,8 @@ class Cases:
     """Whole cases, split three ways. Fitting never receives `test`.
 
     `train` and `validation` stop at `record_end`, the last recorded time; `test` may go beyond it.
-    `notes` says, a line each, where the cases came from and how they were read.
+    `notes` says, a line each, where the cases came from and how they were read. `guesses` says where the
+    file allowed another reading, which a run has to tell its user.
     """
 
     train: Observations | None = None
@@ -53,6 +54,7 @@ class Cases:
     test: Observations | None = None
     record_end: float | None = None
     notes: list[str] = field(default_factory=list)
+    guesses: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

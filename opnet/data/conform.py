@@ -6,6 +6,9 @@ import itertools
 import math
 
 import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from opnet.data.axes import stated
 from opnet.data.cases import Signature
@@ -114,13 +117,7 @@ def _at_sensors(name: str, reading: Reading, naming: Naming, sensors: dict[str, 
         for axis, (coordinate, positions) in enumerate(sensors.items(), start=1):
             stations = reading.coords.get(coordinate, np.empty(0))
             if len(positions) != values.shape[axis] == len(stations) and _covers(stations, positions):
-                from scipy.interpolate import make_interp_spline
-
-                order = stations.argsort()
-                degree = min(3, len(stations) - 1)
-                values = make_interp_spline(stations[order], values.take(order, axis), degree, axis=axis)(
-                    positions
-                )
+                values = interpolate(torch.from_numpy(values), axis, stations, positions, coordinate).numpy()
                 reading.notes.append(
                     f"{name} was interpolated from {len(stations)} values of {coordinate} to its "
                     f"{len(positions)} sensors."
@@ -133,7 +130,39 @@ def _at_sensors(name: str, reading: Reading, naming: Naming, sensors: dict[str, 
     return values
 
 
-def _covers(stations: np.ndarray, sensors: list[float]) -> bool:
+def interpolate(
+    values: Tensor, axis: int, stations: ArrayLike, sensors: ArrayLike, name: str, allow_outside: bool = False
+) -> Tensor:
+    """`values` at the `stations` of the coordinate `name`, which lie along `axis`, carried to the `sensors`.
+
+    The cubic spline is applied as a matrix, so that gradients pass through it.
+    """
+    stations, sensors = np.asarray(stations), np.asarray(sensors)
+    if np.array_equal(stations, sensors):
+        return values
+    from scipy.interpolate import make_interp_spline
+
+    ordered, order = np.unique(stations, return_index=True)
+    if len(ordered) < max(len(stations), 2):
+        raise UserError(f"The stations {name} must be two or more different positions, with none repeated.")
+    if not (allow_outside or _covers(stations, sensors)):
+        raise UserError(
+            f"The stations cover {name} = {ordered[0]:g} to {ordered[-1]:g}, but the sensors reach from "
+            f"{sensors.min():g} to {sensors.max():g}. Measure over all of that, or extrapolate with "
+            "--allow-outside (allow_outside=True in Python)."
+        )
+    # Distant stations have no say, and leaving them out bounds the matrix.
+    around = np.searchsorted(ordered, sensors)[:, None] + np.arange(-4, 4)
+    near = np.unique(around.clip(0, len(ordered) - 1))
+    weights = make_interp_spline(ordered[near], np.eye(len(near)), k=min(3, len(near) - 1))(sensors)
+    measured = values.movedim(axis, -1)[..., torch.from_numpy(order[near])]
+    return (measured @ torch.from_numpy(weights).to(values).T).movedim(-1, axis)
+
+
+def _covers(stations: np.ndarray, sensors: ArrayLike) -> bool:
     """Cell centres, or a periodic grid without its last point, stop up to one spacing short of the ends."""
-    reach = 1.001 * np.diff(np.sort(stations)).max(initial=0)
-    return stations.min() - reach <= min(sensors) and max(sensors) <= stations.max() + reach
+    if len(stations) < 2:
+        return False
+    ordered = np.sort(stations)
+    reach = 1.001 * np.diff(ordered)
+    return ordered[0] - reach[0] <= np.min(sensors) and np.max(sensors) <= ordered[-1] + reach[-1]

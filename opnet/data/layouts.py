@@ -25,7 +25,7 @@ def read_arrays(naming: Naming, cases_last: bool = False) -> Reading:
     columns = {name: _arrange(values, axes.case, order) for name, values in columns.items()}
     reading = Reading({}, {}, True, {}, cases_last=bool(axes.case))
     for name, array in naming.inputs.items():
-        reading.inputs[name] = _input(naming, name, array, axes, reading.notes)
+        reading.inputs[name] = _input(naming, name, array, axes, reading)
     for name, array in naming.outputs.items():
         reading.values |= _outputs(name, array, axes, roles, order, reading.notes)
     for name, array in naming.coords.items():
@@ -35,7 +35,7 @@ def read_arrays(naming: Naming, cases_last: bool = False) -> Reading:
         ends = ", ".join(f"{name} from {columns[name].min():g} to {columns[name].max():g}" for name in spaced)
         reading.notes.append(f"Without a coordinate array, points are evenly spaced: {ends}.")
     if any(_as_likely(axes, other) for other in others):
-        reading.notes.append(
+        reading.guesses.append(
             f"The shapes allow more than one order of axes; they were read as ({', '.join(roles.values())}), "
             f"with the cases {'last' if axes.case else 'first'}. data.axes states another order."
         )
@@ -112,14 +112,17 @@ def _read(array: Stored, role: str) -> np.ndarray:
     return (values if array.labels is None else values[array.labels.argsort()]).squeeze()
 
 
-def _input(naming: Naming, name: str, array: Stored, axes: Axes, notes: list[str]) -> np.ndarray:
+def _input(naming: Naming, name: str, array: Stored, axes: Axes, reading: Reading) -> np.ndarray:
     values, labels = _read(array, "input"), stated(naming.axes, name, array)
     case = (
         None if axes.case is None else case_axis(values.shape, axes.shape[axes.case], labels, axes.case > 0)
     )
-    notes.append(describe(name, array, ["case" if axis == case else "sensor" for axis in range(values.ndim)]))
+    roles = ["case" if axis == case else "sensor" for axis in range(values.ndim)]
+    reading.notes.append(describe(name, array, roles))
     if not labels and case is not None and values.shape.count(values.shape[case]) > 1:
-        notes.append(f"Several axes of {name} could be its cases. 'data.axes={{{name}:[...]}}' states which.")
+        reading.guesses.append(
+            f"Several axes of {name} could be its cases. 'data.axes={{{name}:[...]}}' states which."
+        )
     return values[None] if case is None else np.moveaxis(values, case, 0)
 
 

@@ -63,6 +63,7 @@ class Reading:
     grid: bool
     values: dict[str, np.ndarray]
     notes: list[str] = field(default_factory=list)
+    guesses: list[str] = field(default_factory=list)
     cases_last: bool = False
 
     def observations(self) -> Observations:

@@ -37,11 +37,13 @@ def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Case
     signature = signature or signature_of(reading, naming)
     cases = _observations(reading, naming, signature, bounded=not alone)
     notes, test = [f"Read {path}: {_summary(cases, signature)}.", *reading.notes], None
+    guesses = reading.guesses
     if settings["test"] is not None:
         naming = name_arrays(files.read(settings["test"]), settings, signature, naming.arrays)
         reading = _read(naming, reading.cases_last)
         test = _observations(reading, naming, signature, bounded=not alone)
         notes += [f"Read {settings['test']}: {_summary(test, signature)}.", *reading.notes]
+        guesses += [guess for guess in reading.guesses if guess not in guesses]
 
     groups = distinct_cases(cases)
     sizes = _sizes(int(groups.max()) + 1, test is None, alone, choices, path)
@@ -52,7 +54,7 @@ def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Case
     notes.append("Cases: {:,} for training, {:,} for validation, {:,} for testing.".format(*counts))
     if len(groups) > groups.max() + 1:
         notes.append("Some cases have the same inputs; those stay on one side of the split.")
-    return signature, Cases(train, validation, test, end, notes)
+    return signature, Cases(train, validation, test, end, notes, guesses)
 
 
 def read_cases(path: Path, signature: Signature, data_settings: Mapping[str, Any]) -> Observations:

@@ -26,9 +26,6 @@ from opnet.planning.suitability import wants_lstsq
 from opnet.problem.problem import read_problem
 from opnet.results.wording import percent
 
-#: Notes on how data was read that the run itself repeats, because the reading was a guess.
-AMBIGUOUS = ("The shapes allow", "Several axes")
-
 
 @dataclass(frozen=True)
 class Experiment:
@@ -63,7 +60,7 @@ def resolve(config: Mapping[str, Any], typed: Sequence[str], describe_only: bool
         else:
             experiment = Experiment(situation, *plan_network(situation))
     notes, seconds = list(experiment.plan.notes), None
-    notes += [note for note in situation.cases.notes if note.startswith(AMBIGUOUS) and not describe_only]
+    notes += situation.cases.guesses
     if generator := situation.generator:
         if describe_only:
             choices.read |= {"data.test_cases", "data.test_at"}
@@ -132,7 +129,7 @@ def _wants_pod(situation: Situation) -> bool:
 
 
 def _plan_pod(situation: Situation, describe_only: bool) -> Experiment:
-    from opnet.training import selection  # only runs on stored data need it
+    from opnet.regression import selection  # only runs on stored data need it
 
     choices, cases, signature = situation.choices, situation.cases, situation.signature
     choices.pick("model.name", "pod", "classical fits on the data's own modes are the ones to beat")

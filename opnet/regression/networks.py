@@ -17,9 +17,9 @@ from opnet.model.part import Part, build, describe
 from opnet.model.pod import PodTrunk
 from opnet.model.regressors import Rescaled
 from opnet.planning.choices import Choices
-from opnet.training.decomposition import moments
-from opnet.training.encoding import Encoding, encode
-from opnet.training.snapshots import Basis
+from opnet.regression.decomposition import moments
+from opnet.regression.encoding import Encoding, encode
+from opnet.regression.snapshots import Basis
 
 Recipe = dict[str, Any]
 

@@ -14,11 +14,11 @@ from opnet.data.split import observed
 from opnet.fields import Points
 from opnet.model.nodes import Lattice, Mesh, Nodes, local_fit
 from opnet.model.pod import MovingTrunk, PodTrunk
-from opnet.training.decomposition import blocks, leading_modes, moments
-from opnet.training.encoding import Encoding
-from opnet.training.gaps import fill_gaps
-from opnet.training.regression import Targets, fit_kernel
-from opnet.training.resampling import MOST_KRIGED, resample
+from opnet.regression.decomposition import blocks, leading_modes, moments
+from opnet.regression.encoding import Encoding
+from opnet.regression.gaps import fill_gaps
+from opnet.regression.resampling import MOST_KRIGED, resample
+from opnet.regression.ridge import Targets, fit_kernel
 
 #: Modes weaker than this part of the strongest are the rounding of single precision.
 CUT = 2e-7

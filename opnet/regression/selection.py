@@ -15,11 +15,11 @@ from opnet.fields import Points
 from opnet.model.operator import Operator
 from opnet.model.part import Part
 from opnet.planning.choices import Choices
+from opnet.regression import networks
+from opnet.regression.encoding import Encoding, encode
+from opnet.regression.ridge import MOST_CENTRES, Targets, fit_kernel, fit_linear
+from opnet.regression.snapshots import Basis, deforms, fixed_basis, moving_basis
 from opnet.results.metrics import errors
-from opnet.training import networks
-from opnet.training.encoding import Encoding, encode
-from opnet.training.regression import MOST_CENTRES, Targets, fit_kernel, fit_linear
-from opnet.training.snapshots import Basis, deforms, fixed_basis, moving_basis
 
 CLOSED_FORMS: dict[str, Callable[[Encoding, Targets], Part]] = {
     "linear": fit_linear,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opnet.data.cases import Signature
 from opnet.model.branches import Encoder
-from opnet.training.decomposition import leading_modes, moments
+from opnet.regression.decomposition import leading_modes, moments
 
 #: Weaker components of an input are left out, since fitting them would amplify its noise.
 CUT = 1e-5

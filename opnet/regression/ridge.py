@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opnet.model.regressors import KernelBranch, LinearBranch, matern
-from opnet.training.encoding import Encoding
+from opnet.regression.encoding import Encoding
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 

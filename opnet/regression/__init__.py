@@ -1,0 +1,1 @@
+"""The fit of a POD-DeepONet to stored data: its modes, and its branch in closed form."""

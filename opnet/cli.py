@@ -85,7 +85,7 @@ def predict(
     with command():
         from opnet.runs import commands
 
-        commands.predict(run, inputs, output, grid or [], points, allow_outside, trust, fields=field)
+        commands.predict(run, inputs, output, grid, points, field, allow_outside, trust)
 
 
 @app.command()

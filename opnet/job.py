@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,13 +20,15 @@ from opnet.planning.plan import Plan
 from opnet.planning.recipes import find_device
 from opnet.planning.resolve import read_stored, resolve
 from opnet.results.board import Board
-from opnet.results.painter import Painter
+from opnet.results.painter import painter
+from opnet.results.records import METRICS, write_metrics
 from opnet.results.residuals import problem_of
 from opnet.results.summary import print_summary
 from opnet.runs import folder as files
 from opnet.runs import verdict
 from opnet.runs.folder import StoredRun
 from opnet.runs.guard import Guard
+from opnet.runs.lock import locked, resume_command
 from opnet.runs.session import carry_on
 from opnet.solvers.reference import is_built_in
 from opnet.training import distributed
@@ -47,22 +48,17 @@ def check(config: Mapping[str, Any], typed: Sequence[str]) -> str:
 
 
 def train(config: Mapping[str, Any], typed: Sequence[str], folder: Path) -> Run:
-    if any((folder / name).exists() for name in (files.CONFIG, files.CHECKPOINT, files.METRICS)):
-        files.claim(folder, config, typed)  # refuses, before any work is done
-    # A later resume may start from another folder.
-    paths = {key: str(Path(path).absolute()) for key in ("train", "test") if (path := config["data"][key])}
-    config = {**config, "data": {**config["data"], **paths}, "overrides": list(typed)}
-    with Painter() as painter:
-        run, cases = _prepare(config, folder)
-        distributed.from_first(None)  # nobody may still be asking whether the folder is free
-        if distributed.rank() == 0:
-            files.claim(folder, config, typed)
-        return _see_through(run, cases, painter, fresh=True, trust=True)
+    files.refuse_if_taken(folder)
+    config = {**config, "overrides": list(typed)}
+    run, cases = _prepare(config, folder)
+    distributed.from_first(None)  # nobody may still be asking whether the folder is free
+    with _if_first(files.claimed(folder, config)):
+        return _see_through(run, cases, fresh=True, trust=True)
 
 
 def resume(folder: Path, steps: int | None = None, trust: bool = False) -> Run:
     config = files.read_config(folder)
-    with Painter() as painter:
+    with _if_first(locked(folder)):
         if fresh := not files.has_checkpoint(folder):
             if not trust:
                 _refuse_foreign_code(config)
@@ -70,38 +66,45 @@ def resume(folder: Path, steps: int | None = None, trust: bool = False) -> Run:
         else:
             run, cases = files.open_run(folder, trust), files.open_cases(folder)
         if steps is not None and run.plan["recipe"]:
-            if steps < run.training["step"]:
-                raise UserError(
-                    f"steps is the new total, and {folder} has trained {run.training['step']} already."
-                )
-            run.training["steps"], run.plan["decisions"]["steps"] = steps, [steps, "as set on resuming"]
+            _set_total(run, steps)
         metrics = files.read_metrics(folder)
+        distributed.from_first(None)  # nobody may still be reading the folder
         if (
-            metrics.get("status") == "finished"
+            not fresh
+            and metrics.get("status") == "finished"
             and run.training["step"] == run.training["steps"]
-            and not fresh
         ):
-            fix = (
-                "Give a larger steps=N to train on."
-                if run.plan["recipe"]
-                else "It was fitted in closed form."
-            )
+            fix = "Give a larger steps=N to train on." if run.plan["recipe"] else "Its fit takes no steps."
             print(f"{folder} is finished. {fix}")
             return Run(folder, metrics)
         if run.plan["data"] and cases.train is None:
-            problem = problem_of(run)
-            if not config["data"]["train"]:
-                raise UserError(
-                    "This run's record was too large to keep, so it cannot be resumed. Train it again."
-                )
-            cases = replace(
-                cases, train=read_stored(Choices(config), problem.signature if problem else None)[1].train
-            )
-        return _see_through(run, cases, painter, fresh, trust)
+            cases = replace(cases, train=_record_again(run, trust))
+        return _see_through(run, cases, fresh, trust)
+
+
+def _if_first(context: AbstractContextManager) -> AbstractContextManager:
+    """Of torchrun's processes, only the first writes."""
+    return nullcontext() if distributed.rank() else context
+
+
+def _set_total(run: StoredRun, steps: int) -> None:
+    if steps < run.training["step"]:
+        raise UserError(f"steps is the new total, and {run.path} has trained {run.training['step']} already.")
+    run.training["steps"], run.plan["decisions"]["steps"] = steps, [steps, "as set on resuming"]
+
+
+def _record_again(run: StoredRun, trust: bool) -> Observations | None:
+    """Training cases that were too large to keep: read from their files, or generated from the same seed."""
+    if run.config["data"]["train"]:
+        problem = problem_of(run)
+        return read_stored(Choices(run.config), problem.signature if problem else None)[1].train
+    if not trust:
+        _refuse_foreign_code(run.config)
+    return resolve({**run.config, "device": "cpu"}, [], describe_only=True).situation.cases.train
 
 
 def _refuse_foreign_code(config: Mapping[str, Any]) -> None:
-    """A run that never reached a checkpoint starts from its configuration, which may name any code."""
+    """Whatever is planned anew starts from the run's configuration, which may name any code."""
     reference = config["problem"].get("reference")
     features = config["features"]["_target_"] or f"opnet.model.features.{config['features']['name']}"
     allowed = {
@@ -109,8 +112,8 @@ def _refuse_foreign_code(config: Mapping[str, Any]) -> None:
         features: str(features).rpartition(".")[0] == "opnet.model.features",
         config["optimizer"]["_target_"]: is_own(str(config["optimizer"]["_target_"])),
     }
-    for name in (name for name, own in allowed.items() if name and not own):
-        raise UserError(f"Starting this run would execute {name}. If you trust whoever made it, add --trust.")
+    if foreign := [str(name) for name, own in allowed.items() if name and not own]:
+        raise UserError(f"Resuming would execute {', '.join(foreign)}. If you trust its maker, add --trust.")
 
 
 def _prepare(config: Mapping[str, Any], folder: Path) -> tuple[StoredRun, Cases]:
@@ -119,13 +122,13 @@ def _prepare(config: Mapping[str, Any], folder: Path) -> tuple[StoredRun, Cases]
     plan, signature, cases = experiment.plan, experiment.situation.signature, experiment.situation.cases
     # All that it took to get a model counts as training; making the test cases does not.
     seconds = time.perf_counter() - began - (plan.solver_seconds or 0) * len(cases.test or ())
-    training: dict[str, Any] = {
+    training = {
         "step": 0,
         "steps": plan.recipe.steps if plan.recipe else 0,
         "seconds": seconds,
+        "constants": plan.constants,
+        "rival": experiment.rival,
     }
-    training["constants"] = plan.constants
-    training["rival"] = experiment.rival
     guard = Guard.fit(*experiment.covered, plan.affine)
     layout = cases.train.points if cases.train else _even_grid(signature)
     operator: Any = experiment.operator
@@ -134,33 +137,30 @@ def _prepare(config: Mapping[str, Any], folder: Path) -> tuple[StoredRun, Cases]
 
 def _even_grid(signature: Signature) -> Points:
     count = LAYOUT_POINTS[len(signature.domain)]
-    return Points(
-        tuple(
-            torch.linspace(low, high, count, dtype=torch.float64) for low, high in signature.domain.values()
-        ),
-        grid=True,
-    )
+    axes = (torch.linspace(low, high, count, dtype=torch.float64) for low, high in signature.domain.values())
+    return Points(tuple(axes), grid=True)
 
 
-def _see_through(run: StoredRun, cases: Cases, painter: Painter, fresh: bool, trust: bool) -> Run:
+def _see_through(run: StoredRun, cases: Cases, fresh: bool, trust: bool) -> Run:
     recipe = Plan.read(run.plan).recipe
     run.operator.to(find_device(run.config["device"] if fresh or run.config["device"] == "cpu" else None))
     if distributed.rank():
         if recipe:
             carry_on(run, recipe, cases, None, trust)
         return Run(run.path, {})
+    painter.start()
     with _recording_the_end(run), Board(run.path, None if fresh else run.training["step"]) as board:
         if fresh:
             files.save_cases(run.path, cases)
         files.save(run)
-        (run.path / files.METRICS).unlink(missing_ok=True)
+        (run.path / METRICS).unlink(missing_ok=True)
         if recipe:
             carry_on(run, recipe, cases, board, trust)
             verdict.keep_better(run, cases)
         metrics = {"status": "finished", "overrides": run.config["overrides"], **verdict.measure(run, cases)}
         board.hparams(metrics["settings"], metrics)
         painter.paint(run.path, board, run.operator, run.signature, _to_show(run, cases), metrics)
-        files.write_metrics(run.path, metrics)
+        write_metrics(run.path, metrics)
     metrics = files.read_metrics(run.path)
     print_summary(run.path, metrics)
     return Run(run.path, metrics)
@@ -172,12 +172,9 @@ def _to_show(run: StoredRun, cases: Cases) -> Observations:
     problem = problem_of(run)
     sample = verdict.unseen(run, problem, cases, "residual")  # type: ignore[arg-type]
     points = _even_grid(run.signature)
+    inputs = {name: values.cpu() for name, values in sample.sensors.items()}
     unknown = torch.full((len(sample), *points.shape), torch.nan)
-    return Observations(
-        {name: own.cpu() for name, own in sample.sensors.items()},
-        points,
-        dict.fromkeys(run.signature.outputs, unknown),
-    )
+    return Observations(inputs, points, dict.fromkeys(run.signature.outputs, unknown))
 
 
 @contextmanager
@@ -185,19 +182,19 @@ def _recording_the_end(run: StoredRun) -> Iterator[None]:
     """Leave word in the folder of how a run ended that did not finish."""
     try:
         yield
-    except (RunFailed, KeyboardInterrupt, OSError) as error:
-        kept = (
-            f"The checkpoint of step {run.training['step']} is kept in {run.path}."
-            if files.has_checkpoint(run.path)
-            else ""
-        )
-        stopped = isinstance(error, KeyboardInterrupt)
-        command = shlex.join(["opnet", "resume", str(run.path)])
-        message = f"Interrupted. Carry on with: {command}" if stopped else f"{error}\n{kept}".strip()
-        with suppress(RunFailed):
-            ending = {"status": "interrupted" if stopped else "failed", "error": message}
-            files.write_metrics(
-                run.path,
-                ending | {"overrides": run.config["overrides"], "problem": run.config["problem"]["name"]},
-            )
-        raise (KeyboardInterrupt if stopped else RunFailed)(message) from error
+    except KeyboardInterrupt as interrupt:
+        message = f"Interrupted. Carry on with: {resume_command(run.path)}"
+        _note_ending(run, "interrupted", message)
+        raise KeyboardInterrupt(message) from interrupt
+    except (RunFailed, OSError) as error:
+        message = str(error)
+        if files.has_checkpoint(run.path):
+            message += f"\nThe checkpoint of step {run.training['step']} is kept in {run.path}."
+        _note_ending(run, "failed", message)
+        raise RunFailed(message) from error
+
+
+def _note_ending(run: StoredRun, status: str, message: str) -> None:
+    about = {"overrides": run.config["overrides"], "problem": run.config["problem"]["name"]}
+    with suppress(RunFailed):
+        write_metrics(run.path, {"status": status, "error": message, **about})

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import opnet
+from opnet.results.records import write_metrics
 from opnet.runs import folder as files
 
 STORE = Path(__file__).parent.parent / "tests" / "stored_runs"
@@ -29,7 +30,7 @@ def store(target: Path, overrides: list[str]) -> None:
     # The scratch folder and a problem file's own folder are paths of this machine.
     config["problem"].pop("folder", None)
     files.write_config(target, config | {"overrides": overrides})
-    files.write_metrics(target, metrics | {"overrides": overrides})
+    write_metrics(target, metrics | {"overrides": overrides})
 
     op, generator = opnet.load(target), np.random.default_rng(0)
     inputs = {name: values.numpy() for name, values in files.open_cases(target).test.inputs.items()}

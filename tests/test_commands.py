@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import subprocess
 import sys
 
@@ -104,6 +105,16 @@ def test_python_trains_again_and_again_and_never_overwrites(tmp_path):
     with pytest.raises(UserError, match="already holds"):
         opnet.train([*TINY, "seed=1", "hydra.run.dir=my run (2)"])
     assert (second.path / "checkpoint.pt").read_bytes() == before
+
+
+def test_a_run_finishes_though_nobody_reads_its_output(tmp_path):
+    closed, pipe = os.pipe()
+    os.close(closed)
+    command = [sys.executable, "-m", "opnet", "train", *TINY, "hydra.run.dir=run"]
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    with os.fdopen(pipe, "wb") as output:
+        assert subprocess.run(command, stdout=output, stderr=output, env=buffered).returncode == 0
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["status"] == "finished"
 
 
 def test_every_command_works_on_a_run(tmp_path):

@@ -91,12 +91,13 @@ def test_the_centered_error_is_shown_where_an_offset_flatters(centered, shown, t
     assert any(line.startswith("Centered error") for line in lines) == shown
 
 
-def test_payback_counts_the_time_that_each_query_saves():
-    assert (
-        "after 20 queries" in payback({"train_seconds": 10, "solver_seconds": 0.75, "query_seconds": 0.25})[0]
-    )
-    assert "No number" in payback({"train_seconds": 10, "solver_seconds": 0.1, "query_seconds": 0.25})[0]
-    assert payback({"train_seconds": 10, "solver_seconds": None, "query_seconds": 0.25}) == []
+@pytest.mark.parametrize(
+    ("solver", "told"),
+    [(0.78, "after about 20 queries"), (0.3, "about as fast"), (0.1, "No number"), (None, "")],
+)
+def test_payback_claims_no_more_than_one_timing_can_show(solver, told):
+    said = "".join(payback({"train_seconds": 10, "solver_seconds": solver, "query_seconds": 0.25}))
+    assert told in said and bool(said) == bool(told)
 
 
 def logged(folder):

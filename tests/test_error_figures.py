@@ -58,8 +58,22 @@ def test_errors_are_relative_per_case_and_span_and_skip_missing_values(layout):
             "worst": beyond.max(),
         }
     )
-    if points.shared:
-        assert figures["by_time"]["mean"][-1] == pytest.approx(by_case(truth, points.along(1) > 0.8).mean())
+
+
+@pytest.mark.parametrize("layout", ["grid", "shared"])
+@pytest.mark.parametrize(
+    ("course", "decays"),
+    [([1, 0.1, 1e-2, 1e-6], True), ([1, 1e-9, -1, 0.5], False), ([1e-9, 1, 2, 3], False)],
+)
+def test_error_by_time_follows_a_decay_and_stays_level_where_the_truth_passes_zero(layout, course, decays):
+    """The operator answers 1e-3 everywhere, and the truth is the same along x."""
+    inputs, course = {"a": torch.zeros(1, dtype=torch.float64)}, np.array(course)
+    truth = torch.tensor(course).repeat(1, 5, 1).reshape(1, *LAYOUTS[layout].shape)
+    model = operator(offset=1e-3)
+    model.scales["u"] = 0.0
+    curve = errors(model, SIGNATURE, Observations(inputs, LAYOUTS[layout], {"u": truth}), None)["by_time"]
+    size = abs(course) if decays else np.sqrt(np.mean(course**2))
+    assert curve["decays"] == decays and curve["mean"] == pytest.approx(abs(course - 1e-3) / size)
 
 
 def test_a_zero_case_gives_no_nan_and_a_broken_operator_no_good_figure():

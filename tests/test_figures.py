@@ -17,7 +17,7 @@ from opnet.model.part import Part
 from opnet.results.board import Board
 from opnet.results.figures.staging import stage
 from opnet.results.metrics import answer, errors
-from opnet.results.painter import Painter
+from opnet.results.painter import painter
 
 MODES = 8
 
@@ -98,7 +98,7 @@ LAYOUTS = {
 
 
 def paint(folder, *subject):
-    with Painter() as painter, Board(folder) as board:
+    with Board(folder) as board:
         painter.paint(folder, board, *subject)
     return {path.name for path in folder.glob("figures/*")}
 
@@ -158,23 +158,21 @@ def test_a_failure_is_reported_and_the_next_job_still_gets_its_figures(tmp_path,
     assert "Could not draw error_by_time.png" in capsys.readouterr().err
 
     (tmp_path / "next").mkdir()
-    painter = Painter()
     painter.worker.kill()
     painter.worker.wait()
-    painter.close()
     assert "prediction.png" in paint(tmp_path / "next", operator, signature, cases, metrics)
 
 
-def test_jobs_of_one_process_share_a_worker():
-    with Painter() as first:
-        worker = first.worker
-    with Painter() as second:
-        assert second.worker is worker
+def test_jobs_of_one_process_share_a_worker(tmp_path):
+    painter.start()
+    worker = painter.worker
+    paint(tmp_path, *example(""))
+    assert painter.worker is worker and worker.poll() is None
 
 
 def test_the_worker_starts_without_torch_and_ends_when_its_job_is_killed():
     script = (
-        "import sys; from opnet.results.painter import Painter; painter = Painter();"
+        "import sys; from opnet.results.painter import painter; painter.start();"
         "print(painter.worker.pid, 'torch' in sys.modules, flush=True); input()"
     )
     with subprocess.Popen(

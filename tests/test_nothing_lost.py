@@ -19,8 +19,10 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import opnet
 from opnet.errors import RunFailed, UserError
+from opnet.results.records import write_metrics
 from opnet.runs import folder as files
 from opnet.runs.archive import Damaged, read_archive, write_archive
+from opnet.runs.lock import LOCK
 from opnet.training.loop import Loop
 
 JOB = [*STRING, "steps=120"]
@@ -143,10 +145,53 @@ def test_a_full_disk_leaves_the_last_checkpoint(copy, monkeypatch):
 
 
 def test_one_of_many_racing_runs_gets_the_folder(tmp_path):
+    def claim(number):
+        with files.claimed(tmp_path / "run", {"problem": number}):
+            pass
+
     with ThreadPoolExecutor(8) as pool:
-        claims = [pool.submit(files.claim, tmp_path / "run", {"problem": n}, []) for n in range(8)]
+        claims = [pool.submit(claim, n) for n in range(8)]
     (winner,) = (n for n, claim in enumerate(claims) if not isinstance(claim.exception(), UserError))
     assert files.read_config(tmp_path / "run")["problem"] == winner
+
+
+def test_a_run_that_is_training_can_be_asked_but_not_resumed(tmp_path, monkeypatch):
+    attempts = []
+
+    def advance(loop, real=Loop.advance):
+        if loop.step == 1:
+            attempts.extend([cli("resume", tmp_path), cli("evaluate", tmp_path)])
+        return real(loop)
+
+    monkeypatch.setattr(Loop, "advance", advance)
+    assert train(tmp_path, *STRING, "steps=3").metrics["status"] == "finished"
+    assert [attempt.exit_code for attempt in attempts] == [2, 0]
+    assert "still training" in attempts[0].output
+
+
+def test_using_a_run_writes_nothing_in_its_folder(copy, tmp_path):
+    (copy / LOCK).unlink(missing_ok=True)
+    before = {path: path.stat().st_mtime_ns for path in (copy, *copy.rglob("*"))}
+    np.savez(tmp_path / "new.npz", a=np.zeros((1, 128)))
+    assert cli("predict", copy, tmp_path / "new.npz", "-o", tmp_path / "u.npz").exit_code == 0
+    assert cli("evaluate", copy).exit_code == 0
+    assert {path: path.stat().st_mtime_ns for path in (copy, *copy.rglob("*"))} == before
+
+
+def test_a_record_too_large_to_keep_is_generated_again_but_by_no_foreign_solver(tmp_path, monkeypatch):
+    job = ["problem=conduction", "loss=data", "data.noise=0.05", "steps=4"]
+    kept = train(tmp_path / "kept", *job).path
+    monkeypatch.setattr(files, "MOST_STORED_BYTES", 0)
+    large = train(tmp_path / "large", *job).path
+    assert files.open_cases(large).train is None
+    assert [cli("resume", path, "steps=8").exit_code for path in (kept, large)] == [0, 0]
+    weights = [files.open_run(path).operator.state_dict() for path in (kept, large)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+    config = files.read_config(large)
+    config["problem"]["reference"] = "theirs.py:solve"
+    files.write_config(large, config)
+    assert "--trust" in cli("resume", large, "steps=9").output
 
 
 def test_a_newer_format_is_refused(copy):
@@ -156,7 +201,7 @@ def test_a_newer_format_is_refused(copy):
 
 
 def test_metrics_are_strict_json(tmp_path):
-    files.write_metrics(tmp_path, {"a": [np.nan, np.float32(0.5)], "b": {"c": np.inf}})
+    write_metrics(tmp_path, {"a": [np.nan, np.float32(0.5)], "b": {"c": np.inf}})
     assert json.loads((tmp_path / files.METRICS).read_text()) == {"a": [None, 0.5], "b": {"c": None}}
 
 

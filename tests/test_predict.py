@@ -166,6 +166,11 @@ def test_the_command_writes_answers_and_residuals(run, tmp_path, monkeypatch):
         np.allclose(pd.read_csv("u.residual.csv").residual, arrays["residual"])
         and arrays["residual"].max() < 1e-4
     )
+    grid = ["--grid", "x=0:1:7", "--grid", "t=0.1,0.3,0.45"]
+    assert cli(*ask, "-o", "d.csv", *grid, "--field", "u_x", "--field", "u").exit_code == 0
+    slopes = (string(GRID["x"] + 1e-5, T) - string(GRID["x"] - 1e-5, T)) / 2e-5
+    assert list(pd.read_csv("d.csv")) == ["case", "x", "t", "u_x", "u"]
+    assert np.allclose(pd.read_csv("d.csv").u_x, slopes.ravel(), atol=1e-6)
     assert cli(*ask, "-o", "p.npz", "--points", "where.csv").exit_code == 0
     assert np.allclose(np.load("p.npz")["u"], string([0.5, 0.25], [0.1, 0.3]).diagonal(0, 1, 2), atol=1e-7)
 
@@ -178,6 +183,7 @@ def test_the_command_writes_answers_and_residuals(run, tmp_path, monkeypatch):
     for mistake in (
         ["-o", "u.txt"],
         ["-o", "new.npz"],
+        ["-o", "u.npz", "--field", "u_y"],
         ["-o", "no/u.npz"],
         ["-o", "u.npz", "--grid", "x=0:1"],
     ):

@@ -18,6 +18,7 @@ from opnet.cli import app
 from opnet.config.options import CONF
 from opnet.results.progress import ProgressDisplay
 from opnet.runs.folder import open_run
+from opnet.runs.lock import locked
 
 TINY = ["problem=conduction", "loss=data", "model=deeponet", "optimizer=adam", "steps=4"]
 
@@ -30,6 +31,18 @@ class Adam(torch.optim.Adam):
         if not (mark := pathlib.Path("pre-empted")).exists():
             mark.touch()
             signal.raise_signal(signal.SIGUSR2)
+        return super().step()
+"""
+
+COUNTING_ADAM = """
+import json, pathlib, psutil, torch
+from threadpoolctl import threadpool_info
+
+class Adam(torch.optim.Adam):
+    def step(self):
+        threads = [torch.get_num_threads(), *(pool["num_threads"] for pool in threadpool_info())]
+        use = {"threads": threads, "children": len(psutil.Process().children())}
+        pathlib.Path("use.json").write_text(json.dumps(use))
         return super().step()
 """
 
@@ -101,6 +114,10 @@ def test_resume_finishes_what_a_signal_left_undone(folder, monkeypatch):
 
     first = (folder / "0/metrics.json").stat().st_mtime_ns
     moved = folder.rename(folder.with_name("moved"))
+    with locked(moved):
+        assert "still training" in cli("resume", "moved").stderr
+    with locked(moved / "2"):  # A cluster's job outlives the command that sent it.
+        assert cli("resume", "moved").exit_code == 1 and "2" not in statuses(moved)
     assert cli("resume", "moved").exit_code == 0
     assert statuses(moved) == dict.fromkeys("012", "finished")
     assert (moved / "0/metrics.json").stat().st_mtime_ns == first
@@ -129,14 +146,23 @@ def test_optuna_minimises_validation_error_and_outlives_a_failure(folder):
     assert yaml.safe_load((folder / "optimization_results.yaml").read_text())["best_value"] == best
 
 
-def test_a_joblib_job_equals_a_run_made_alone_whatever_its_neighbour_does(folder):
+def test_a_joblib_job_keeps_to_its_cores_and_equals_a_run_made_alone(folder, tmp_path, monkeypatch):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    import joblib
     from joblib.externals.loky import get_reusable_executor
 
-    result = sweep("device=cuda:99,cpu", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+    (tmp_path / "counting.py").write_text(COUNTING_ADAM)
+    monkeypatch.syspath_prepend(tmp_path)
+    for library in ("OMP", "MKL", "OPENBLAS"):
+        monkeypatch.delenv(f"{library}_NUM_THREADS", raising=False)
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+    result = sweep("device=cuda:99,cpu", "optimizer._target_=counting.Adam", *launcher)
     get_reusable_executor().shutdown()
     assert result.exit_code == 1 and statuses(folder) == {"0": "failed", "1": "finished"}
-    assert "step 4/4" in (folder / "1/log.txt").read_text()
+    assert "step 4/4" in (folder / "1/log.txt").read_text() and (folder / "1/figures/prediction.png").exists()
+    use = json.loads((tmp_path / "use.json").read_text())
+    assert len(use["threads"]) > 1 and max(use["threads"]) <= max(1, joblib.cpu_count() // 2)
+    assert use["children"] == 0
     assert same_weights(folder / "1", opnet.train(TINY).path)
 
 

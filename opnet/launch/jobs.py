@@ -6,7 +6,6 @@ import json
 import math
 import multiprocessing
 import os
-import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,14 +16,16 @@ from typing import TYPE_CHECKING, Any
 
 from opnet.config.validation import validated
 from opnet.errors import RunFailed, UserError
-from opnet.launch.process import describe
+from opnet.launch.process import describe, forgiving_output
+from opnet.results.records import CONFIG, METRICS, SWEEP, job_folders, write_metrics
 from opnet.results.sweep import read_outcomes
 from opnet.results.table import print_table
+from opnet.runs.lock import LOCK, InUse, locked, resume_command
 
 if TYPE_CHECKING:
     from opnet.job import Run
 
-RECORD, LOG = "sweep.json", "log.txt"
+LOG = "log.txt"
 
 
 @dataclass
@@ -42,10 +43,10 @@ def record(sweep: Path, jobs: list[Job]) -> None:
         f"{sweep} already holds a run or a sweep, and neither is ever overwritten.\n"
         f"Choose another folder with hydra.sweep.dir=DIR, or carry on with: {resume_command(sweep)}"
     )
-    if any(sweep.rglob("config.yaml")) or any(sweep.rglob("metrics.json")):
+    if (sweep / CONFIG).exists() or job_folders(sweep):
         raise taken
     try:
-        with (sweep / RECORD).open("x", encoding="utf-8") as file:
+        with (sweep / SWEEP).open("x", encoding="utf-8") as file:
             json.dump({"jobs": [asdict(job) for job in jobs]}, file, indent=1)
     except FileExistsError:
         raise taken from None
@@ -53,21 +54,22 @@ def record(sweep: Path, jobs: list[Job]) -> None:
 
 def recorded(sweep: Path) -> list[Job]:
     try:
-        jobs = [Job(**job) for job in json.loads((sweep / RECORD).read_bytes())["jobs"]]
+        jobs = [Job(**job) for job in json.loads((sweep / SWEEP).read_bytes())["jobs"]]
         if not all(is_inside(job.name, sweep) for job in jobs):
             raise ValueError("a job's folder lies outside the sweep's")
         return [Job(job.name, list(map(str, job.overrides)), validated(job.config)) for job in jobs]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"Cannot read {sweep / RECORD}: {error}\nResume its runs one at a time.") from None
+        raise UserError(f"Cannot read {sweep / SWEEP}: {error}\nResume its runs one at a time.") from None
 
 
 def is_inside(name: str, sweep: Path) -> bool:
     return sweep.resolve() in (sweep / name).resolve().parents
 
 
+@forgiving_output()
 def attempt(folder: Path, overrides: list[str], work: Callable[[], Run]) -> float:
     """The job's validation error. A failure is noted in the job's folder, and scores infinity."""
-    from opnet.runs.folder import read_metrics, write_metrics
+    from opnet.runs.folder import read_metrics
 
     try:
         with ExitStack() as stack:
@@ -79,7 +81,7 @@ def attempt(folder: Path, overrides: list[str], work: Callable[[], Run]) -> floa
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             traceback.print_exc()
         print(f"{folder} failed: {describe(error)}", file=sys.stderr)
-        if not read_metrics(folder):
+        if not isinstance(error, InUse) and not read_metrics(folder):
             failure = {"status": "failed", "error": describe(error), "overrides": overrides}
             with suppress(RunFailed):
                 write_metrics(folder, failure | {"refused": isinstance(error, UserError)})
@@ -104,24 +106,21 @@ def conclude(sweep: Path) -> None:
 
 def withdraw(sweep: Path) -> None:
     """Remove the traces of a sweep that trained nothing, so that the mended command finds its folder free."""
-    if any(sweep.rglob("config.yaml")):
+    if any(sweep.rglob(CONFIG)):
         return
-    for refusal in list(sweep.rglob("metrics.json")):
-        refusal.unlink()
-        refusal.with_name(LOG).unlink(missing_ok=True)
+    for folder in job_folders(sweep):
+        for name in (METRICS, LOG):
+            (folder / name).unlink(missing_ok=True)
         with suppress(OSError):
-            refusal.parent.rmdir()
-    for name in (RECORD, "multirun.yaml", "optimization_results.yaml"):
+            folder.rmdir()
+    for name in (SWEEP, LOCK, "multirun.yaml", "optimization_results.yaml"):
         (sweep / name).unlink(missing_ok=True)
 
 
 @contextmanager
-def resumable(sweep: Path) -> Iterator[None]:
+def running(sweep: Path) -> Iterator[None]:
     try:
-        yield
+        with locked(sweep):
+            yield
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"Interrupted. Finish the sweep with: {resume_command(sweep)}") from None
-
-
-def resume_command(sweep: Path) -> str:
-    return shlex.join(["opnet", "resume", str(sweep)])

@@ -1,6 +1,7 @@
-"""How a command ends: its exit status and its last words."""
+"""A command as a process: its exit status, its signals and its output."""
 
 import atexit
+import errno
 import gc
 import multiprocessing
 import os
@@ -8,11 +9,13 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import cache
+from pathlib import Path
 from traceback import walk_stack
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 from opnet.errors import RunFailed, UserError
 
@@ -22,19 +25,61 @@ SECONDS_TO_SAVE = 2
 @contextmanager
 def command() -> Iterator[None]:
     """Exit with 2 for the user's mistake and 1 for work that did not finish, without a traceback."""
-    # At exit Python would search all of torch's objects for garbage, several times over.
+    spare_collections()
+    with forgiving_output():
+        try:
+            with interruptible():
+                yield
+        except UserError as error:
+            stop(2, f"Error: {error}")
+        except KeyboardInterrupt as interrupt:
+            stop(1, str(interrupt) or "Interrupted.")
+        except Exception as error:
+            if os.environ.get("HYDRA_FULL_ERROR") == "1":
+                raise
+            stop(1, f"Failed: {describe(error)}")
+
+
+@cache
+def spare_collections() -> None:
+    """Python would search all of torch's objects for garbage, often during imports and again at exit."""
+    gc.set_threshold(50_000, 2, 2)
     atexit.register(gc.freeze)
-    try:
-        with interruptible():
+
+
+class Forgiving:
+    """A stream that drops its text once nobody reads it, as after `| head` or when a terminal has closed."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self.stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self.stream.flush)
+
+    def _attempt(self, action: Callable[..., object], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO, errno.EINVAL):  # Windows gives EINVAL.
+                raise
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
+
+
+@contextmanager
+def forgiving_output() -> Iterator[None]:
+    with redirect_stdout(Forgiving(sys.stdout)), redirect_stderr(Forgiving(sys.stderr)):
+        try:
             yield
-    except UserError as error:
-        stop(2, f"Error: {error}")
-    except KeyboardInterrupt as interrupt:
-        stop(1, str(interrupt) or "Interrupted.")
-    except Exception as error:
-        if os.environ.get("HYDRA_FULL_ERROR") == "1":
-            raise
-        stop(1, f"Failed: {describe(error)}")
+        finally:
+            sys.stdout.flush()
 
 
 @contextmanager

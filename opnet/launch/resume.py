@@ -8,14 +8,16 @@ from opnet.config.overrides import parse
 from opnet.config.validation import validated
 from opnet.errors import UserError
 from opnet.launch import jobs
+from opnet.results.records import CONFIG, METRICS, SWEEP
 from opnet.results.sweep import read_outcomes
-from opnet.runs.folder import CONFIG, METRICS, claim
+from opnet.runs.folder import write_config
+from opnet.runs.lock import locked
 from opnet.training import distributed
 
 
 def resume(folder: Path, overrides: list[str], trust: bool) -> None:
     steps = new_total(overrides)
-    if (folder / jobs.RECORD).exists():
+    if (folder / SWEEP).exists():
         resume_sweep(folder, steps, trust)
     else:
         with distributed.joined():
@@ -35,7 +37,7 @@ def resume_sweep(sweep: Path, steps: int | None, trust: bool) -> None:
     """One job after another, in this process. With `steps`, finished jobs that are short of it go on too."""
     if distributed.size() > 1:
         raise UserError("torchrun shares out one run. Resume a sweep without it.")
-    with jobs.resumable(sweep):
+    with jobs.running(sweep):
         planned = {sweep / one.name: one for one in jobs.recorded(sweep)}
         for outcome in sorted(read_outcomes(sweep), key=lambda one: (len(one.name), one.name)):
             folder = outcome.folder
@@ -50,7 +52,8 @@ def resume_sweep(sweep: Path, steps: int | None, trust: bool) -> None:
 
 def carry_on(folder: Path, planned: jobs.Job | None, steps: int | None, trust: bool) -> job.Run:
     if planned and not (folder / CONFIG).exists():
-        # Once claimed it is a run without a checkpoint, whose settings are trusted no more than any other's.
-        (folder / METRICS).unlink(missing_ok=True)
-        claim(folder, planned.config, planned.overrides)
+        # This makes it a run without a checkpoint, whose settings are trusted no more than any other's.
+        with locked(folder):
+            (folder / METRICS).unlink(missing_ok=True)
+            write_config(folder, planned.config | {"overrides": planned.overrides})
     return job.resume(folder, steps, trust)

@@ -16,6 +16,7 @@ from opnet.config.loader import Loader
 from opnet.config.overrides import task_overrides
 from opnet.config.problem_file import literal
 from opnet.launch.folders import reserved
+from opnet.results.painter import painter
 from opnet.training import distributed
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def run(loader: Loader, config_name: str, overrides: list[str]) -> Run:
     settings = resolved(config)
     typed = task_overrides(overrides)
     config.hydra.mode = RunMode.RUN
+    if distributed.rank() == 0:
+        painter.start()
 
     from opnet import job
 

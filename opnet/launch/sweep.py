@@ -20,7 +20,10 @@ from opnet.errors import RunFailed, UserError
 from opnet.launch import jobs
 from opnet.launch.folders import reserved
 from opnet.launch.jobs import Job
-from opnet.launch.process import describe
+from opnet.launch.process import describe, spare_collections
+from opnet.results.painter import painter
+from opnet.results.records import CONFIG
+from opnet.runs.lock import resume_command
 from opnet.training import distributed
 
 MOST_JOBS = 10_000
@@ -58,7 +61,7 @@ def run(loader: Loader, config_name: str, overrides: list[str]) -> None:
 
 def launch(loader: Loader, config_name: str, overrides: list[str], folder: Path) -> None:
     try:
-        with jobs.resumable(folder):
+        with jobs.running(folder):
             Hydra("opnet", loader).multirun(config_name, do_job, overrides)
     except Exception as error:
         if not any(path.is_dir() for path in folder.iterdir()):
@@ -66,7 +69,7 @@ def launch(loader: Loader, config_name: str, overrides: list[str], folder: Path)
                 f"The sweep cannot start. Check hydra.launcher and hydra.sweeper:\n{error}"
             ) from error
         # A job's own failure is caught where it runs, so this is a worker that was killed or lost.
-        raise RunFailed(f"{describe(error)}\nFinish the sweep with: {jobs.resume_command(folder)}") from error
+        raise RunFailed(f"{describe(error)}\nFinish the sweep with: {resume_command(folder)}") from error
 
 
 def swept_values(loader: Loader, master: DictConfig) -> list[list[str]]:
@@ -123,14 +126,15 @@ def task_lines(hydra: DictConfig) -> list[str]:
 
 def do_job(config: DictConfig) -> float:
     """What a launcher calls, maybe on another machine, and once more if the job was pre-empted."""
+    spare_collections()
+    painter.start()
+
     from opnet import job
-    from opnet.runs.folder import CONFIG, read_config, read_metrics
+    from opnet.runs.folder import read_config
 
     hydra = cast(DictConfig, HydraConfig.get())
     folder, typed = Path(hydra.runtime.output_dir), task_lines(hydra)
     if not (folder / CONFIG).exists() or read_config(folder).get("overrides") != typed:
         return jobs.attempt(folder, typed, lambda: job.train(resolved(config), typed, folder))
-    if (metrics := read_metrics(folder)).get("status") == "finished":
-        return jobs.score(metrics)
     # The sweep's folder held no run when the sweep began, so this one is the user's own.
     return jobs.attempt(folder, typed, partial(job.resume, folder, trust=True))

@@ -14,7 +14,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from opnet.results.sweep import by_key, number
+from opnet.results.sweep import by_key
+from opnet.results.wording import number
 
 EVENTS = "events.out.tfevents.{}.opnet"
 FINAL = "final/"

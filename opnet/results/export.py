@@ -22,8 +22,8 @@ from opnet.data.cases import Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.model.operator import Operator
+from opnet.results.atomic import write_atomically
 from opnet.results.onnx_doubles import exact_scalar, with_stand_ins
-from opnet.runs.atomic import write_atomically
 
 
 def argument_names(signature: Signature) -> list[str]:

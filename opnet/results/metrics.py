@@ -15,6 +15,7 @@ from opnet.model.operator import Operator
 from opnet.results.chunks import case_slices, in_chunks
 
 MOST_DISTINCT_TIMES, TIME_BINS = 256, 25
+MOST_GROWTH_IN_DECAY = 2
 
 
 @torch.no_grad()
@@ -52,7 +53,7 @@ def errors(
         **{span: figures and figures["mean"] for span, figures in spread.items()},
         "centered": whole and whole["mean"],
         "spread": spread,
-        "by_time": _by_time(slots.times, _relative(miss, truth, count)) if "t" in signature.domain else None,
+        "by_time": _by_time(slots.times, miss, truth, count) if "t" in signature.domain else None,
     }
 
 
@@ -80,9 +81,8 @@ class _TimeSlots:
         if self.axis is None:
             return values.reshape(len(values), -1).sum(1, keepdim=True)
         if points.grid:
-            values = values.unsqueeze(-1).sum(
-                [1 + a for a in range(len(points.coords) + 1) if a != self.axis]
-            )
+            others = [1 + axis for axis in range(len(points.coords)) if axis != self.axis]
+            values = values.sum(others) if others else values
         slot = torch.bucketize(points.coords[self.axis].cpu().double().contiguous(), self.ends[:-1])
         return values.new_zeros(len(values), len(self.ends)).scatter_add_(1, slot.expand_as(values), values)
 
@@ -100,13 +100,8 @@ def _sums_of_squares(operator: Operator, cases: Observations, slots: _TimeSlots)
             missing = truth.isnan()
             miss = (found[name] - truth).square_().nan_to_num_(math.inf, math.inf).masked_fill_(missing, 0)
             shifted = (truth - rough[output]).masked_fill_(missing, 0)
-            terms = (
-                miss,
-                truth.square().masked_fill_(missing, 0),
-                shifted.square(),
-                (~missing).double(),
-                shifted,
-            )
+            squares = truth.square().masked_fill_(missing, 0)
+            terms = miss, squares, shifted.square(), (~missing).double(), shifted
             for kind, term in enumerate(terms):
                 sums[kind, output, rows] = slots.add_up(term, part.points)
     _, _, squares, count, total = sums
@@ -138,8 +133,19 @@ def spread_of(relative: Tensor) -> dict[str, float] | None:
     return {"mean": mean, "median": median, "p95": p95, "worst": by_case.max().item()}
 
 
-def _by_time(times: Tensor, relative: Tensor) -> dict[str, list[float]] | None:
+def _by_time(times: Tensor, miss: Tensor, truth: Tensor, count: Tensor) -> dict[str, Any] | None:
+    """A truth that only decays is its own measure at each time.
+
+    One that swings or grows may pass through zero, where any error would look large. Its measure is its
+    root mean square over all times.
+    """
+    square = truth / count
+    lowest_so_far = square.nan_to_num(math.inf).cummin(-1).values
+    decays = not (square > MOST_GROWTH_IN_DECAY**2 * lowest_so_far).any()
+    if not decays:
+        truth = count * (truth.sum(-1, keepdim=True) / count.sum(-1, keepdim=True).clamp(min=1))
+    relative = _relative(miss, truth, count)
     mean, median = relative.nanmean(1).nanmean(0), relative.nanmean(0).nanquantile(0.5, dim=0)
     known = ~mean.isnan()
     curves = {"t": times[known].tolist(), "mean": mean[known].tolist(), "median": median[known].tolist()}
-    return curves if known.any() else None
+    return {**curves, "decays": decays} if known.any() else None

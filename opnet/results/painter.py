@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import atexit
+import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from opnet.data.cases import Observations, Signature
@@ -18,21 +20,26 @@ if TYPE_CHECKING:
     from opnet.results.board import Board
     from opnet.results.figures.scene import Scene
 
-# Workers that wait for this process's next job.
-_idle: list[subprocess.Popen] = []
-
 
 class Painter:
-    """Make one as early in a job as possible, and close it when the job ends."""
+    """One serves all the jobs of a process."""
 
     def __init__(self) -> None:
-        self.worker: subprocess.Popen | None = _idle.pop() if _idle else _start()
+        self.worker: Any = None
+        self.turn = threading.RLock()
 
-    def __enter__(self) -> Self:
-        return self
+    def start(self) -> None:
+        """Call it early. Jobs that run side by side have no core to spare, and draw for themselves."""
+        with self.turn:
+            if not multiprocessing.parent_process() and (not self.worker or self.worker.poll() is not None):
+                self.stop()
+                self.worker = _new_worker()
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def stop(self) -> None:
+        if worker := self.worker:
+            self.worker = None
+            with suppress(BrokenPipeError), worker:
+                worker.kill()
 
     def paint(
         self,
@@ -48,7 +55,7 @@ class Painter:
             from opnet.results.figures.staging import stage
 
             (folder / "figures").mkdir(exist_ok=True)
-            for name, image in self._draw(stage(operator, signature, cases, metrics)):
+            for name, image in self._draw(stage(operator, signature, cases, metrics)).items():
                 if isinstance(image, str):
                     _report(name, image)
                     continue
@@ -57,60 +64,39 @@ class Painter:
         except Exception as error:
             _report("the figures", f"{type(error).__name__}: {error}")
 
-    def close(self) -> None:
-        if self.worker:
-            _idle.append(self.worker)
-            self.worker = None
+    def _draw(self, scene: Scene) -> dict[str, bytes | str]:
+        if multiprocessing.parent_process():
+            from opnet.results.figures.drawing import draw
 
-    def _draw(self, scene: Scene) -> Iterator[tuple[str, bytes | str]]:
-        worker: Any = self.worker if self.worker and self.worker.poll() is None else _start()
-        self.worker = None
-        try:
-            pickle.dump(scene, worker.stdin)
-            worker.stdin.flush()
-            yield from iter(lambda: pickle.load(worker.stdout), None)
-        except BaseException as error:
-            # Its answer would be taken for the next job's.
-            _stop(worker)
-            if isinstance(error, EOFError | BrokenPipeError):
-                raise RuntimeError(f"the drawing process ended with status {worker.returncode}") from error
-            raise
-        self.worker = worker
+            return draw(scene)
+        with self.turn:
+            self.start()
+            try:
+                pickle.dump(scene, self.worker.stdin)
+                self.worker.stdin.flush()
+                return pickle.load(self.worker.stdout)
+            except BaseException:
+                self.stop()  # Its answer would be taken for the next job's.
+                raise
 
 
 def _report(what: str, cause: str) -> None:
     print(f"Could not draw {what} ({cause}). The trained operator is not affected.", file=sys.stderr)
 
 
-def _start() -> subprocess.Popen:
-    """The worker ends when its input closes, so it cannot outlive this process, even after `kill -9`."""
+def _new_worker() -> subprocess.Popen:
+    """It ends when its input closes, so it cannot outlive this process, even after `kill -9`."""
+    path = os.pathsep.join(filter(None, sys.path))
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "opnet.results.figures.worker"],
+        [sys.executable, "-P", "-m", "opnet.results.figures.drawing"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env={
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            "MPLBACKEND": "agg",
-            "OMP_NUM_THREADS": "1",
-        },
+        env=os.environ | {"PYTHONPATH": path, "MPLBACKEND": "agg", "OMP_NUM_THREADS": "1"},
         # Ctrl-C is for the job, which may still want its figures.
         start_new_session=True,
     )
 
 
-def _stop(worker: subprocess.Popen) -> None:
-    worker.kill()
-    with suppress(BrokenPipeError), worker:
-        pass
-
-
-@atexit.register
-def _stop_idle() -> None:
-    while _idle:
-        _stop(_idle.pop())
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+painter = Painter()
+atexit.register(painter.stop)

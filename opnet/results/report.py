@@ -3,7 +3,6 @@
 import base64
 import csv
 import io
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,14 @@ import jinja2
 import yaml
 
 from opnet.results import summary, table
-from opnet.results.sweep import MEASURES, Outcome, number, read_outcomes, read_settings, swept_keys
-from opnet.runs.atomic import write_atomically
+from opnet.results.atomic import write_atomically
+from opnet.results.records import CONFIG, read_record
+from opnet.results.sweep import MEASURES, Outcome, read_outcomes, swept_keys
+from opnet.results.wording import inert
 
 FIGURES = {
     "prediction.png": "Predictions for unseen inputs, beside the truth where it is known.",
-    "error_by_time.png": "The relative error at each time: the mean and the median over the test cases.",
+    "error_by_time.png": "The error at each time: the mean and the median over the test cases.",
     "basis.png": "If the singular values fall well below the error before the last one, p is large enough.",
     "animation.gif": "One case through time.",
 }
@@ -46,15 +47,8 @@ def _spreadsheet(outcomes: Sequence[Outcome]) -> str:
     columns = dict.fromkeys(["job", *keys, *(name for row in rows for name in row)])
     text = io.StringIO()
     cells = [columns, *([row.get(name) for name in columns] for row in rows)]
-    csv.writer(text).writerows(map(_inert, row) for row in cells)
+    csv.writer(text).writerows(map(inert, row) for row in cells)
     return text.getvalue()
-
-
-def _inert(cell: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets an apostrophe. Numbers stay numbers."""
-    if not isinstance(cell, str) or not cell.lstrip().startswith(("=", "+", "-", "@")):
-        return cell
-    return cell if math.isfinite(number(cell)) else f"'{cell}"
 
 
 def _page(folder: Path, outcomes: Sequence[Outcome]) -> str:
@@ -95,7 +89,7 @@ def _embedded(image: bytes, kind: str) -> str:
 
 
 def _job(job: Outcome, keys: Sequence[str]) -> dict[str, Any]:
-    problem = read_settings(job).get("problem")
+    problem = read_record(job.folder / CONFIG).get("problem")
     # The report is for passing on, and the problem file's place on this machine is of no use to others.
     problem = (
         {key: part for key, part in problem.items() if key != "folder"} if isinstance(problem, dict) else {}

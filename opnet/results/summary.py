@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from opnet.results.wording import NOT_MEASURED, aligned, duration, percent, wrapped
+from opnet.results.wording import NOT_MEASURED, aligned, duration, percent, wrapped, yardstick
 
 Metrics = Mapping[str, Any]
 
 TIMES_SHOWN = 6
+#: Each side is timed once, so a smaller ratio may be chance.
+CLEARLY_FASTER = 2
 
 
 def print_summary(folder: Path, metrics: Metrics) -> None:
@@ -25,9 +27,9 @@ def print_summary(folder: Path, metrics: Metrics) -> None:
 
 def tensorboard_command(folder: Path) -> str:
     """With the program's whole path if opnet runs from an environment that is not activated."""
-    program = (
-        "tensorboard" if shutil.which("tensorboard") else str(Path(sys.executable).with_name("tensorboard"))
-    )
+    program = "tensorboard"
+    if not shutil.which(program):
+        program = str(Path(sys.executable).with_name(program))
     return shlex.join([program, "--logdir", str(folder.absolute())])
 
 
@@ -58,11 +60,15 @@ def payback(metrics: Metrics) -> list[str]:
     training, solver, query = (metrics.get(f"{part}_seconds") for part in ("train", "solver", "query"))
     if training is None or solver is None or query is None:
         return []
-    times = f"a case takes {duration(query)}, against the reference solver's {duration(solver)}"
-    if query >= solver:
+    times = f"in a batch, a case takes {duration(query)}, against the reference solver's {duration(solver)}"
+    if query > CLEARLY_FASTER * solver:
         return [f"No number of queries repays the training: {times}."]
-    queries = max(1, math.ceil(training / (solver - query)))
-    return [f"Training is repaid after {queries:,} {'query' if queries == 1 else 'queries'}: {times}."]
+    if solver < CLEARLY_FASTER * query:
+        return [f"The solver is about as fast, so training may never be repaid: {times}."]
+    queries = float(f"{math.ceil(training / (solver - query)):.1g}")
+    return [
+        f"Training is repaid after about {queries:,.0f} {'query' if queries == 1 else 'queries'}: {times}."
+    ]
 
 
 def _spread(metrics: Metrics, key: str) -> str:
@@ -82,9 +88,9 @@ def _error_by_time(metrics: Metrics) -> list[str]:
     columns = [
         (f"{curve['t'][i]:.3g}", percent(curve["mean"][i]), percent(curve["median"][i])) for i in shown
     ]
-    title = "Error by time"
+    title = f"Error by time, {yardstick(curve)}"
     recorded = len(shown) if end is None else sum(curve["t"][i] <= end for i in shown)
     if recorded < len(shown):
         columns.insert(recorded, ("|", "|", "|"))
-        title += f" (the record ends at the bar, t = {end:.4g})"
+        title += f" (the record ends at t = {end:.4g})"
     return [title, *aligned(list(zip(("  t", "  mean", "  median"), *columns, strict=True)))]

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import math
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from opnet.errors import UserError
+from opnet.results.records import CONFIG, METRICS, SWEEP, job_folders, read_record
 from opnet.results.wording import percent
 
 MEASURES = ("validation", "interpolation", "extrapolation", "residual")
@@ -45,54 +44,30 @@ class Outcome:
 
 def read_outcomes(folder: Path) -> list[Outcome]:
     """Ranked by validation error; then come jobs with only a residual, and last those with neither."""
-    if (folder / "config.yaml").is_file():
-        return [_outcome(folder, folder.resolve().name, [])]
-    plan = _read(folder / "sweep.json").get("jobs", [])
-    planned = {Path(job["name"]): job["overrides"] for job in plan}
-    files = (file for name in ("config.yaml", "metrics.json") for file in folder.glob(f"*/**/{name}"))
-    started = {file.parent.relative_to(folder) for file in files if not file.parent.name.startswith(".")}
+    if (folder / CONFIG).is_file():
+        return [_outcome(folder, folder.resolve().name, [], started=True)]
+    planned = {folder / job["name"]: job["overrides"] for job in read_record(folder / SWEEP).get("jobs", [])}
+    started = job_folders(folder)
     outcomes = [
-        _outcome(folder / name, name.as_posix(), planned.get(name, []), name in started)
-        for name in started | planned.keys()
+        _outcome(job, Path(os.path.relpath(job, folder)).as_posix(), planned.get(job, []), job in started)
+        for job in started | planned.keys()
     ]
     if not outcomes:
         raise UserError(f"There is no run in {folder}. Name a folder that `opnet train` made.")
     return sorted(outcomes, key=_rank)
 
 
-def read_settings(outcome: Outcome) -> dict[str, Any]:
-    return _read(outcome.folder / "config.yaml")
-
-
-def _outcome(folder: Path, name: str, planned: list[str], started: bool = True) -> Outcome:
-    metrics = _read(folder / "metrics.json") if started else {}
-    lines = (
-        metrics.get("overrides") or planned or (started and _read(folder / "config.yaml").get("overrides"))
-    )
-    status = metrics.get("status") or ("unfinished" if started else "not started")
-    return Outcome(name, folder, by_key(lines or []), metrics, str(status))
+def _outcome(folder: Path, name: str, planned: list[str], started: bool) -> Outcome:
+    if not started:
+        return Outcome(name, folder, by_key(planned), {}, "not started")
+    metrics = read_record(folder / METRICS)
+    lines = metrics.get("overrides") or planned or read_record(folder / CONFIG).get("overrides") or []
+    return Outcome(name, folder, by_key(lines), metrics, str(metrics.get("status") or "unfinished"))
 
 
 def by_key(overrides: Iterable[str]) -> dict[str, str]:
     pairs = (str(line).lstrip("+").partition("=") for line in overrides)
     return {key: value for key, _, value in pairs if not key.startswith("hydra")}
-
-
-def number(text: str) -> float:
-    """The number that an override's value spells, or NaN."""
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
-
-
-def _read(path: Path) -> dict[str, Any]:
-    """A file's mapping. One that is missing or damaged is empty, so that it cannot hide the other jobs."""
-    try:
-        content = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
-    except (OSError, ValueError, yaml.YAMLError):
-        return {}
-    return content if isinstance(content, dict) else {}
 
 
 def _rank(outcome: Outcome) -> tuple:

@@ -4,7 +4,7 @@ import math
 import shutil
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 NOT_MEASURED = "not measured"
 
@@ -24,6 +24,30 @@ def duration(seconds: float) -> str:
         if float(f"{seconds / length:.3g}") < up_to:
             return f"{seconds / length:.3g} {unit}"
     return f"{seconds / 3600:.1f} h"
+
+
+def yardstick(by_time: Mapping) -> str:
+    """What a curve of errors against time is relative to."""
+    return f"relative to the truth {'at that time' if by_time.get('decays', True) else 'over all times'}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def number(text: str) -> float:
+    """The number that a text spells, or NaN."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def inert(cell: object) -> object:
+    """Text that a spreadsheet would run as a formula gets an apostrophe. Numbers stay numbers."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("=", "+", "-", "@")):
+        return cell
+    return cell if math.isfinite(number(cell)) else f"'{cell}"
 
 
 def wrapped(sentences: list[str]) -> list[str]:

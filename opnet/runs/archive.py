@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opnet.errors import UserError
-from opnet.runs.atomic import write_atomically
+from opnet.results.atomic import write_atomically
 
 FORMAT = 1
 

@@ -12,9 +12,9 @@ from opnet.data.cases import Cases
 from opnet.errors import UserError
 from opnet.results.export import EXPORTERS
 from opnet.results.metrics import errors, spread_of
-from opnet.results.predictions import WRITERS
+from opnet.results.predictions import WRITERS, Predictions
 from opnet.results.residuals import case_residuals, problem_of, sample_residuals
-from opnet.results.wording import aligned, percent
+from opnet.results.wording import aligned, counted, percent
 from opnet.runs.folder import open_cases
 from opnet.runs.questions import as_points, read_coordinates, read_inputs
 from opnet.runs.refusals import cases_outside
@@ -28,11 +28,11 @@ def predict(
     run: Path,
     inputs: Path,
     output: Path,
-    grid: Sequence[str] | None = None,
-    points: Path | None = None,
-    allow_outside: bool = False,
-    trust: bool = False,
-    fields: Sequence[str] | None = None,
+    grid: Sequence[str] | None,
+    points: Path | None,
+    fields: Sequence[str] | None,
+    allow_outside: bool,
+    trust: bool,
 ) -> None:
     _check_output(output, WRITERS, sources=[inputs, points])
     axes = _parse_grid(grid) if grid else None
@@ -41,18 +41,17 @@ def predict(
     given, stations = stored.read_inputs(inputs, signature) if signature.sensors else ({}, {})
     values = read_inputs({**given, **stations}, signature, allow_outside)
     listed = stored.read_points(points, signature) if points else None
-    answers = operator.predict(
-        {name: v.numpy() for name, v in values.items()}, axes, listed, fields, allow_outside
-    )
+    arrays = {name: own.numpy() for name, own in values.items()}
+    answers = operator.predict(arrays, axes, listed, fields, allow_outside)
     asked, names = operator.run.layout, list(axes or signature.domain)
     if axes:
         asked = as_points(list(axes.values()), grid=True)
     elif listed:
         asked = as_points(read_coordinates(listed, signature, grid=False), grid=False)
     residuals = case_residuals(operator.run, values)
-    written = WRITERS[output.suffix.lower()](output, names, asked, answers, residuals)
-    cases = len(next(iter(answers.values())))
-    extent = f"{_some(cases, 'case')} at {_some(asked.count, 'point')}"
+    found = Predictions(names, asked, answers, None if residuals is None else residuals.numpy())
+    written = WRITERS[output.suffix.lower()](found, output)
+    extent = f"{counted(len(found), 'case')} at {counted(asked.count, 'point')}"
     print(f"Wrote {', '.join(answers)} for {extent} to {written}.")
     if residuals is not None:
         worst, case = residuals.max(0)
@@ -70,7 +69,7 @@ def evaluate(run: Path, data: Path | None = None, trust: bool = False) -> None:
         found = errors(opened.operator, opened.signature, cases.test, opened.plan["record_end"])
         rows = {**found["spread"], "centered": found["centered"] and {"mean": found["centered"]}}
         residuals = case_residuals(opened, cases.test.inputs)
-        print(f"Relative errors of {_some(len(cases.test), 'case')} from {data or 'the test set'}:")
+        print(f"Relative errors of {counted(len(cases.test), 'case')} from {data or 'the test set'}:")
     elif (problem := problem_of(opened)) and opened.plan["residual_scales"]:
         residuals = sample_residuals(opened, problem, unseen(opened, problem, cases, "residual"))
         print("This run has no solved cases, so only residuals are known. For errors, add --data PATH.")
@@ -98,10 +97,6 @@ def export(run: Path, output: Path, trust: bool = False) -> None:
         print(f"  in   points (count, {len(signature.domain)}), with columns {', '.join(signature.domain)}")
     for name in signature.outputs:
         print(f"  out  {name} (cases, {'count' if signature.domain else 1})")
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _check_output(output: Path, kinds: Collection[str], sources: Sequence[Path | None] = ()) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,13 @@ from opnet.errors import UserError
 from opnet.fields import Points
 from opnet.model.operator import Operator
 from opnet.model.part import build, describe
+from opnet.results.atomic import write_atomically
+from opnet.results.records import CONFIG, METRICS, read_record
 from opnet.runs.archive import Damaged, is_intact, read_archive, write_archive
-from opnet.runs.atomic import write_atomically
 from opnet.runs.guard import Guard
+from opnet.runs.lock import locked, resume_command
 
-CONFIG, METRICS, CASES = "config.yaml", "metrics.json", "cases.pt"
-CHECKPOINT, PREVIOUS = "checkpoint.pt", "checkpoint.previous.pt"
+CASES, CHECKPOINT, PREVIOUS = "cases.pt", "checkpoint.pt", "checkpoint.previous.pt"
 MOST_STORED_BYTES = 200e6
 
 
@@ -46,24 +47,21 @@ class StoredRun:
     recovered: bool = False
 
 
-def claim(folder: Path, config: Mapping[str, Any], typed: Sequence[str]) -> None:
-    """Make `folder` this run's own and write its configuration. Of two runs that race, one gets it."""
-    taken = UserError(
-        f"{folder} already holds a run, and a run never overwrites another.\n"
-        f"Choose another folder with hydra.run.dir=DIR, or carry on with: opnet resume {folder}"
-    )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if any((folder / name).exists() for name in (CHECKPOINT, METRICS)):
-            raise taken
-        (folder / CONFIG).touch(exist_ok=False)
-    except OSError as error:
-        if (folder / CONFIG).exists():
-            raise taken from error
+def refuse_if_taken(folder: Path) -> None:
+    if any((folder / name).exists() for name in (CONFIG, CHECKPOINT, METRICS)):
         raise UserError(
-            f"Cannot make the run's folder {folder}: {error.strerror}. Choose another with hydra.run.dir=DIR."
-        ) from error
-    write_config(folder, {**config, "overrides": list(typed)})
+            f"{folder} already holds a run, and a run never overwrites another.\n"
+            f"Choose another folder with hydra.run.dir=DIR, or carry on with: {resume_command(folder)}"
+        )
+
+
+@contextmanager
+def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[None]:
+    """Hold `folder` for a new run, and write its configuration. Of two runs that race, one gets it."""
+    with locked(folder):
+        refuse_if_taken(folder)
+        write_config(folder, config)
+        yield
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:
@@ -86,21 +84,11 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
-    """Strict JSON: a figure that is not finite becomes null."""
-    strict = json.loads(json.dumps(metrics, default=float), parse_constant=lambda _: None)
-    write_atomically(folder / METRICS, f"{json.dumps(strict, indent=2)}\n".encode())
-
-
 def read_metrics(folder: Path) -> dict[str, Any]:
     """The figures of a run that came to an end; empty if it did not, or has lost its last checkpoint."""
     if (folder / PREVIOUS).exists() and not is_intact(folder / CHECKPOINT):
         return {}
-    try:
-        metrics = json.loads((folder / METRICS).read_bytes())
-    except (FileNotFoundError, ValueError):
-        return {}
-    return metrics if isinstance(metrics, dict) else {}
+    return read_record(folder / METRICS)
 
 
 def has_checkpoint(folder: Path) -> bool:
@@ -143,7 +131,7 @@ def open_run(folder: Path, trust: bool = False) -> StoredRun:
 
 def _last_good_checkpoint(folder: Path) -> tuple[dict[str, Any], bool]:
     if not has_checkpoint(folder):
-        raise UserError(f"{folder} has no checkpoint yet. Train it with: opnet resume {folder}")
+        raise UserError(f"{folder} has no checkpoint yet. Train it with: {resume_command(folder)}")
     try:
         return read_archive(folder / CHECKPOINT), False
     except Damaged as damage:
@@ -156,7 +144,7 @@ def _last_good_checkpoint(folder: Path) -> tuple[dict[str, Any], bool]:
 
 
 def save_cases(folder: Path, cases: Cases) -> None:
-    """Store the cases, but for training cases so large that reading their own files again is better."""
+    """Store the cases, but for training cases so large that reading or making them again is better."""
     content = dict(vars(cases))
     for split in ("train", "validation", "test"):
         if (part := content[split]) is not None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opnet.data.cases import Signature
+from opnet.data.conform import interpolate
 from opnet.errors import UserError, suggest
 from opnet.fields import MAX_ORDER, Field, Points
 
@@ -34,7 +35,7 @@ def read_inputs(given: Mapping[str, Any], signature: Signature, allow_outside: b
         for axis, (coordinate, positions) in enumerate(sensors.items(), start=1):
             measured = stations.get(coordinate)
             if measured is not None and values.shape[axis : axis + 1] == measured.shape:
-                values = _interpolate(values, axis, measured, np.array(positions), coordinate, allow_outside)
+                values = interpolate(values, axis, measured, positions, coordinate, allow_outside)
                 unused.pop(coordinate, None)
         _check_input(name, values, sensors)
         inputs[name] = values
@@ -135,33 +136,3 @@ def _check_input(name: str, values: Tensor, sensors: Mapping[str, Sequence[float
     if not values.detach().sum().isfinite() and not values.isfinite().all():
         case = int((~values.isfinite()).nonzero()[0, 0])
         raise UserError(f"Input '{name}' is not finite in case {case}. Fill in or leave out that case.")
-
-
-def _interpolate(
-    values: Tensor, axis: int, stations: np.ndarray, sensors: np.ndarray, name: str, allow_outside: bool
-) -> Tensor:
-    """A cubic spline through the stations, as a matrix, so that gradients pass through it."""
-    if np.array_equal(stations, sensors):
-        return values
-    from scipy.interpolate import make_interp_spline
-
-    ordered, order = np.unique(stations, return_index=True)
-    if len(ordered) < max(len(stations), 2):
-        raise UserError(f"The stations {name} must be two or more different positions, with none repeated.")
-    # Cell centres, or a periodic grid without its last point, stop up to one spacing short of the ends.
-    reach = 1.001 * np.diff(ordered)
-    if not allow_outside and (
-        sensors.min() < ordered[0] - reach[0] or sensors.max() > ordered[-1] + reach[-1]
-    ):
-        raise UserError(
-            f"The stations cover {name} = {ordered[0]:g} to {ordered[-1]:g}, but the sensors reach from "
-            f"{sensors.min():g} to {sensors.max():g}. Measure over all of that, or extrapolate with "
-            "--allow-outside (allow_outside=True in Python)."
-        )
-    # Distant stations have no say, and leaving them out bounds the matrix.
-    near = np.unique(
-        (np.searchsorted(ordered, sensors)[:, None] + np.arange(-4, 4)).clip(0, len(ordered) - 1)
-    )
-    weights = make_interp_spline(ordered[near], np.eye(len(near)), k=min(3, len(near) - 1))(sensors)
-    measured = values.movedim(axis, -1)[..., torch.from_numpy(order[near])]
-    return (measured @ torch.from_numpy(weights).to(values).T).movedim(-1, axis)

@@ -58,67 +58,73 @@ def keep_better(run: StoredRun, cases: Cases) -> None:
 
 def measure(run: StoredRun, cases: Cases) -> dict[str, Any]:
     plan, problem = Plan.read(run.plan), problem_of(run)
-    metrics: dict[str, Any] = dict.fromkeys(
-        ["interpolation", "extrapolation", "centered", "spread", "by_time"]
-    )
-    metrics |= {
-        "validation": plan.validation,
-        "validation_kind": "error",
-        "residual": None,
-        "query_seconds": None,
-    }
-    notes = list(plan.notes)
+    if problem and plan.constants and cases.train:
+        _require_fit_to_data(run, plan, cases.train)
+        _require_constants_determined(run, problem, cases)
+
+    def residual_on(purpose: str) -> float | None:
+        if not (problem and plan.term_sizes):
+            return None
+        return float(sample_residuals(run, problem, unseen(run, problem, cases, purpose)).mean())
+
+    figures = dict.fromkeys(["interpolation", "extrapolation", "centered", "spread", "by_time"])
     if cases.test:
-        metrics |= errors(run.operator, run.signature, cases.test, plan.record_end)
-        if plan.solver_seconds is not None:
-            began = time.perf_counter()
-            answer(run.operator, cases.test.inputs, cases.test.points)
-            metrics["query_seconds"] = (time.perf_counter() - began) / len(cases.test)
-    if problem and plan.term_sizes:
-        metrics["residual"] = float(
-            sample_residuals(run, problem, unseen(run, problem, cases, "residual")).mean()
+        figures = errors(run.operator, run.signature, cases.test, plan.record_end)
+    validation, kind = plan.validation, "error"
+    if validation is None and cases.validation:
+        validation = _validation_error(run, cases.validation)
+    elif validation is None and (validation := residual_on("validation")) is not None:
+        kind = "residual"
+    residual, notes = residual_on("residual"), list(plan.notes)
+    if plan.physics and residual is not None and not residual < LARGE_RESIDUAL:
+        notes.append(
+            "The residual is large: the equations are not met. Train longer, or check that they have "
+            "a smooth solution."
         )
-        if plan.physics and not metrics["residual"] < LARGE_RESIDUAL:
-            notes.append(
-                "The residual is large: the equations are not met. Train longer, or check that they have "
-                "a smooth solution."
-            )
-        if plan.constants and cases.train:
-            _require_constants_found(run, plan, problem, cases, cases.train)
-    if plan.validation is None and cases.validation:
-        metrics["validation"] = _validation_error(run, cases.validation)
-    elif plan.validation is None and problem and plan.term_sizes:
-        metrics["validation"] = float(
-            sample_residuals(run, problem, unseen(run, problem, cases, "validation")).mean()
-        )
-        metrics["validation_kind"] = "residual"
-    return metrics | {
+    # Without inputs there is only one answer, and so no later query to repay anything.
+    timed = cases.test if plan.solver_seconds is not None and run.signature.sensors else None
+    return figures | {
+        "validation": validation,
+        "validation_kind": kind,
+        "residual": residual,
         "train_seconds": run.training["seconds"],
         "steps": run.training["step"],
         "record_end": plan.record_end,
         "constants": run.training.get("constants", {}),
         "solver_seconds": plan.solver_seconds,
+        "query_seconds": _seconds_a_case(run, timed) if timed else None,
         "problem": run.config["problem"]["name"],
         "settings": {topic: value for topic, (value, _) in plan.decisions.items() if " " not in topic},
         "notes": notes,
     }
 
 
-def _require_constants_found(
-    run: StoredRun, plan: Plan, problem: Problem, cases: Cases, train: Observations
-) -> None:
-    constants, train = run.training["constants"], train.take(slice(64))
-    names = ", ".join(f"'{name}'" for name in constants)
+def _seconds_a_case(run: StoredRun, test: Observations) -> float:
+    """Timed as the solver was: once, on all the test cases together, at the test points."""
+    began = time.perf_counter()
+    answer(run.operator, test.inputs, test.points)
+    return (time.perf_counter() - began) / len(test)
+
+
+def _constants(run: StoredRun) -> str:
+    return ", ".join(f"'{name}'" for name in run.training["constants"])
+
+
+def _require_fit_to_data(run: StoredRun, plan: Plan, train: Observations) -> None:
+    train = train.take(slice(64))
     found = answer(run.operator, train.inputs, train.points, list(train.values))
     for name, values in train.values.items():
         miss = float((found[name] - values).square().nanmean().sqrt())
         if not miss <= 2 * plan.noise[name] + 0.01 * run.operator.scales[name]:
             raise RunFailed(
-                f"No value was found for {names}: the fit misses the measured {name} by {miss:.3g}, and "
-                "their noise "
-                f"is about {plan.noise[name]:.3g}. Check the equations and the guess, or train for more "
-                "steps."
+                f"No value was found for {_constants(run)}: the fit misses the measured {name} by "
+                f"{miss:.3g}, and their noise is about {plan.noise[name]:.3g}. Check the equations and the "
+                "guess, or train for more steps."
             )
+
+
+def _require_constants_determined(run: StoredRun, problem: Problem, cases: Cases) -> None:
+    constants = run.training["constants"]
     sample, sites = unseen(run, problem, cases, "validation").take(torch.arange(4)), sites_of(run, problem)
     base, *moved = (
         scaled_residuals(run, problem, sample, sites, constants | changed).flatten().double()
@@ -126,10 +132,9 @@ def _require_constants_found(
     )
     # Each constant must leave a mark on the residual that no other can leave, and that stands out from it.
     marks = torch.stack([own - base for own in moved])
-    if not torch.linalg.svdvals(marks.cpu())[-1] > max(
-        float(base.norm()) / math.sqrt(10), 1e-2 * float(marks.norm(dim=1).min())
-    ):
+    faintest = max(float(base.norm()) / math.sqrt(10), 1e-2 * float(marks.norm(dim=1).min()))
+    if not torch.linalg.svdvals(marks.cpu())[-1] > faintest:
         raise RunFailed(
-            f"The measurements do not determine {names}: other values meet the equations as well. "
-            "Fit fewer constants, or train for more steps."
+            f"The measurements do not determine {_constants(run)}: other values meet the equations as "
+            "well. Fit fewer constants, or train for more steps."
         )

@@ -16,7 +16,8 @@ from opnet.results.figures import sheet as marks
 from opnet.results.figures.scene import evenly
 from opnet.results.figures.sheet import INK, PALETTE, Sheet
 from opnet.results.figures.stills import error_by_time
-from opnet.results.sweep import SEEDS, Outcome, grouped, measured, number, readings, swept_keys
+from opnet.results.sweep import SEEDS, Outcome, grouped, measured, readings, swept_keys
+from opnet.results.wording import number, yardstick
 
 MOST_LABELLED = 12
 
@@ -29,12 +30,10 @@ def charts(outcomes: Sequence[Outcome]) -> Iterator[tuple[str, bytes]]:
     found = measured(jobs)
     measures = [name for name in found if all(job.is_error(name) for job in jobs)]
     measures = measures or [name for name in found if name == "residual"]
-    over_seeds = " Marks are means over seeds, and bars reach from the lowest to the highest." * (
-        keys != swept
-    )
+    over_seeds = " Marks are means over seeds, and bars reach from the lowest to the highest."
     if measures:
         for key in keys:
-            yield f"Against {key}.{over_seeds}", _against(jobs, key, keys, measures)
+            yield f"Against {key}.{over_seeds if keys != swept else ''}", _against(jobs, key, keys, measures)
         few = [key for key in keys if len(grouped(jobs, [key])) <= MOST_LABELLED]
         for across, up in itertools.combinations(few, 2):
             caption = f"{across} by {up}. A cell is the mean of its jobs; an empty one has no result."
@@ -142,4 +141,6 @@ def _overlay(jobs: list[Outcome], keys: list[str]) -> tuple[str, bytes]:
     caption = "The mean error against time."
     if len(curves) < len(groups):
         caption += f" Of {len(groups)} settings, {len(curves)} are shown, from the best to the worst."
-    return caption, error_by_time(curves, list({job.measure("record_end") for job in jobs}))
+    yardsticks = {yardstick(job.metrics["by_time"]) for job in jobs}
+    against = yardsticks.pop() if len(yardsticks) == 1 else "each relative to its own truth"
+    return caption, error_by_time(curves, list({job.measure("record_end") for job in jobs}), against)

@@ -87,5 +87,5 @@ class Scene:
     frames: dict[float, list[View]]
     """For each time of the animation, a view of each output."""
     spectra: list[Spectrum]
-    by_time: dict[str, list[float]] | None
+    by_time: dict[str, Any] | None
     record_end: float | None

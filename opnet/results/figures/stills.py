@@ -108,11 +108,13 @@ def _maps(views: list[list[View]], record_end: float | None) -> Sheet:
     return sheet
 
 
-def error_by_time(curves: Mapping[str, tuple[Any, Any]], record_ends: Sequence[float | None]) -> bytes:
+def error_by_time(
+    curves: Mapping[str, tuple[Any, Any]], record_ends: Sequence[float | None], yardstick: str
+) -> bytes:
     """Each named curve is (times, errors)."""
     longest = max(map(len, curves))
     sheet = Sheet(7.2 + 0.075 * longest, 3.9)
-    sheet.heading(1, 0.3, "Relative error against time")
+    sheet.heading(1, 0.3, f"Error against time, {yardstick}")
     axes = sheet.panel(1, 0.6, 5.4, 2.75)
     axes.set_prop_cycle(color=PALETTE)
     lines = []

@@ -1,0 +1,36 @@
+"""One writer at a time for a run's folder or a sweep's. Readers take no lock."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from opnet.errors import UserError
+
+LOCK = ".lock"
+
+
+class InUse(UserError):
+    """A folder in which another process is at work."""
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The operating system holds the lock, so it ends with its process, and a leftover file means nothing."""
+    lock = FileLock(folder / LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InUse(f"Another process is still training in {folder}. Wait for it, or stop it.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}. Use a writable folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def resume_command(folder: Path) -> str:
+    return shlex.join(["opnet", "resume", str(folder)])

@@ -9,6 +9,7 @@ from opnet.problem import structure
 from opnet.problem.equations import Equation
 from opnet.problem.problem import Problem
 from opnet.problem.structure import Face
+from opnet.solvers.discretisation import periodic_axes
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,7 @@ def find_constraints(kind: str, problem: Problem, equations: Sequence[Equation])
         return found
     coordinates = list(problem.domain)
     if kind == "auto":
-        wrapped = (structure.wrapped_face(equation, problem.domain) for equation in equations)
-        found.periodic.update((face.output, face.axis) for face in wrapped if face and not face.order)
+        found.periodic.update(periodic_axes(equations, problem))
     fixed = [
         (*both, equation)
         for equation in equations

@@ -51,7 +51,7 @@ def description(experiment: Experiment) -> str:
             )
         if reference := generator.known.reference:
             sections["Cases"].append(f"Solved by {reference.name}.")
-        elif generator.solve:
+        elif generator.solvable:
             sections["Cases"].append(
                 f"Solved by collocation; two resolutions differ by {generator.known.solver.uncertainty:.1e}."
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,17 +14,18 @@ from torch import Tensor
 
 from opnet.data.cases import Observations
 from opnet.errors import UserError
-from opnet.fields import Points, midpoints
+from opnet.fields import Points
+from opnet.planning import stations
 from opnet.planning.choices import Choices
 from opnet.planning.knowledge import Knowledge
 from opnet.problem.entries import blaming, listed, mapping, whole
-from opnet.problem.expression import Symbol, evaluate
 from opnet.problem.inputs import Sample
 from opnet.problem.parser import Scope
 from opnet.problem.source import seeded
-from opnet.solvers.adaptive import MIDPOINTS
+from opnet.solvers.cases import affordable_cases, solve_cases
+from opnet.solvers.finer import solve_finer
 
-TIMES_A_SPAN = 50
+NO_ERROR = "No error can be measured, only residuals"
 RECORD_POINTS = {1: 64, 2: 64, 3: 24, 4: 10}
 MOST_VALUES = 500_000_000
 # In floating-point operations.
@@ -50,35 +51,24 @@ class Generator:
     def scope(self) -> Scope:
         return Scope(self.known.problem.constants, self.known.problem.domain)
 
-    @cached_property
-    def solve(self) -> Callable[[Sample, Points], dict[str, Tensor]] | None:
-        known = self.known
-        if known.reference:
-            return known.reference.solve
-        return known.solver.solve if known.solver.converged and not known.solver.freedom else None
+    @property
+    def solvable(self) -> bool:
+        return bool(self.known.reference) or (self.known.solver.converged and not self.known.solver.freedom)
 
     @cached_property
     def record_end(self) -> float | None:
-        end, domain = self.choices.given("data.record_end"), self.known.problem.domain
-        times = self.choices.peek("data.times")
-        if "t" not in domain:
+        end, times = self.choices.given("data.record_end"), self.choices.peek("data.times")
+        if "t" not in self.known.problem.domain:
             if end is not None or times is not None:
                 raise UserError(
                     "data.record_end and data.times need a coordinate t, and this problem has none."
                 )
             return None
+        times = self.own.get("times") if times is None else times
+        if end is None and not (isinstance(times, list) and times):
+            end = self.own.get("end")
         with blaming("the record's end"):
-            if end is None:
-                times = self.own.get("times") if times is None else times
-                end = (
-                    max(map(self.scope.number, times))
-                    if isinstance(times, list) and times
-                    else self.own.get("end")
-                )
-            end = domain["t"][1] if end is None else self.scope.inside("t", self.scope.number(end))
-            if end == domain["t"][0]:
-                raise UserError("It must come after the start.")
-        return end if end < domain["t"][1] else None
+            return stations.record_end(self.scope, end, times)
 
     @property
     def on_mesh(self) -> bool:
@@ -86,28 +76,6 @@ class Generator:
         wishes = [self.choices.peek(f"data.{key}") for key in ("points", "times")]
         wishes += [self.own.get("points"), self.own.get("times"), self.record_end]
         return all(wish is None for wish in wishes) and self.known.solver.converged
-
-    def _positions(self, name: str, entry: Any) -> Tensor:
-        low, high = self.known.problem.domain[name]
-        if isinstance(entry, dict):
-            entry = mapping(entry, ["count", "formula"], ["count", "formula"])
-            unit = torch.linspace(
-                0, 1, whole(self.scope.number(entry["count"]), "'count'", 2, 10**6), dtype=torch.float64
-            )
-            formula = Scope({**self.scope.values, "s": Symbol("s")}).parse(entry["formula"])
-            entry = (evaluate(formula, {Symbol("s"): unit}) + 0 * unit).tolist()
-        if isinstance(entry, list):
-            positions = sorted({self.scope.inside(name, self.scope.number(position)) for position in entry})
-            end = self.record_end if name == "t" and self.record_end is not None else high
-            if not (kept := [position for position in positions if position <= end]):
-                raise UserError("No position is left inside the record.")
-            return torch.tensor(kept, dtype=torch.float64)
-        count = whole(self.scope.number(entry), "A count", 1 if name == "t" else 2, 10**6)
-        if name == "t":
-            return torch.linspace(
-                low, high if self.record_end is None else self.record_end, count + 1, dtype=torch.float64
-            )[1:]
-        return torch.linspace(low, high, count, dtype=torch.float64)
 
     @cached_property
     def record_points(self) -> Points:
@@ -118,23 +86,8 @@ class Generator:
             key = "times" if name == "t" else "points"
             default = self.own.get(key, RECORD_POINTS[len(domain)])
             with blaming(f"data.{key}"):
-                axes.append(
-                    self._positions(name, self.choices.pick(f"data.{key}", default, "the problem's record"))
-                )
-        return Points(tuple(axes), grid=True)
-
-    @cached_property
-    def test_points(self) -> Points:
-        """Midpoints, so that they fall between the training points."""
-        domain, axes = self.known.problem.domain, []
-        for name, (low, high) in domain.items():
-            if name == "t":
-                ends = [low, high] if self.record_end is None else [low, self.record_end, high]
-                axes.append(
-                    torch.cat([midpoints(ends[i : i + 2], TIMES_A_SPAN) for i in range(len(ends) - 1)])
-                )
-            else:
-                axes.append(midpoints([low, high], MIDPOINTS[len(domain)]))
+                entry = self.choices.pick(f"data.{key}", default, "the problem's record")
+                axes.append(stations.record_positions(self.scope, name, entry, self.record_end))
         return Points(tuple(axes), grid=True)
 
     @cached_property
@@ -145,106 +98,127 @@ class Generator:
         # An affine operator is fixed by as many cases as its inputs have dimensions.
         wanted = 1024 if known.nonlinear_term else 256
         wanted = min(wanted, max(32, 2**21 // self.record_points.count))
-        return (
-            min(wanted, 256)
-            if known.reference
-            else max(16, min(wanted, known.solver.affordable_cases(TRAINING_BUDGET)))
-        )
+        if known.reference:
+            return min(wanted, 256)
+        return max(16, min(wanted, affordable_cases(known.solver.trial, TRAINING_BUDGET)))
 
-    def _sample(self, purpose: str, count: int, at: Any = None) -> Sample:
+    def _drawn(self, purpose: str, count: int) -> Sample:
+        return self.known.problem.draw(count, seeded(self.known.seed, purpose))
+
+    def _listed(self, key: str) -> Sample | None:
+        """The cases that a setting lists, as values of each scalar input."""
         problem = self.known.problem
-        if at is not None:
-            with blaming(f"data.{purpose}_at"):
-                scalars = [name for name, item in problem.inputs.items() if not item.axes]
-                values = [
-                    list(map(self.scope.number, listed(v)))
-                    for v in mapping(at, scalars, problem.inputs).values()
-                ]
-                if len({len(own) for own in values}) != 1:
-                    raise UserError("Each input needs the same number of values.")
-            return problem.through(dict(zip(at, torch.tensor(values, dtype=torch.float64), strict=True)))
-        return problem.draw(count, seeded(self.known.seed, purpose))
+        if (entry := self.choices.given(key)) is None:
+            return None
+        with blaming(key):
+            scalars = [name for name, item in problem.inputs.items() if not item.axes]
+            entry = mapping(entry, scalars, problem.inputs)
+            values = [list(map(self.scope.number, listed(own))) for own in entry.values()]
+            if len({len(own) for own in values}) != 1:
+                raise UserError("Each input needs the same number of values.")
+        return problem.through(dict(zip(entry, torch.tensor(values, dtype=torch.float64), strict=True)))
 
-    def _solved(self, sample: Sample, points: Points) -> Observations:
-        if self.solve is None:
+    def _refuse_too_many(self, sample: Sample, points: Points) -> None:
+        if (values := len(sample) * points.count * len(self.known.problem.outputs)) > MOST_VALUES:
+            raise UserError(f"These cases would hold {values:,} values; the limit is {MOST_VALUES:,}.")
+
+    def _recorded(self, sample: Sample) -> Observations:
+        known, points = self.known, self.record_points
+        if not self.solvable:
             raise UserError(
                 f"There are no solved cases to train on: {self.why_unsolved}. "
                 "Use loss=physics, give data.train, or name a solver of your own as the problem's reference."
             )
-        if (values := len(sample) * points.count * len(self.known.problem.outputs)) > MOST_VALUES:
-            raise UserError(f"These cases would hold {values:,} values; the limit is {MOST_VALUES:,}.")
-        return Observations(dict(sample.sensors), points, self.solve(sample, points))
+        self._refuse_too_many(sample, points)
+        if known.reference:
+            values = known.reference.solve(sample, points)
+        else:
+            values = known.solver.trial.system.space.outputs(solve_cases(known.solver, sample), points)
+        return Observations(dict(sample.sensors), points, values)
 
     @property
     def why_unsolved(self) -> str:
         solver = self.known.solver
         if solver.too_large:
             return "the problem is too large for the collocation solver"
+        if solver.runaway:
+            return f"{solver.freedom} grows too steeply for the collocation solver"
         if solver.freedom:
             return f"the equations do not determine {solver.freedom}"
-        apart = (
-            f" (two resolutions differ by {solver.uncertainty:.2%})"
-            if math.isfinite(solver.uncertainty)
-            else ""
-        )
-        return f"the collocation solver did not converge{apart}"
+        if math.isfinite(solver.uncertainty):
+            apart = f"two resolutions differ by {solver.uncertainty:.2%}"
+            return f"the collocation solver did not converge ({apart})"
+        return "the collocation solver did not converge"
 
     @cached_property
     def train_sample(self) -> Sample:
-        at = self.choices.given("data.train_at")
-        if at is not None or not self.known.problem.inputs:
-            return self._sample("train", 1, at)
+        if (sample := self._listed("data.train_at")) is not None:
+            return sample
+        if not self.known.problem.inputs:
+            return self._drawn("train", 1)
         count = self.choices.pick(
             "data.cases", self.default_cases, "the problem's record, or what the solver affords"
         )
         with blaming("data.cases"):
-            return self._sample("train", whole(self.scope.number(count), "The count", 1, 10**6))
+            return self._drawn("train", whole(self.scope.number(count), "The count", 1, 10**6))
 
     def record(self) -> tuple[Observations, Observations]:
         """The training and the validation cases."""
-        train = self._solved(self.train_sample, self.record_points)
+        train = self._recorded(self.train_sample)
         if any(values.isnan().all() for values in train.values.values()):
             raise UserError(
                 "Not one training case could be solved. Use loss=physics, or check the reference."
             )
-        validation = self._solved(self._sample("validation", 16), self.record_points)
+        validation = self._recorded(self._drawn("validation", 16))
         if not (noise := self.choices.given("data.noise")):
             return train, validation
         generator = seeded(self.known.seed, "noise")
         sizes = {name: noise * values[values.isfinite()].std() for name, values in train.values.items()}
-
-        def noisy(cases: Observations) -> Observations:
-            added = {
-                n: v + sizes[n] * torch.randn(v.shape, dtype=v.dtype, generator=generator)
-                for n, v in cases.values.items()
-            }
-            return replace(cases, values=added)
-
-        return noisy(train), noisy(validation)
+        return _noisy(train, sizes, generator), _noisy(validation, sizes, generator)
 
     def test(self) -> tuple[Observations | None, list[str]]:
         """The test cases, and what the user should know about them."""
-        if self.solve is None:
-            return None, [f"No error can be measured, only residuals: {self.why_unsolved}."]
+        if not self.solvable:
+            return None, [f"{NO_ERROR}: {self.why_unsolved}."]
         known = self.known
-        count = 100 if known.reference else min(100, max(16, known.solver.affordable_cases(TEST_BUDGET)))
-        sample = self._sample(
-            "test", self.choices.given("data.test_cases") or count, self.choices.given("data.test_at")
+        usual = (
+            100 if known.reference else min(100, max(16, affordable_cases(known.solver.trial, TEST_BUDGET)))
         )
+        count, sample = self.choices.given("data.test_cases") or usual, self._listed("data.test_at")
+        if sample is None:
+            sample = self._drawn("test", count)
+        points = stations.testing_points(self.scope, self.record_end)
+        self._refuse_too_many(sample, points)
+        if not known.reference:
+            return self._collocated_test(sample, points)
         began = time.perf_counter()
-        test = self._solved(sample, self.test_points)
-        self.seconds_a_case = (time.perf_counter() - began) / len(test)
-        if known.reference:
-            return test, []
-        lost = int(next(iter(test.values.values())).flatten(1)[:, 0].isnan().sum())
-        if lost > len(test) / 10:
+        values = known.reference.solve(sample, points)
+        self.seconds_a_case = (time.perf_counter() - began) / len(sample)
+        return Observations(dict(sample.sensors), points, values), []
+
+    def _collocated_test(self, sample: Sample, points: Points) -> tuple[Observations | None, list[str]]:
+        solver, began = self.known.solver, time.perf_counter()
+        coefficients = solve_cases(solver, sample)
+        # The finer mesh is not timed: the operator competes with a solver as coarse as itself.
+        self.seconds_a_case = (time.perf_counter() - began) / len(sample)
+        lost = int(coefficients[:, 0].isnan().sum())
+        if lost > len(sample) / 10:
             return None, [
-                "No error can be measured, only residuals: the collocation solver did not converge on "
-                f"{lost} of {len(test)} cases."
+                f"{NO_ERROR}: the collocation solver did not converge on {lost} of {len(sample)} cases."
             ]
+        values, apart = solve_finer(solver, sample, coefficients, points)
         notes = [
-            f"Errors are against the collocation solver on {len(test) - lost} case(s); two resolutions of "
-            f"it differ by {known.solver.uncertainty:.1e}, and an error below that says only that the two "
-            "agree."
+            f"Errors are against the collocation solver on {len(sample) - lost} case(s); two resolutions of "
+            f"it differ by {apart:.1e}, and an error below that says only that the two agree."
         ]
-        return test, notes + [f"It did not converge on {lost} more, which the errors leave out."] * bool(lost)
+        if lost:
+            notes.append(f"It did not converge on {lost} more, which the errors leave out.")
+        return Observations(dict(sample.sensors), points, values), notes
+
+
+def _noisy(cases: Observations, sizes: Mapping[str, Tensor], generator: torch.Generator) -> Observations:
+    values = {
+        name: clean + sizes[name] * torch.randn(clean.shape, dtype=clean.dtype, generator=generator)
+        for name, clean in cases.values.items()
+    }
+    return replace(cases, values=values)

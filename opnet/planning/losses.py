@@ -70,7 +70,7 @@ def _best_loss(
         return "hybrid", "on the equations alone, a long nonlinear evolution stalls"
     if exact or not problem.inputs:
         return "physics", "the equations alone fix the answer"
-    if not generator.known.solver.converged or generator.solve is None:
+    if not generator.known.solver.converged or not generator.solvable:
         return "physics", generator.why_unsolved
     if generator.default_cases < FEWEST_WORTH_SOLVING and generator.known.nonlinear_term:
         return "physics", "solved cases would cost more than they help"

@@ -19,8 +19,7 @@ from opnet.planning.sizing import Sizing
 from opnet.planning.suitability import best_features, best_model, choose_alignment, refuse_inexact
 from opnet.planning.unknowns import starting_constants
 from opnet.problem.scales import typical_size
-from opnet.solvers.adaptive import MOST_UNKNOWNS
-from opnet.solvers.discretisation import first_meshes
+from opnet.solvers.discretisation import MOST_UNKNOWNS, first_meshes
 from opnet.training import lstsq
 
 

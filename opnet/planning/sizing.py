@@ -54,20 +54,25 @@ def weighted_solver(known: Knowledge, weights: Weights, tolerance: float = TOLER
             return solver
     if weights.data:
         return None
+    if not absent and solver.runaway:
+        raise UserError(
+            f"{solver.freedom} grows so steeply in time that rounding errors swamp it: its start no longer "
+            "fixes its end. Shorten the span of t, or take the growth out, as by solving for the logarithm."
+        )
     raise UserError(
-        f"The equations do not determine {absent[0] if absent else solver.freedom}: many functions meet "
-        "them all. "
-        "Look for a missing initial or boundary condition, or one whose weight is 0, or a resonance. "
+        f"The equations do not determine {absent[0] if absent else solver.freedom}: many functions meet them "
+        "all. Look for a missing initial or boundary condition, or one whose weight is 0, or a resonance. "
         "Where measurements stand in for it, use loss=hybrid with data.train=FILE."
     )
 
 
 def refuse_contradiction(solver: Solver) -> None:
     if solver.contradiction:
+        names = ", ".join(dict.fromkeys(f"'{equation.name}'" for equation in solver.contradiction))
         raise UserError(
             "The equations contradict each other, or have no solution: no function meets "
-            f"{solver.contradiction} "
-            "together. Look for a condition too many, or a sign; note that a bare u means u everywhere."
+            f"{names} together. Look for a condition too many, or a sign; "
+            "note that a bare u means u everywhere."
         )
 
 
@@ -132,7 +137,7 @@ def term_sizes(sizing: Sizing, source: Source, constants: Mapping[str, float]) -
         }
 
     solver, equations = sizing.solver, source.problem.equations
-    fields, sample = (solver.fields, solver.sample) if solver else (typical, source.draw(16, generator))
+    fields, sample = (solver.trial.fields, solver.sample) if solver else (typical, source.draw(16, generator))
     sites = gauss_sites(equations, sizing.meshes, DOUBLE, 1.0 if len(sizing.meshes) < 3 else 0.3)
     return [
         scales.of_terms(e, site, fields, sample, constants) for e, site in zip(equations, sites, strict=True)

@@ -14,8 +14,7 @@ from opnet.planning.sizing import Sizing
 from opnet.problem import structure
 from opnet.problem.source import seeded
 from opnet.problem.symmetry import find_alignment
-from opnet.solvers.adaptive import MOST_UNKNOWNS
-from opnet.solvers.discretisation import unknowns
+from opnet.solvers.discretisation import MOST_UNKNOWNS, unknowns
 
 
 def wants_lstsq(choices: Choices, known: Knowledge | None) -> bool:

@@ -15,29 +15,22 @@ import torch
 
 from opnet.data.cases import Observations
 from opnet.errors import RunFailed
-from opnet.fields import Points
 from opnet.planning.sizing import Sizing
 from opnet.problem.problem import Problem
-from opnet.solvers.adaptive import MOST_UNKNOWNS
-from opnet.solvers.collocation import observed_rows
-from opnet.solvers.discretisation import Discretisation, unknowns
-from opnet.solvers.refinement import rescaled
+from opnet.solvers.collocation import observed_rows, thinned
+from opnet.solvers.discretisation import MOST_UNKNOWNS, Discretisation
+from opnet.solvers.refinement import coarsened
 
 STRIDE, STRIDES, MOST_STRIDES = 1.4, 7, 28
 MOST_POINTS = 400
 
 
 def _misfit(problem: Problem, sizing: Sizing, cases: Observations) -> Callable[..., float]:
-    meshes = sizing.meshes
-    while unknowns(problem, meshes) > MOST_UNKNOWNS / 3 and meshes != rescaled(meshes, 0.9):
-        meshes = rescaled(meshes, 0.9)
-    system, cases = Discretisation(problem, meshes, sizing.scales), cases.to(torch.float64)
-    if not cases.points.grid and cases.points.count > MOST_POINTS:
-        kept = torch.linspace(0, cases.points.count - 1, MOST_POINTS).long()
-        points = Points(tuple(x[:, kept] for x in cases.points.coords), grid=False)
-        cases = Observations(
-            cases.inputs, points, {name: values[:, kept] for name, values in cases.values.items()}
-        )
+    meshes = coarsened(problem, sizing.meshes, MOST_UNKNOWNS / 3, 0.9)
+    system, cases = (
+        Discretisation(problem, meshes, sizing.scales),
+        thinned(cases, MOST_POINTS).to(torch.float64),
+    )
     sample = problem.through(cases.inputs)
     data = observed_rows(cases, {n: 0.1 / s for n, s in sizing.scales.spreads.items()})
     start = torch.zeros(len(sample), system.space.size, dtype=torch.float64)

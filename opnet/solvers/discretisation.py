@@ -20,11 +20,12 @@ from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
 from opnet.problem.scales import Scales, along, balanced, slowest_rates, usable_spread
 from opnet.problem.sites import gauss_sites
-from opnet.solvers.collocation import Linearised, Rows, Solution, Space, solve
+from opnet.solvers.collocation import Linearised, Rows, Space
+from opnet.solvers.iteration import Solution, solve
 
 # Conditions count more than the equations inside, whose residual is a derivative and so runs large.
 CONDITION_GAIN = 10.0
-MOST_PIECES = 40
+MOST_PIECES, MOST_UNKNOWNS = 40, 5000
 
 
 def first_meshes(problem: Problem, terms: int) -> list[Mesh]:
@@ -43,6 +44,19 @@ def first_meshes(problem: Problem, terms: int) -> list[Mesh]:
             raise UserError(f"The problem cuts {name} into {len(breaks)} pieces; the limit is {MOST_PIECES}.")
         meshes.append(Mesh([*breaks, high], [max(5, round(terms / len(breaks) ** 0.5))] * len(breaks)))
     return meshes
+
+
+def replaced(meshes: list[Mesh], axis: int, mesh: Mesh) -> list[Mesh]:
+    return [*meshes[:axis], mesh, *meshes[axis + 1 :]]
+
+
+def starting_axis(problem: Problem) -> int | None:
+    """The axis of time, if the problem runs forward from its start: early times do not need late ones."""
+    if "t" not in problem.domain:
+        return None
+    axis, start = list(problem.domain).index("t"), problem.domain["t"][0]
+    pins = {reading.pins[axis] for equation in problem.equations for reading in equation.readings}
+    return axis if pins == {None, start} else None
 
 
 def unknowns(problem: Problem, meshes: Iterable[Mesh]) -> int:
@@ -77,11 +91,18 @@ class Discretisation:
         }
         return Space(self.meshes, bases, scales.means, scales.spreads)
 
+    def on(self, meshes: list[Mesh]) -> Discretisation:
+        return replace(self, meshes=meshes)
+
     def rows(
-        self, outputs: Fields, sample: Sample, constants: Mapping[str, float] | None = None
+        self,
+        outputs: Fields,
+        sample: Sample,
+        constants: Mapping[str, float] | None = None,
+        equations: Sequence[Equation] | None = None,
     ) -> list[Rows]:
         """The equations, each divided by its size at these outputs."""
-        equations, known = self.problem.equations, constants or self.problem.unknowns
+        equations, known = equations or self.problem.equations, constants or self.problem.unknowns
         rows = []
         for equation, site in zip(equations, gauss_sites(equations, self.meshes, DOUBLE, 1.15), strict=True):
             if not site.free.count:
@@ -149,7 +170,7 @@ def first_guess(problem: Problem, meshes: list[Mesh], sample: Sample) -> tuple[F
     posed = Discretisation(problem, meshes, scales)
     start = posed.space.project(system.space.fields(guess))
     state = Linearised(posed.space, posed.rows(posed.space.fields(start), sample), sample, start)
-    inert = any(not any(slope.any() for slope in slopes.values()) for slopes in state.slopes)
+    inert = any(not any(term.slope.any() for term in terms) for terms in state.terms)
     if inert or not state.cost.isfinite().all():
         # Some output with no given value is singular at zero, or has no slope there.
         scales = replace(scales, means={name: mean or 1.0 for name, mean in scales.means.items()})

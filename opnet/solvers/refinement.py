@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from opnet.model.polynomials import Mesh
-from opnet.solvers.collocation import Linearised, Solution, Space
+from opnet.problem.problem import Problem
+from opnet.solvers.collocation import Linearised, Space
+from opnet.solvers.discretisation import unknowns
+from opnet.solvers.iteration import Solution
 
 FEWEST_TERMS, THIN_TERMS, FRESH_TERMS, MOST_TERMS = 5, 8, 10, 64
 # Pieces thinner than this share of an axis are resolved less and less finely: few questions fall in them.
@@ -81,25 +84,26 @@ def _residual_shares(
     return own / whole, (start / own, end / own)
 
 
+def _energies(space: Space, coefficients: Tensor, axis: int) -> Tensor:
+    """(pieces, degrees): the mean square of each Chebyshev coefficient along an axis, over all outputs."""
+    x, weights = space.nodes.free.coords[axis], space.nodes.weights[axis]
+    energies = []
+    for name, part in space.split(coefficients * space.mass.sqrt()).items():
+        basis = space.bases[name][axis]
+        to_chebyshev = basis.coefficients / (weights @ basis.at(x, 0).square()).sqrt()
+        energies.append((to_chebyshev @ part.movedim(1 + axis, 0).flatten(1)).square().sum(2))
+    return torch.stack(energies).sum(0) / len(coefficients)
+
+
 def inspect(space: Space, solution: Solution) -> list[list[Piece]]:
     """Every piece of every axis."""
-    coefficients = solution.coefficients
-    scaled = (coefficients * space.mass.sqrt() / len(coefficients) ** 0.5).split(space.sizes, dim=1)
     axes = []
     for axis, mesh in enumerate(space.meshes):
-        covariance = torch.zeros(())
-        for bases, part in zip(space.bases.values(), scaled, strict=True):
-            rows = part.unflatten(1, [basis.size for basis in bases]).movedim(1 + axis, 0).flatten(1)
-            x, weights = space.nodes.free.coords[axis], space.nodes.weights[axis]
-            local = bases[axis].coefficients / (weights @ bases[axis].at(x, 0).square()).sqrt()
-            covariance = covariance + local @ (rows @ rows.T) @ local.mT
-        pieces = []
-        for (low, high), terms, block in zip(mesh.pieces, mesh.terms, covariance, strict=True):
-            share = (high - low) / (mesh.breaks[-1] - mesh.breaks[0])
-            squares = block.diagonal()[:terms] * share * min(1.0, share / THIN) ** 2
-            pieces.append(
-                Piece(low, high, squares.abs().sqrt(), *_residual_shares(solution.state, axis, low, high))
-            )
+        energies, pieces = _energies(space, solution.coefficients, axis), []
+        for (low, high), terms, energy in zip(mesh.pieces, mesh.terms, energies, strict=True):
+            width = (high - low) / (mesh.breaks[-1] - mesh.breaks[0])
+            spectrum = (energy[:terms] * width).sqrt() * min(1.0, width / THIN)
+            pieces.append(Piece(low, high, spectrum, *_residual_shares(solution.state, axis, low, high)))
         axes.append(pieces)
     return axes
 
@@ -116,6 +120,13 @@ def refine(axes: list[list[Piece]], tolerance: float) -> list[Mesh]:
             else:
                 parts.append((piece.high, piece.trimmed(tolerance)))
         meshes.append(Mesh([pieces[0].low, *(high for high, _ in parts)], [terms for _, terms in parts]))
+    return meshes
+
+
+def coarsened(problem: Problem, meshes: list[Mesh], most: float, factor: float) -> list[Mesh]:
+    """The meshes, rescaled by `factor` until they have at most this many unknowns, if they can."""
+    while unknowns(problem, meshes) > most and meshes != rescaled(meshes, factor):
+        meshes = rescaled(meshes, factor)
     return meshes
 
 

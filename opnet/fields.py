@@ -88,12 +88,12 @@ def contract(coefficients: Tensor, tables: Sequence[Tensor], grid: bool) -> Tens
     if grid:
         for table in tables:
             # Each product moves the finished axis to the back, so the axes end up in order.
-            values = values.movedim(1, -1)
-            if table.dim() == 2:
-                values = values @ table.T
+            cases, size, *others = values.shape
+            if others:
+                values = values.reshape(cases, size, -1).mT @ table.mT
             else:
-                rows = values.reshape(len(values), -1, table.shape[-1])
-                values = (rows @ table.mT).reshape(*values.shape[:-1], -1)
+                values = values @ table.T if table.dim() == 2 else values[:, None] @ table.mT
+            values = values.view(-1, *others, table.shape[-2])
         return values
     if len(tables) == 1 and tables[0].shape[0] == 1:
         return values @ tables[0][0].T

@@ -14,6 +14,7 @@ from opnet.model.envelope import Envelope, Enveloped
 from opnet.model.operator import Operator
 from opnet.model.part import build, describe
 from opnet.model.polynomials import Mesh
+from opnet.model.waves import Spline
 
 CASES, P = 3, 4
 DOMAIN = {"x": [-1.0, 2.0], "t": [0.5, 1.5]}
@@ -258,3 +259,13 @@ def test_features_have_finite_gradients_at_their_ends_and_do_not_hold_on_to_the_
     watched = weakref.ref(x)
     del x
     assert watched() is None
+
+
+@pytest.mark.parametrize("count", [2, 4, 6, 15])
+def test_splines_interpolate_and_reproduce_polynomials_with_their_derivatives(count):
+    positions, x = torch.linspace(0.5, 1.5, count).double() ** 2, torch.linspace(0.25, 2.25, 23).double()
+    spline, degree = Spline(positions.tolist()), min(5, count - 1)
+    torch.testing.assert_close(spline(positions, 0), torch.eye(count).double())
+    for order in range(5):
+        true = math.perm(degree, order) * x ** max(degree - order, 0)
+        torch.testing.assert_close(spline(x, order) @ positions**degree, true)

@@ -33,11 +33,14 @@ def test_none_of_ten_thousand_inputs_of_the_family_is_refused_clean_or_noisy(nam
         assert refused(guard, {key: 50 * rows[:1000]}).float().mean() > 0.99
 
 
-@pytest.mark.parametrize("name", ["wave", "antiderivative", "conduction"])
-def test_an_input_from_outside_is_refused_or_answered_within_five_percent(name, tmp_path, monkeypatch):
+# One load in a thousand nearly cancels on the beam, and then whatever the encoder drops counts for much.
+@pytest.mark.parametrize(
+    ("name", "each"), [("wave", 40), ("antiderivative", 40), ("conduction", 40), ("beam", 1500)]
+)
+def test_an_input_from_outside_is_refused_or_answered_within_five_percent(name, each, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     run = train(tmp_path, f"problem={name}", "loss=physics", "optimizer=lstsq", "data.test_cases=4")
-    found = importlib.import_module("benchmark_serving").trust(opnet.load(run.path).run, each=40)
+    found = importlib.import_module("benchmark_serving").trust(opnet.load(run.path).run, each)
     assert found["family refused"] == found["noisy refused"] == found["wrongly"] == 0
     assert 0 < found["answered"] < found["outside"] / 2
 

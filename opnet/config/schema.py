@@ -50,6 +50,7 @@ class Loss:
     scaled: bool | None = None
     cases: int | None = within(1, 100_000)
     points: int | None = within(2, 1_000_000)
+    face_points: int | None = within(1, 1_000_000)
     draw: str | None = one_of("family", "record")
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from opnet.fields import contract
 from opnet.model.part import Part
 
 
@@ -45,12 +46,19 @@ class Encoder(Part):
 
 
 def principal_encoder(
-    inputs: Mapping[str, Tensor], cut: float, white: bool = False, inverted: Sequence[str] = ()
+    inputs: Mapping[str, Tensor],
+    cut: float,
+    white: bool = False,
+    inverted: Sequence[str] = (),
+    overlaps: Mapping[str, Sequence[Tensor]] | None = None,
 ) -> Encoder:
     """Keeps each input's principal components down to `cut` of the largest.
 
     Each is divided by the geometric mean of its own size and the largest, since in a network full
     whitening would blow up sensor noise in the weak ones. An affine fit converges fully, and can be `white`.
+
+    An input with `overlaps`, the inner products of its sensors' interpolants on each axis, is projected as a
+    function. What is dropped then has no smooth part, and so hardly any effect on the solution.
     """
     means, axes = {}, {}
     for name, values in _read(inputs, inverted).items():
@@ -58,13 +66,15 @@ def principal_encoder(
         means[name] = rows.mean(0)
         _, sizes, directions = torch.linalg.svd((rows - means[name]) / len(rows) ** 0.5, full_matrices=False)
         # Variation at the level of rounding is no variation: such an input gets one component of zero.
-        varies = sizes[0] > 10 * torch.finfo(values.dtype).eps * means[name].norm()
+        if not sizes[0] > 10 * torch.finfo(values.dtype).eps * means[name].norm():
+            axes[name] = 0 * directions[:1].T
+            continue
         kept = sizes > cut * sizes[0]
-        axes[name] = (
-            directions[kept].T / (sizes[kept] if white else (sizes[kept] * sizes[0]).sqrt())
-            if varies
-            else 0 * directions[:1].T
-        )
+        sizes, directions = sizes[kept], directions[kept]
+        if overlaps and name in overlaps:
+            weighted = contract(directions.view(-1, *values.shape[1:]), overlaps[name], grid=True).flatten(1)
+            directions = torch.linalg.solve(weighted @ directions.T, weighted)
+        axes[name] = directions.T / (sizes if white else (sizes * sizes[0]).sqrt())
     return Encoder(means, axes, list(inverted))
 
 

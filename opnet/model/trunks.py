@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -75,19 +76,45 @@ class Basis(Part):
         self.layers = layers(size, *[width] * depth, p) if depth else nn.ModuleList()
         self.direct = nn.Parameter(torch.randn(size, p) * 0.5 / size**0.5) if direct or not depth else None
 
-    def forward(self, coords: Sequence[Tensor], wanted: Sequence[Orders]) -> list[Tensor]:
+    @property
+    def last(self) -> nn.Linear:
+        return cast(nn.Linear, self.layers[-1])
+
+    def forward(
+        self, coords: Sequence[Tensor], wanted: Sequence[Orders], coefficients: Tensor | None = None
+    ) -> list[Tensor]:
+        """The functions' derivatives or, with `coefficients`, each case's sum of them.
+
+        The sum passes through the last layer on the cases' side, where there are far fewer rows.
+        """
         index = jets.closure(wanted) if self.layers else list(wanted)
         features = _feature_jet(self.features, coords, index)
-        paths: list[Sequence[Tensor]] = [] if self.direct is None else [(features @ self.direct).unbind()]
+        paths = [] if self.direct is None else [(features, self.direct)]
         if self.layers:
-            first = jets.linear(self.layers[0], features)
-            paths.append(jets.through(self.layers[1:], first, index))
-        return [reduce(torch.add, (path[index.index(orders)] for path in paths)) for orders in wanted]
+            hidden = jets.through(self.layers[1:-1], jets.linear(self.layers[0], features), index)
+            paths.append((jets.tanh(hidden, index), self.last.weight.T))
+        if coefficients is None:
+            products = [jet @ matrix for jet, matrix in paths]
+        else:
+            products = [_inner_jet(coefficients @ matrix.T, jet) for jet, matrix in paths]
+        value, *derivatives = reduce(torch.add, products).unbind()
+        if self.layers:
+            value = value + (
+                self.last.bias if coefficients is None else coefficients @ self.last.bias[:, None]
+            )
+        return [[value, *derivatives][index.index(orders)] for orders in wanted]
 
 
 def _inner(coefficients: Tensor, basis: Tensor) -> Tensor:
     """(cases, p) with (1 or cases, count, p)."""
     return contract(coefficients, [basis], grid=False)
+
+
+def _inner_jet(coefficients: Tensor, jet: Tensor) -> Tensor:
+    """The same for a stack of bases, in one product."""
+    return (
+        _inner(coefficients, jet.transpose(0, 1).flatten(1, 2)).unflatten(1, (len(jet), -1)).transpose(0, 1)
+    )
 
 
 class Dense(Trunk):
@@ -98,8 +125,8 @@ class Dense(Trunk):
         self.size, self.basis = p, Basis(features, p, width, depth, direct)
 
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
-        functions = self.basis(points.scattered().coords, orders)
-        return [_inner(coefficients, basis).unflatten(1, points.shape) for basis in functions]
+        answers = self.basis(points.scattered().coords, orders, coefficients)
+        return [answer.unflatten(1, points.shape) for answer in answers]
 
 
 class Separable(Trunk):

@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 from torch import Tensor
 
 from opnet.data.cases import Signature
 from opnet.errors import UserError, suggest
+from opnet.fields import midpoints
 from opnet.model import branches, trunks
 from opnet.model.aligned import Aligned, Alignment
 from opnet.model.envelope import Envelope, Enveloped
@@ -20,7 +22,7 @@ from opnet.model.features import Axis, Correlation
 from opnet.model.operator import Operator, Trunk
 from opnet.model.part import Part
 from opnet.model.polynomials import Piecewise
-from opnet.model.waves import Features
+from opnet.model.waves import Features, Spline
 from opnet.planning.choices import Choices
 from opnet.planning.constraints import Constraints
 from opnet.planning.record import Record
@@ -35,7 +37,7 @@ BRANCHES: dict[str, Callable[..., Part]] = {
     "gated": branches.Gated,
     "plain": branches.Plain,
 }
-MOST_WEIGHTS = 50_000_000
+MOST_WEIGHTS, FEW_SENSORS = 50_000_000, 64
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ def design(choices: Choices, brief: Brief) -> Design:
     speeds = structure.speeds(brief.equations, inputs) if brief.model == "modulated" else {}
     inverted = [name for name in speeds if inputs[name].min() > 0.02 * inputs[name].max()]
     encoder = (
-        branches.principal_encoder(inputs, brief.cut, white, inverted)
+        branches.principal_encoder(inputs, brief.cut, white, inverted, _overlaps(brief))
         if scaled
         else branches.plain_encoder(inputs)
     )
@@ -157,6 +159,23 @@ def design(choices: Choices, brief: Brief) -> Design:
     parts = (encoder, branch, built, offsets, spreads)
     operator = Aligned(*parts, brief.alignment) if brief.alignment else Operator(*parts)
     return Design(operator, model.layout, wrapped, polynomial and brief.model == "spectral")
+
+
+def _overlaps(brief: Brief) -> dict[str, list[Tensor]]:
+    """For inputs with a few even sensors, where a sum over the sensors is a poor integral."""
+
+    def overlap(count: int) -> Tensor:
+        interpolants = Spline(list(range(count)))(midpoints([0, count - 1], 8 * count), 0)
+        return interpolants.T @ interpolants
+
+    def few_and_even(positions: list[float]) -> bool:
+        return len(positions) < FEW_SENSORS and np.ptp(np.diff(positions)) < 1e-6 * np.ptp(positions)
+
+    return {
+        name: [overlap(len(positions)) for positions in sensors.values()]
+        for name, sensors in brief.signature.sensors.items()
+        if brief.equations and sensors and all(map(few_and_even, sensors.values()))
+    }
 
 
 def _default_p(brief: Brief, components: int) -> tuple[int, str]:

@@ -58,7 +58,8 @@ def physics_fit(
                 points if len(problem.domain) < 3 or made.layout != "jittered" else 36 // len(problem.domain),
                 "fresh points a step",
             )
-    return PhysicsFit(weights, sizes is not None, made.layout, cases, points, recorded)
+    on_faces = choices.given("loss.face_points") if made.layout in ("shared", "per_case") else None
+    return PhysicsFit(weights, sizes is not None, made.layout, cases, points, recorded, on_faces)
 
 
 def _best_w_phys(situation: Situation, whitened: bool) -> tuple[float, str]:

@@ -25,6 +25,7 @@ class PhysicsFit:
     """The equations' terms: each has a weight, 0 to leave it out, and is `scaled` by its size or not.
 
     `layout` is gauss, jittered, shared or per_case. `recorded` names the inputs drawn from the record.
+    An equation on a face has one dimension fewer to cover, and by default a quarter of the `points`.
     """
 
     weights: list[float]
@@ -33,6 +34,7 @@ class PhysicsFit:
     cases: int
     points: int
     recorded: list[str]
+    face_points: int | None = None
 
 
 @dataclass(frozen=True)

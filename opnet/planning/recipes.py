@@ -22,14 +22,17 @@ OPTIMIZERS = {"soap": "opnet.training.soap.Soap", "adam": "torch.optim.Adam"}
 MOST_PAIRS, MOST_MOVING_PAIRS = 2**19, 2**12
 
 
+def accelerators() -> list[str]:
+    """The devices that this machine has beside the CPU, with the one that `auto` takes first."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return ["cuda", *gpus] if torch.cuda.is_available() else []
+
+
 def find_device(name: str | None) -> torch.device:
-    if name in (None, "auto"):
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    present = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()]
-    present += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if name not in present:
+    present = [*accelerators(), "cpu", *["mps"] * torch.backends.mps.is_available()]
+    if name not in (None, "auto", *present):
         raise UserError(f"There is no device '{name}' here. Choose from: auto, {', '.join(present)}.")
-    return torch.device(name)
+    return torch.device(name if name in present else present[0])
 
 
 def choose_dtype(

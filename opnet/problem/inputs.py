@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +17,14 @@ from opnet.problem.expression import Leaf, Node, Reading, Symbol, differentiate,
 
 # These are not valid names, so they cannot meet one of the user's.
 SERIES, LOWEST, HIGHEST = "(series)", Symbol("(lowest)"), Symbol("(highest)")
+
+
+class Placed(NamedTuple):
+    """An input's fixed tensors in one dtype and on one device, so that no step has to copy them there."""
+
+    stations: Points
+    bases: list[Features]
+    spread: Tensor | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +45,7 @@ class Input:
     drawable: bool = True
     _derivatives: dict[Orders, tuple[Node, list[Leaf]]] = field(default_factory=dict, init=False)
     _recast: dict[tuple[Features, ...], Input] = field(default_factory=dict, init=False)
-    _stations: dict[Any, Points] = field(default_factory=dict, init=False)
+    _placed: dict[Any, Placed] = field(default_factory=dict, init=False)
 
     @cached_property
     def axes(self) -> tuple[int, ...]:
@@ -51,11 +60,16 @@ class Input:
             self._derivatives[orders] = node, leaves(node)
         return self._derivatives[orders]
 
-    def stations(self, like: Tensor) -> Points:
-        if (key := (like.dtype, like.device)) not in self._stations:
+    def placed(self, like: Tensor) -> Placed:
+        if (key := (like.dtype, like.device)) not in self._placed:
             axes = (like.new_tensor(self.sensors.get(name, [0.0])) for name in self.coordinates)
-            self._stations[key] = Points(tuple(axes), grid=True)
-        return self._stations[key]
+            bases = [copy.deepcopy(basis).to(like) for basis in self.bases]
+            spread = None if self.spread is None else self.spread.to(like)
+            self._placed[key] = Placed(Points(tuple(axes), grid=True), bases, spread)
+        return self._placed[key]
+
+    def stations(self, like: Tensor) -> Points:
+        return self.placed(like).stations
 
     def draw(self, count: int, generator: torch.Generator, like: Tensor) -> Functions:
         numbers = {
@@ -63,9 +77,8 @@ class Input:
             for name, (low, high) in self.ranges.items()
         }
         series = None
-        if self.spread is not None:
-            normal = like.new_empty(count, *self.spread.shape).normal_(generator=generator)
-            series = normal * self.spread.to(like)
+        if (spread := self.placed(like).spread) is not None:
+            series = like.new_empty(count, *spread.shape).normal_(generator=generator) * spread
         if self.untransformed is not None:
             raw = Functions(replace(self, expression=self.untransformed), count, like, numbers, series)
             numbers[LOWEST], numbers[HIGHEST] = raw.at_sensors().flatten(1).aminmax(dim=1)
@@ -111,10 +124,8 @@ class Functions:
             if leaf in self.numbers:
                 return self.numbers[leaf].reshape(-1, *(1 for _ in points.shape))
             return points.along(self.input.coordinates.index(leaf.name))
-        orders = leaf.field.orders
-        tables = [
-            basis.at(points.coords[a], orders[a]) for a, basis in zip(axes, self.input.bases, strict=True)
-        ]
+        orders, bases = leaf.field.orders, self.input.placed(self.like).bases
+        tables = [basis.at(points.coords[a], orders[a]) for a, basis in zip(axes, bases, strict=True)]
         values = contract(cast(Tensor, self.series), tables, points.grid)
         shape = (size if axis in axes else 1 for axis, size in enumerate(points.shape))
         return values.reshape(self.count, *shape) if points.grid else values

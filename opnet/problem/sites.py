@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property, lru_cache, reduce
 
 import torch
 from torch import Tensor
 
-from opnet.fields import Points
+from opnet.fields import Field, Fields, Points
 from opnet.model.polynomials import Mesh
 from opnet.problem.equations import Equation
 from opnet.problem.expression import Pins, Reading
@@ -80,12 +80,19 @@ def gauss_sites(
     return grid_sites(equations, rule, like)
 
 
+@lru_cache
+def _pieces(edges: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Starts and widths. They are kept, because a copy to a GPU at each step would make the host wait."""
+    placed = torch.tensor(edges, dtype=dtype, device=device)
+    return placed[:-1], placed.diff()
+
+
 def _spread(unit: Tensor, mesh: Mesh, span: Span) -> tuple[Tensor, Tensor]:
     """Points from [0, 1) put evenly on the mesh's pieces, with the same weighting as its Gauss points."""
     edges = [span[0], *(edge for edge in mesh.breaks if span[0] < edge < span[1]), span[1]]
     if len(edges) == 2:
         return span[0] + (span[1] - span[0]) * unit, torch.ones_like(unit)
-    starts, widths = unit.new_tensor(edges[:-1]), unit.new_tensor(edges).diff()
+    starts, widths = _pieces(tuple(edges), unit.dtype, unit.device)
     position = unit * len(widths)
     piece = position.long().clamp(max=len(widths) - 1)
     return starts[piece] + widths[piece] * (position - piece), widths[piece] ** 2
@@ -127,3 +134,22 @@ def scattered_site(
         weight = weight * weights
     points_by_pins = _points(equation, free, lambda value: like.new_full(shape, value), grid=False)
     return Site(points_by_pins, [weight / weight.sum(1, keepdim=True)])
+
+
+def asked_at_once(fields: Fields, equations: Sequence[Equation], sites: Sequence[Site]) -> Fields:
+    """The same fields at scattered sites, from one pass through the trunk in place of one for each."""
+    places = list(
+        dict.fromkeys(
+            site.points[r.pins] for e, site in zip(equations, sites, strict=True) for r in e.readings
+        )
+    )
+    rows, counts = max(len(points.coords[0]) for points in places), [points.count for points in places]
+    by_axis = zip(*(points.coords for points in places), strict=True)
+    joined = Points(tuple(torch.cat([x.expand(rows, -1) for x in axis], dim=1) for axis in by_axis), False)
+    wanted = list(dict.fromkeys(reading.field for equation in equations for reading in equation.readings))
+    parts = {field: values.split(counts, dim=1) for field, values in fields(joined, wanted).items()}
+
+    def answered(points: Points, asked: Sequence[Field]) -> dict[Field, Tensor]:
+        return {field: parts[field][places.index(points)] for field in asked}
+
+    return answered

@@ -44,11 +44,11 @@ def in_chunks(
 
 def coefficients_of(operator: Operator, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each output's coefficients and a last one of 1, as (cases, size + 1), to multiply `basis_of`."""
+    sensors = sum(values[0].numel() for values in inputs.values())
+    size = max(MOST_CASES, min(8 * MOST_CASES, 2**18 // max(sensors, 1)))
     pieces = [
-        operator.coefficients(
-            {name: v[start : start + MOST_CASES].to(operator.like) for name, v in inputs.items()}
-        )
-        for start in range(0, count_cases(inputs), MOST_CASES)
+        operator.coefficients({name: v[start : start + size].to(operator.like) for name, v in inputs.items()})
+        for start in range(0, count_cases(inputs), size)
     ]
     return {name: pad(torch.cat([piece[name] for piece in pieces]), (0, 1), value=1) for name in pieces[0]}
 

@@ -113,9 +113,8 @@ class Ellipsoid:
         for part in values.split(max(1, 2**18 // sensors)):
             part = (part / self.unit).float()
             size = part.norm(dim=1).clamp(min=self.least_size)
-            centered = part - self.mean
-            weights = centered @ self.modes
-            rest = torch.addmm(centered, weights, self.modes.T, alpha=-1).norm(dim=1) / size
+            weights = part.sub_(self.mean) @ self.modes
+            rest = part.addmm_(weights, self.modes.T, alpha=-1).norm(dim=1) / size
             jitter = NOISE / math.sqrt(sensors) * size[:, None]
             if noise is not None:
                 weights = weights + jitter * torch.randn(weights.shape, generator=noise)

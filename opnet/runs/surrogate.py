@@ -82,7 +82,8 @@ class Surrogate:
         like the training data. Arrays give arrays; tensors give tensors, differentiable in the inputs.
         """
         wanted = read_fields(fields, self.run.signature)
-        values = read_inputs(inputs, self.run.signature, allow_outside)
+        given = read_inputs(inputs, self.run.signature, allow_outside)
+        values = {name: own.to(self.run.operator.like.dtype) for name, own in given.items()}
         place = self._place(grid, points)
         self._check_size(place.points, count_cases(values), len(wanted))
         if not allow_outside:

@@ -21,8 +21,8 @@ from opnet.problem.source import Source
 from opnet.problem.symmetry import aligned
 from opnet.training import distributed
 
-#: Larger tables stay where they are, and only each batch is copied to the device.
-MOST_MOVED_VALUES = 2**24
+#: On the CPU a larger table keeps its own dtype, since a converted copy would double the memory.
+MOST_CONVERTED_VALUES = 2**24
 
 Losses = dict[str, tuple[float, Tensor]]
 """Each term's weight and value, by name."""
@@ -33,11 +33,8 @@ class DataTerm:
         self.fit, self.like = fit, like
         if distributed.size() > 1 and len(train) >= distributed.size():
             train = train.take(slice(distributed.rank(), None, distributed.size()))
-        small = (
-            sum(values.numel() for values in (*train.values.values(), *train.inputs.values()))
-            <= MOST_MOVED_VALUES
-        )
-        self.train = train.to(like) if small else train
+        size = sum(values.numel() for values in (*train.values.values(), *train.inputs.values()))
+        self.train = train if like.is_cpu and size > MOST_CONVERTED_VALUES else train.to(like)
         self.points = train.points.to(like) if fit.points is None else train.points.scattered().to(like)
         self.cases = min(len(train), -(-(fit.cases or len(train) * distributed.size()) // distributed.size()))
         self.gaps = any(
@@ -50,14 +47,11 @@ class DataTerm:
         if self.cases == len(self.train) and self.fit.points is None:
             return Observations(inputs, points, values)
         cases = torch.randperm(len(self.train), generator=generator, device=self.like.device)[: self.cases]
-        home = next(iter(values.values())).device
-        inputs, points = {name: own[cases.to(home)] for name, own in inputs.items()}, points.take(cases)
+        inputs, points = {name: own[cases] for name, own in inputs.items()}, points.take(cases)
         if self.fit.points is None:
-            return Observations(inputs, points, {name: own[cases.to(home)] for name, own in values.items()})
+            return Observations(inputs, points, {name: own[cases] for name, own in values.items()})
         chosen = torch.randint(points.count, (self.fit.points,), generator=generator, device=self.like.device)
-        values = {
-            name: own.flatten(1)[cases.to(home)[:, None], chosen.to(home)] for name, own in values.items()
-        }
+        values = {name: own.flatten(1)[cases[:, None], chosen] for name, own in values.items()}
         return Observations(inputs, Points(tuple(x[:, chosen] for x in points.coords), grid=False), values)
 
     def __call__(self, operator: Operator, generator: torch.Generator) -> Losses:
@@ -138,8 +132,8 @@ class PhysicsTerms:
         if self.fit.layout == "jittered":
             return sites.jittered_sites(self.equations, self.meshes, self.fit.points, generator, self.like)
         rows = cases if self.fit.layout == "per_case" else 1
-        # A face has one dimension fewer to cover.
-        counts = (max(2, self.fit.points // (4 if e.pinned and rows > 1 else 1)) for e in self.equations)
+        on_faces = self.fit.face_points or max(2, self.fit.points // 4)
+        counts = (on_faces if equation.pinned else self.fit.points for equation in self.equations)
         return [
             sites.scattered_site(e, self.meshes, (rows, n), generator, self.like)
             for e, n in zip(self.equations, counts, strict=True)
@@ -152,9 +146,11 @@ class PhysicsTerms:
             fields = operator.unmoved(sample.sensors)
         else:
             fields = operator(sample.sensors)
-        constants = self.constants()
+        constants, places = self.constants(), self._sites(len(sample), generator)
+        if not places[0].free.grid:
+            fields = sites.asked_at_once(fields, self.equations, places)
         parts: dict[str, list[Tensor]] = defaultdict(list)
-        for equation, site in zip(self.equations, self._sites(len(sample), generator), strict=True):
+        for equation, site in zip(self.equations, places, strict=True):
             residual = evaluate(
                 equation.residual, equation.values(site.points, fields, sample, constants), FORGIVING
             )

@@ -1,0 +1,124 @@
+"""Training on an accelerator: on a GPU where there is one, and always on a simulated device."""
+
+import contextlib
+import sys
+
+import numpy as np
+import pytest
+import simulated_device
+import torch
+from test_combinations import PROBLEMS
+
+import opnet
+from opnet.config.compose import compose
+from opnet.planning.resolve import resolve
+from opnet.training.loop import Loop
+from opnet.training.terms import Objective
+
+LAYERED = """
+    domain: {x: [0, 1]}
+    constants: {c: {guess: 1}}
+    inputs: {f: {over: [x], sensors: 9}}
+    outputs: [u]
+    equations: ["(1 + step(x - 0.5)) * u_x = c * f", "u(0) = 0"]"""
+RUNS = [
+    "rod loss=hybrid",
+    "rod loss=data model=pod model.branch=network",
+    "rod loss=hybrid model=separable features=fourier loss.draw=record",
+    "rod loss=data model=stacked",
+    "rod loss=physics model=fused constraint=soft",
+    "nonlinear_ring loss=hybrid",
+    "nonlinear_ring loss=physics model=modulated",
+    "one_beam model=deeponet dtype=float64",
+    "layered data.train=measured.npz model=deeponet",
+    "layered data.train=measured.npz model=separable",
+    *(
+        f"dataset data.train=fields.npz data.inputs=[f] data.outputs=[u] model.branch={branch}"
+        for branch in ["network", "convolution"]
+    ),
+]
+
+
+@contextlib.contextmanager
+def waiting_forbidden_on_cuda():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.fixture(params=["simulated", "cuda"])
+def device(request, monkeypatch):
+    """The device, and a context in which the host must not wait for it."""
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("There is no GPU.")
+        yield torch.device("cuda"), waiting_forbidden_on_cuda
+        return
+
+    @contextlib.contextmanager
+    def waiting_forbidden():
+        waits.clear()
+        yield
+        assert not waits
+
+    monkeypatch.setattr("opnet.planning.recipes.accelerators", lambda: ["meta"])
+    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda _: None)
+    with simulated_device.simulated() as waits:
+        yield simulated_device.DEVICE, waiting_forbidden
+
+
+@pytest.fixture
+def overrides(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, text in {**PROBLEMS, "layered": LAYERED}.items():
+        (tmp_path / f"{name}.yaml").write_text(text)
+    x, levels = np.linspace(0, 1, 9), np.random.default_rng(0).uniform(1, 2, (12, 1))
+    np.savez("measured.npz", x=x, f=levels + 0 * x, u=2 * levels * np.minimum(x, 0.25 + x / 2))
+    fields = np.random.default_rng(0).normal(size=(24, 8, 8))
+    np.savez("fields.npz", f=fields, u=np.tanh(fields.cumsum(1)))
+
+    def overrides(run):
+        problem, *typed = run.split()
+        return [f"problem={problem}{'.yaml' * (problem != 'dataset')}", *typed, "data.test_cases=2"]
+
+    return overrides
+
+
+@pytest.fixture
+def experiment(request, overrides):
+    typed = [*overrides(request.param), "optimizer=adam", "steps=100"]
+    return resolve(compose(typed), typed)
+
+
+@pytest.mark.parametrize("experiment", RUNS, indirect=True)
+def test_a_step_never_waits_for_the_device(experiment, device):
+    (place, waiting_forbidden), situation = device, experiment.situation
+    operator, problem = experiment.operator.to(place), situation.known and situation.known.problem
+    objective = Objective(experiment.plan, problem, situation.cases.train, operator.like)
+    loop = Loop(operator, objective, experiment.plan.recipe, 0, trust=False)
+    loop.advance()  # the first step copies the fixed tables over
+    with waiting_forbidden():
+        losses = loop.advance()
+    assert losses["total"].device.type == place.type and 0 < float(losses["total"]) < np.inf
+
+
+@pytest.mark.parametrize("run", ["rod loss=hybrid", "nonlinear_ring loss=hybrid", "one_beam optimizer=lstsq"])
+def test_a_run_moves_between_devices(run, overrides, device, tmp_path):
+    folder = tmp_path / "run"
+    opnet.train([*overrides(run), "steps=3", f"hydra.run.dir={folder}"])
+    assert opnet.job.resume(folder, steps=5).metrics["interpolation"] < np.inf
+    here, there = opnet.load(folder), opnet.load(folder, device=str(device[0]))
+    inputs = {name: np.ones((2, *map(len, sensors.values()))) for name, sensors in here.sensors.items()}
+    answers = [op.predict(inputs, allow_outside=True)["u"] for op in (here, there)]
+    np.testing.assert_allclose(*answers, rtol=1e-4, atol=1e-5)
+
+
+def test_the_simulated_device_is_as_strict_as_a_gpu():
+    with simulated_device.simulated() as waits:
+        there = torch.ones(3, device=simulated_device.DEVICE)
+        assert (2 * there).device == there.device and not waits
+        assert float(there.sum()) == 3 and there.new_tensor([1.0]).is_meta and len(waits) == 2
+        with pytest.raises(AssertionError, match="mixes devices"):
+            there + torch.ones(3)

@@ -65,9 +65,10 @@ def check(overrides: Overrides = None) -> None:
 @app.command("list")
 def list_options() -> None:
     """Show the groups and their options."""
-    from opnet.config.options import listing
+    with command():
+        from opnet.config.options import listing
 
-    print(listing())
+        print(listing())
 
 
 @app.command()

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from opnet.data.cases import Cases, Observations, Signature
+from opnet.data.cases import Cases, Observations
 from opnet.errors import RunFailed, UserError
-from opnet.fields import Points
 from opnet.planning.choices import Choices
 from opnet.planning.description import description
 from opnet.planning.plan import Plan
 from opnet.planning.recipes import find_device
 from opnet.planning.resolve import read_stored, resolve
 from opnet.results.board import Board
+from opnet.results.metrics import even_grid
 from opnet.results.painter import painter
 from opnet.results.records import METRICS, write_metrics
 from opnet.results.residuals import problem_of
@@ -130,15 +130,9 @@ def _prepare(config: Mapping[str, Any], folder: Path) -> tuple[StoredRun, Cases]
         "rival": experiment.rival,
     }
     guard = Guard.fit(*experiment.covered, plan.affine)
-    layout = cases.train.points if cases.train else _even_grid(signature)
+    layout = cases.train.points if cases.train else even_grid(signature, LAYOUT_POINTS[len(signature.domain)])
     operator: Any = experiment.operator
     return StoredRun(folder, dict(config), signature, operator, guard, asdict(plan), layout, training), cases
-
-
-def _even_grid(signature: Signature) -> Points:
-    count = LAYOUT_POINTS[len(signature.domain)]
-    axes = (torch.linspace(low, high, count, dtype=torch.float64) for low, high in signature.domain.values())
-    return Points(tuple(axes), grid=True)
 
 
 def _see_through(run: StoredRun, cases: Cases, fresh: bool, trust: bool) -> Run:
@@ -171,7 +165,7 @@ def _to_show(run: StoredRun, cases: Cases) -> Observations:
         return shown
     problem = problem_of(run)
     sample = verdict.unseen(run, problem, cases, "residual")  # type: ignore[arg-type]
-    points = _even_grid(run.signature)
+    points = even_grid(run.signature, LAYOUT_POINTS[len(run.signature.domain)])
     inputs = {name: values.cpu() for name, values in sample.sensors.items()}
     unknown = torch.full((len(sample), *points.shape), torch.nan)
     return Observations(inputs, points, dict.fromkeys(run.signature.outputs, unknown))

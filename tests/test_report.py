@@ -62,7 +62,7 @@ def sweep(tmp_path):
 
 
 def test_the_table_ranks_by_validation_and_shows_what_did_not_finish(sweep, capsys):
-    print_table(sweep)
+    print_table(sweep, read_outcomes(sweep))
     printed = capsys.readouterr().out
     heading, *rows = (line.split() for line in printed.strip().splitlines()[:16])
     assert heading[:5] == ["job", "p", "w_phys", "seed", "validation"]
@@ -86,7 +86,7 @@ def test_seeds_are_averaged(sweep):
 def test_errors_and_residuals_are_not_ranked_together(tmp_path, capsys):
     write_job(tmp_path / "0", ["loss=physics"], 1e-6, validation_kind="residual")
     write_job(tmp_path / "1", ["loss=data"], 0.5)
-    print_table(tmp_path)
+    print_table(tmp_path, read_outcomes(tmp_path))
     assert [job.name for job in read_outcomes(tmp_path)] == ["1", "0"]
     assert "do not compare" in capsys.readouterr().out
 

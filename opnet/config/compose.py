@@ -24,8 +24,7 @@ def compose(overrides: Sequence[str], config_dir: str | None = None) -> dict[str
 def resolved(config: DictConfig) -> dict[str, Any]:
     """A composed configuration without Hydra's own part, resolved and checked."""
     with explained():
-        values = {str(key): config[key] for key in config if key != "hydra"}
-        plain = {key: plain_value(value) for key, value in values.items()}
+        plain = {str(key): plain_value(config[key]) for key in config if key != "hydra"}
     return validated(plain)
 
 

@@ -79,22 +79,12 @@ class Loader(ConfigLoaderImpl):
             )
         # A sweep's own configuration is that of its first job.
         single = [one if one.is_hydra_override() else parse(samples(one, self)[0]) for one in typed]
-        choices = [one for one in single if one.is_hydra_override() or self.is_group(one)]
+        choices = self.choices_among(single)
         key = (config_name, *(one.input_line for one in choices))
         if key not in self.composed:
             self.composed[key] = self.with_options(config_name, choices, run_mode)
-        config, original = copy.deepcopy(self.composed[key])
-
-        settings: Any = {str(name): value for name, value in config.items_ex(False) if name != "hydra"}
-        settings = OmegaConf.to_container(OmegaConf.create(settings))
-        from_experiment, settings["problem"] = settings.get("problem") or {}, copy.deepcopy(original)
-        assign(settings, "problem", [], from_experiment, adding=True)
-        for override in single:
-            if override not in choices:
-                refuse_renaming(override)
-                apply(override, settings)
-        drop_stale_reference(settings["problem"], original)
-
+        config, problem = copy.deepcopy(self.composed[key])
+        settings = with_values(config, problem, [one for one in single if one not in choices])
         with open_dict(config):
             for name in [*config, *settings]:
                 if name != "hydra":
@@ -106,8 +96,13 @@ class Loader(ConfigLoaderImpl):
         return config
 
     def compute_defaults_list(self, config_name: str | None, overrides: list[str], run_mode: RunMode) -> Any:
-        typed = [one for one in map(parse, overrides) if one.is_hydra_override() or self.is_group(one)]
+        typed = self.choices_among(list(map(parse, overrides)))
         return super().compute_defaults_list(config_name, self.for_hydra(config_name, typed)[0], run_mode)
+
+    def choices_among(self, overrides: list[Override]) -> list[Override]:
+        """The overrides that Hydra acts on: first its own settings, then the groups' options."""
+        groups = [one for one in overrides if not one.is_hydra_override() and self.is_group(one)]
+        return [one for one in overrides if one.is_hydra_override()] + groups
 
     def is_group(self, override: Override) -> bool:
         group = override.key_or_group
@@ -138,9 +133,8 @@ class Loader(ConfigLoaderImpl):
             elif group not in GROUPS or (override.is_delete() and group != "problem"):
                 lines.append(str(override.input_line))
             elif known:
-                lines.append(
-                    f"{override.get_key_element().lstrip('+~')}={override.get_value_element_as_str()}"
-                )
+                key = override.get_key_element().lstrip("+~")
+                lines.append(f"{key}={override.get_value_element_as_str()}")
                 file = None if group == "problem" else file
             elif group == "problem" and Path(f"{option}.yaml").is_file():
                 raise UserError(
@@ -150,6 +144,19 @@ class Loader(ConfigLoaderImpl):
                 options = repository.get_group_options(group)
                 raise UserError(f"Unknown {group} '{option}'. {suggest(option, options)}")
         return lines, file, repository
+
+
+def with_values(config: DictConfig, problem: dict[str, Any], overrides: list[Override]) -> dict[str, Any]:
+    """The settings as plain data: the problem file, then an experiment's changes, then what was typed."""
+    settings: Any = OmegaConf.to_container(config)
+    del settings["hydra"]
+    from_experiment, settings["problem"] = settings.get("problem") or {}, copy.deepcopy(problem)
+    assign(settings, "problem", [], from_experiment, adding=True)
+    for override in overrides:
+        refuse_renaming(override)
+        apply(override, settings)
+    drop_stale_reference(settings["problem"], problem)
+    return settings
 
 
 def problem_file(repository: Any, config: DictConfig) -> Path:

@@ -23,9 +23,15 @@ def train(arguments: list[str]) -> None:
     with explained():
         if show(flags, loader):
             return
-        mode = loader.load_configuration(flags.config_name, flags.overrides, RunMode.MULTIRUN).hydra.mode
-    launch = sweep if flags.multirun or mode == RunMode.MULTIRUN else single
+        is_sweep = flags.multirun or asks_for_sweep(flags, loader)
+    launch = sweep if is_sweep else single
     launch.run(loader, flags.config_name, flags.overrides)
+
+
+def asks_for_sweep(flags: Namespace, loader: Loader) -> bool:
+    """An experiment can hold a whole sweep."""
+    config = loader.load_configuration(flags.config_name, flags.overrides, RunMode.MULTIRUN)
+    return config.hydra.mode == RunMode.MULTIRUN
 
 
 def check(arguments: list[str]) -> None:
@@ -42,9 +48,8 @@ def check(arguments: list[str]) -> None:
 
 def complete(query: str) -> None:
     """Answer the shell. Hydra expects the overrides right after the program's name."""
-    os.environ["COMP_LINE"], found = re.subn(
-        r" (train|check) ", " ", os.environ.get("COMP_LINE", ""), count=1
-    )
+    line, found = re.subn(r" (train|check) ", " ", os.environ.get("COMP_LINE", ""), count=1)
+    os.environ["COMP_LINE"] = line
     if found:
         with suppress(UserError):
             train(["--shell-completion", query])

@@ -99,7 +99,7 @@ def conclude(sweep: Path) -> None:
     outcomes = read_outcomes(sweep)
     if all(outcome.metrics.get("refused") for outcome in outcomes):
         raise UserError(f"Every job was refused. The first: {outcomes[0].metrics['error']}")
-    print_table(sweep)
+    print_table(sweep, outcomes)
     if failures := sum(outcome.status != "finished" for outcome in outcomes):
         raise RunFailed(f"{failures} of the {len(outcomes)} jobs did not finish.")
 

@@ -89,9 +89,7 @@ def written_out(lines: list[str]) -> str:
 
 def grid(loader: Loader, master: DictConfig, swept: list[list[str]]) -> list[Job]:
     if (count := math.prod(map(len, swept))) > MOST_JOBS:
-        raise UserError(
-            f"The sweep has {count:,} jobs, and the limit is {MOST_JOBS:,}. Sweep over fewer values."
-        )
+        raise UserError(f"The sweep has {count:,} jobs, and the limit is {MOST_JOBS:,}. Try fewer values.")
     return [plan(loader, master, list(lines), number) for number, lines in enumerate(product(*swept))]
 
 

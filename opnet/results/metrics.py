@@ -18,6 +18,11 @@ MOST_DISTINCT_TIMES, TIME_BINS = 256, 25
 MOST_GROWTH_IN_DECAY = 2
 
 
+def even_grid(signature: Signature, per_axis: int) -> Points:
+    ends = signature.domain.values()
+    return Points(tuple(torch.linspace(a, b, per_axis, dtype=torch.float64) for a, b in ends), grid=True)
+
+
 @torch.no_grad()
 def answer(
     operator: Operator,

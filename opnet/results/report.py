@@ -27,7 +27,7 @@ JOBS_IN_FULL = 8
 
 def report(folder: Path) -> None:
     outcomes = read_outcomes(folder)
-    table.print_table(folder)
+    table.print_table(folder, outcomes)
     write_atomically(folder / "results.csv", _spreadsheet(outcomes).encode())
     write_atomically(folder / "report.html", _page(folder, outcomes).encode())
     print(f"\nWrote {folder / 'report.html'} and {folder / 'results.csv'}")
@@ -91,9 +91,8 @@ def _embedded(image: bytes, kind: str) -> str:
 def _job(job: Outcome, keys: Sequence[str]) -> dict[str, Any]:
     problem = read_record(job.folder / CONFIG).get("problem")
     # The report is for passing on, and the problem file's place on this machine is of no use to others.
-    problem = (
-        {key: part for key, part in problem.items() if key != "folder"} if isinstance(problem, dict) else {}
-    )
+    problem = problem if isinstance(problem, dict) else {}
+    problem.pop("folder", None)
     equations = problem.pop("equations", None) or {}
     named = equations.items() if isinstance(equations, dict) else enumerate(equations, start=1)
     paths = {job.folder / "figures" / name: caption for name, caption in FIGURES.items()}

@@ -5,15 +5,14 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from opnet.results.summary import tensorboard_command
-from opnet.results.sweep import SEEDS, Outcome, grouped, measured, read_outcomes, readings, swept_keys
+from opnet.results.sweep import SEEDS, Outcome, grouped, measured, readings, swept_keys
 from opnet.results.wording import aligned, duration, wrapped
 
 Table = list[list[str]]
 """A heading and then the rows."""
 
 
-def print_table(folder: Path) -> None:
-    outcomes = read_outcomes(folder)
+def print_table(folder: Path, outcomes: Sequence[Outcome]) -> None:
     lines = ["", *aligned(ranking(outcomes)), *wrapped(remarks(outcomes))]
     if means := over_seeds(outcomes):
         lines += ["", "Mean and standard deviation over seeds", *aligned(means)]

@@ -25,13 +25,9 @@ def animation(frames: dict[float, list[View]], record_end: float | None) -> byte
     first = outputs[0][0]
     if len(first.prediction.coords) == 2:
         width, height = marks.map_size(first.prediction, 2.6, 2.2)
-        sheet = Sheet(
-            max(4, 1.5 + (width + 0.35) * (2 if first.truth else 1)), 0.3 + (height + 0.8) * len(outputs)
-        )
-        movers = [
-            _maps(sheet, 0.65 + (height + 0.8) * row, width, height, views)
-            for row, views in enumerate(outputs)
-        ]
+        columns, pitch = 2 if first.truth else 1, height + 0.8
+        sheet = Sheet(max(4, 1.5 + (width + 0.35) * columns), 0.3 + pitch * len(outputs))
+        movers = [_maps(sheet, 0.65 + pitch * row, width, height, views) for row, views in enumerate(outputs)]
     else:
         sheet = Sheet(6.2, 0.35 + 2.8 * len(outputs))
         movers = [_curves(sheet, 0.5 + 2.8 * row, views, record_end) for row, views in enumerate(outputs)]
@@ -42,12 +38,9 @@ def animation(frames: dict[float, list[View]], record_end: float | None) -> byte
     for time, views in frames.items():
         sheet.canvas.restore_region(background)
         moving = [artist for mover, view in zip(movers, views, strict=True) for artist in mover(view)]
-        beyond = (
-            "  (beyond the record)"
-            if record_end is not None and time > record_end + 1e-6 * abs(record_end)
-            else ""
-        )
-        for artist in [*moving, sheet.heading(0.8, 0.3, views[0].caption + beyond)]:
+        beyond = record_end is not None and time > record_end + 1e-6 * abs(record_end)
+        heading = sheet.heading(0.8, 0.3, views[0].caption + ("  (beyond the record)" if beyond else ""))
+        for artist in [*moving, heading]:
             sheet.figure.draw_artist(artist)
             artist.remove()
         pictures.append(sheet.pixels())
@@ -64,10 +57,8 @@ def _curves(sheet: Sheet, top: float, views: tuple[View, ...], record_end: float
     low, high = max(low, 2 * floor - ceiling), min(high, 2 * ceiling - floor)
     low, high = marks.extent([np.array([low, high])])
     margin = 0.05 * (high - low)
-    axes.set(
-        xlim=marks.extent(sample.coords[coordinate] for sample in samples), ylim=(low - margin, high + margin)
-    )
-    axes.set(xlabel=coordinate, ylabel=views[0].output)
+    axes.set(xlabel=coordinate, xlim=marks.extent(sample.coords[coordinate] for sample in samples))
+    axes.set(ylabel=views[0].output, ylim=(low - margin, high + margin))
     examples = draw_comparison(axes, views[0])
     name_comparison(axes, views[0])
     for line in examples:

@@ -14,7 +14,7 @@ from opnet.fields import Points
 from opnet.model.operator import Operator
 from opnet.results.figures import sections
 from opnet.results.figures.scene import Sample, Scene, Spectrum, View, evenly, levels
-from opnet.results.metrics import answer
+from opnet.results.metrics import answer, even_grid
 from opnet.results.wording import percent
 
 # Bounds that keep the figures' cost apart from the data's size.
@@ -42,9 +42,8 @@ def stage(operator: Operator, signature: Signature, cases: Observations, metrics
 
     if not survey.points.shared:
         unknown = torch.full((len(survey), 1), torch.nan)
-        survey = Observations(
-            survey.inputs, _regular_grid(signature, SURVEYED_POINTS), dict.fromkeys(outputs, unknown)
-        )
+        grid = _regular_grid(signature, SURVEYED_POINTS)
+        survey = Observations(survey.inputs, grid, dict.fromkeys(outputs, unknown))
         answers = answer(operator, survey.inputs, survey.points)
     spectra = [_spectrum(operator, signature, survey, name, answers[name]) for name in outputs]
     return Scene(views, frames, spectra, by_time, record_end)
@@ -71,11 +70,7 @@ def _thin(cases: Observations, at_most: int) -> Observations:
 
 
 def _regular_grid(signature: Signature, count: int) -> Points:
-    per_axis = min(200, round(count ** (1 / len(signature.domain))))
-    axes = (
-        torch.linspace(low, high, per_axis, dtype=torch.float64) for low, high in signature.domain.values()
-    )
-    return Points(tuple(axes), grid=True)
+    return even_grid(signature, min(200, round(count ** (1 / len(signature.domain)))))
 
 
 def _cases_to_show(answers: Mapping[str, Tensor], cases: Observations) -> dict[int, str]:
@@ -100,9 +95,8 @@ def _sample(signature: Signature, points: Points, values: np.ndarray) -> Sample:
         known = np.isfinite(values)
         return Sample({name: axis[known] for name, axis in coords.items()}, values[known], False)
     ordered = values[np.ix_(*map(np.argsort, coords.values()))]
-    return Sample(
-        {name: np.sort(axis) for name, axis in coords.items() if len(axis) > 1}, ordered.squeeze(), True
-    )
+    axes = {name: np.sort(axis) for name, axis in coords.items() if len(axis) > 1}
+    return Sample(axes, ordered.squeeze(), True)
 
 
 def _all_cases(output: str, prediction: Tensor, truth: Tensor) -> View:
@@ -166,14 +160,7 @@ def _spectrum(
     comparable = len(cases) > 1 and np.isfinite(truth).all()
     # Modes further down are rounding error.
     leading = modes[:MODES][learned[:MODES] > 1e-6 * learned[0]]
-    return Spectrum(
-        output,
-        trunk.size if trunk.fixed_basis else None,
-        len(cases),
-        learned,
-        np.linalg.svd(truth, compute_uv=False) if comparable else None,
-        [
-            sections.through_peak(_sample(signature, cases.points, mode.reshape(cases.points.shape)))
-            for mode in leading
-        ],
-    )
+    samples = (_sample(signature, cases.points, mode.reshape(cases.points.shape)) for mode in leading)
+    true = np.linalg.svd(truth, compute_uv=False) if comparable else None
+    size = trunk.size if trunk.fixed_basis else None
+    return Spectrum(output, size, len(cases), learned, true, list(map(sections.through_peak, samples)))

@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
+from dataclasses import dataclass
+
 import numpy as np
 
 from opnet.data.arrays import Stored, require_memory
 from opnet.data.axes import MOST_COMPONENTS, squeezed
 from opnet.data.layouts import describe
 from opnet.data.naming import MOST_COORDINATES, Naming, Reading
+from opnet.data.split import group_rows
 from opnet.errors import UserError
 
 #: Cases share their points when at least this part of (case, point) pairs has a reading.
 SHARED_FROM = 0.4
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Readings as columns: each one's case if that is given, its coordinates and its outputs."""
+
+    labels: np.ndarray | None
+    points: dict[str, np.ndarray]
+    values: dict[str, np.ndarray]
+
+    @property
+    def count(self) -> int:
+        return len(next(iter(self.values.values())))
 
 
 def in_rows(naming: Naming) -> bool:
@@ -27,24 +44,24 @@ def in_rows(naming: Naming) -> bool:
         return False
     if len(components) == 1 and components[0] <= MOST_COMPONENTS and all(s[0] == rows for s in coords):
         inputs = [_by_row(array, rows, "input") for array in naming.inputs.values()]
-        return 2 * len(_group(inputs)[1]) <= rows
+        return 2 * len(group_rows(inputs)[1]) <= rows
     return not components
 
 
 def read_rows(naming: Naming) -> Reading:
     reading = Reading({}, {}, False, {})
-    labels, points, values = _readings(naming, reading.notes)
+    table = _readings(naming, reading.notes)
     output = next(iter(naming.outputs.values()))
-    rows = len(points)
-    if labels is None:
+    rows = table.count
+    if table.labels is None:
         by_row = {name: _by_row(array, rows, "input") for name, array in naming.inputs.items()}
-        case, first = _group(list(by_row.values()))
+        case, first = group_rows(list(by_row.values()))
         reading.inputs = {name: given[first] for name, given in by_row.items()}
-        _spread(reading, case, points, values)
+        _spread(reading, case, table)
         how = "those with the same inputs"
     else:
-        known, case = np.unique(labels, return_inverse=True)
-        slot = _spread(reading, case, points, values)
+        known, case = np.unique(table.labels, return_inverse=True)
+        slot = _spread(reading, case, table)
         for name, array in naming.inputs.items():
             if array.file == output.file and squeezed(array.shape)[:1] == (rows,) and rows > len(known):
                 reading.inputs[name] = _column_input(array, case, slot, reading)
@@ -71,81 +88,63 @@ def _by_row(array: Stored, rows: int, role: str) -> np.ndarray:
     return np.moveaxis(values, values.shape.index(rows), 0)
 
 
-def _readings(
-    naming: Naming, notes: list[str]
-) -> tuple[np.ndarray | None, np.ndarray, dict[str, np.ndarray]]:
-    """Each row's case, point and outputs. Outputs in tables of their own are stacked, with NaN elsewhere."""
+def _readings(naming: Naming, notes: list[str]) -> Rows:
+    """All rows. Outputs in tables of their own are stacked, with NaN elsewhere."""
     tables: dict[object, dict[str, Stored]] = {}
     for name, array in naming.outputs.items():
         tables.setdefault(None if array.labels is None else array.file, {})[name] = array
-    labels, points, values = [], [], []
-    for outputs in tables.values():
-        first = next(iter(outputs.values()))
-        rows = (squeezed(first.shape) or (1,))[0]
-        coords = {
-            name: naming.arrays.find(array.name.rpartition(".")[2], first) if len(tables) > 1 else array
-            for name, array in naming.coords.items()
-        }
-        blocks = {
-            name: _by_row(array, rows, "coordinate").reshape(rows, -1) for name, array in coords.items()
-        }
-        names = naming.coordinate_names({name: block.shape[1] for name, block in blocks.items()})
-        labels.append(_labels(naming, first))
-        points.append(np.concatenate(list(blocks.values()), axis=1, dtype=float))
-        found: dict[str, np.ndarray] = {}
-        for name, array in outputs.items():
-            columns = _by_row(array, rows, "output").reshape(rows, -1).T
-            found |= {
-                name if len(columns) == 1 else f"{name}.{k}": column for k, column in enumerate(columns)
-            }
-        values.append(found)
-        for name, array in {**outputs, **coords}.items():
-            roles = ["row" if size == rows else "column" for size in squeezed(array.shape)]
-            notes.append(describe(name, array, roles))
-    stacked = {
-        name: np.concatenate(
-            [
-                own[name] if name in own else np.full(len(at), np.nan)
-                for own, at in zip(values, points, strict=True)
-            ]
-        )
-        for name in dict.fromkeys(name for own in values for name in own)
+    parts = [_table(naming, outputs, len(tables) > 1, notes) for outputs in tables.values()]
+    if len(parts) == 1:
+        return parts[0]
+    points = {name: np.concatenate([part.points[name] for part in parts]) for name in parts[0].points}
+    values = {
+        name: np.concatenate([part.values.get(name, np.full(part.count, np.nan)) for part in parts])
+        for name in dict.fromkeys(name for part in parts for name in part.values)
     }
-    given = [own for own in labels if own is not None]
-    where = np.concatenate(points).view([(name, float) for name in names])[:, 0]
-    return np.concatenate(given) if len(given) == len(labels) else None, where, stacked
+    labels = [part.labels for part in parts if part.labels is not None]
+    return Rows(np.concatenate(labels) if len(labels) == len(parts) else None, points, values)
 
 
-def _group(columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Number equal rows alike, in the order in which they first come. Also, where each first comes."""
-    tables = [values.reshape(len(values), -1) for values in columns]
-    changed = np.r_[True, np.any([(table[1:] != table[:-1]).any(axis=1) for table in tables], axis=0)]
-    starts = np.flatnonzero(changed)
-    # Adding zero turns -0.0 into 0.0, so that equal rows have equal bytes.
-    distinct = np.ascontiguousarray(np.concatenate([table[starts] for table in tables], axis=1) + 0.0)
-    _, first, group = np.unique(distinct.view(f"V{distinct[0].nbytes}")[:, 0], True, True)
-    return first.argsort().argsort()[group][changed.cumsum() - 1], starts[np.sort(first)]
+def _table(naming: Naming, outputs: dict[str, Stored], own_coords: bool, notes: list[str]) -> Rows:
+    """The rows of outputs that are stored side by side."""
+    first, coords = next(iter(outputs.values())), naming.coords
+    rows = (squeezed(first.shape) or (1,))[0]
+    if own_coords:
+        coords = {
+            name: naming.arrays.find(array.name.rpartition(".")[2], first) for name, array in coords.items()
+        }
+    blocks = {name: _by_row(array, rows, "coordinate").reshape(rows, -1).T for name, array in coords.items()}
+    names = naming.coordinate_names({name: len(block) for name, block in blocks.items()})
+    points = dict(zip(names, itertools.chain(*blocks.values()), strict=True))
+    values = {}
+    for name, array in outputs.items():
+        columns = _by_row(array, rows, "output").reshape(rows, -1).T
+        values |= {name if len(columns) == 1 else f"{name}.{k}": column for k, column in enumerate(columns)}
+    for name, array in {**outputs, **coords}.items():
+        roles = ["row" if size == rows else "column" for size in squeezed(array.shape)]
+        notes.append(describe(name, array, roles))
+    return Rows(_labels(naming, first), points, values)
 
 
-def _spread(
-    reading: Reading, case: np.ndarray, points: np.ndarray, values: dict[str, np.ndarray]
-) -> np.ndarray:
+def _spread(reading: Reading, case: np.ndarray, table: Rows) -> np.ndarray:
     """Lay the rows out as (cases, points), padded with NaN. Returns each row's place within its case."""
-    names, cases = points.dtype.names or (), case.max() + 1
-    slot, first = _group([points[name] for name in names])
-    seen = [(case * len(first) + slot)[~np.isnan(given)] for given in values.values()]
-    repeated = any(len(np.unique(pairs)) < len(pairs) for pairs in seen)
-    if len(case) >= SHARED_FROM * cases * len(first) and not repeated:
-        reading.grid, width = len(names) == 1, len(first)
-        reading.coords = {name: points[name][first if reading.grid else first[None]] for name in names}
+    points, values, cases = table.points, table.values, case.max() + 1
+    slot, first = group_rows(list(points.values()))
+
+    def repeats(given: np.ndarray) -> bool:
+        return np.bincount((case * len(first) + slot)[~np.isnan(given)]).max(initial=0) > 1
+
+    if len(case) >= SHARED_FROM * cases * len(first) and not any(map(repeats, values.values())):
+        reading.grid, width = len(points) == 1, len(first)
+        reading.coords = {name: at[first if reading.grid else first[None]] for name, at in points.items()}
     else:
         order, counts = case.argsort(kind="stable"), np.bincount(case)
         starts, width = counts.cumsum() - counts, counts.max()
-        require_memory(8 * cases * width * (len(names) + len(values)), "The readings, padded to one length,")
+        require_memory(8 * cases * width * (len(points) + len(values)), "The readings, padded to one length,")
         slot[order] = np.arange(len(case)) - starts.repeat(counts)
-        for name in names:
-            reading.coords[name] = points[name][order[starts], None].repeat(width, axis=1)
-            reading.coords[name][case, slot] = points[name]
+        for name, at in points.items():
+            reading.coords[name] = at[order[starts], None].repeat(width, axis=1)
+            reading.coords[name][case, slot] = at
     for name, given in values.items():
         there = ~np.isnan(given)
         reading.values[name] = np.full((cases, width), np.nan, given.dtype)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,15 +15,27 @@ from opnet.fields import Points
 BLOCK = 2**22
 
 
+def group_rows(tables: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Number the rows that are equal in all tables alike, in the order in which they first come.
+
+    Also, where each first comes. Rows are compared by their hashes, so that no table is copied.
+    """
+    hashes = np.fromiter(map(hash, zip(*map(_row_bytes, tables), strict=True)), np.int64)
+    _, first, group = np.unique(hashes, return_index=True, return_inverse=True)
+    return first.argsort().argsort()[group], np.sort(first)
+
+
+def _row_bytes(table: np.ndarray) -> Iterator[bytes]:
+    for block in np.array_split(table, min(len(table), 1 + table.size // 2**16)):
+        # Adding zero turns -0.0 into 0.0, so that equal rows have equal bytes.
+        rows = np.add(block.reshape(len(block), -1), 0.0, order="C")
+        yield from rows.view(f"V{rows[0].nbytes}").ravel().tolist()
+
+
 def distinct_cases(cases: Observations) -> np.ndarray:
     """A number for each case, counting from 0. Repeats of the same inputs share theirs, and stay together."""
-    seen: dict[tuple[int, ...], int] = {}
     inputs = [values.numpy() for values in cases.inputs.values()]
-    return np.array([seen.setdefault(_fingerprint(inputs, case), len(seen)) for case in range(len(cases))])
-
-
-def _fingerprint(inputs: list[np.ndarray], case: int) -> tuple[int, ...]:
-    return tuple(hash(values[case].tobytes()) for values in inputs)
+    return group_rows(inputs)[0] if inputs else np.zeros(len(cases), dtype=int)
 
 
 def partition(

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 import pandas as pd
@@ -22,26 +23,20 @@ DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 #: A spreadsheet's #DIV/0! or #N/A is a value, and no comment.
 COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
-#: The text, its lines and the parsed table are in memory together.
-MEMORY_PER_BYTE = 8
+#: The parsed table, and the columns taken from it, are in memory together. The text is read in pieces.
+MEMORY_PER_BYTE, PIECE = 4, 2**22
 
 
 def read_table(file: Path, prefix: str) -> Iterator[Stored]:
     """Each named column, and the table as a whole under the file's name, less its `case` column."""
     require_memory(file.stat().st_size * MEMORY_PER_BYTE, f"Reading {file}")
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        with file.open(encoding="utf-8-sig") as stream:
+            headers, separator, frame = _parse(stream, file)
     except UnicodeDecodeError as error:
         raise UserError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
-    lines = text.split("\n")
-    top, lines = lines[:200], ["" if COMMENT.match(line) else line for line in lines]
-    separator = _separator(lines)
-    headers, start, width = _header(top, separator, file)
-    if width == 1 and separator == ",":
-        separator = ";"
     names = [(key, name) for row in headers for key, name in enumerate(row) if any(map(str.isalnum, name))]
     header = dict(reversed(names))
-    frame = _cells(lines, start, separator, width, file)
     frame = frame[[key for key in frame if key in header or frame[key].notna().any()]]
     rows = frame.index.to_numpy()
     case = next((key for key, name in names if name.lower() == "case"), None)
@@ -61,8 +56,26 @@ def read_table(file: Path, prefix: str) -> Iterator[Stored]:
         yield Stored(file.stem, file, (len(frame), len(whole)), 8, partial(fetch, whole), rows, labels)
 
 
+def _parse(stream: TextIO, file: Path) -> tuple[list[list[str]], str, pd.DataFrame]:
+    """The rows that name the columns, the separator, and the cells, indexed by their line in the file."""
+    lines = stream.readlines(PIECE)
+    separator = _separator(lines)
+    headers, start, width = _header([line.rstrip("\n") for line in lines[:200]], separator, file)
+    if width == 1 and separator == ",":
+        separator = ";"
+    frames, lines = [], lines[start:]
+    while lines:
+        frames.append(_cells(dict(enumerate(lines, start + 1)), separator, width, file))
+        start, lines = start + len(lines), stream.readlines(PIECE)
+    return headers, separator, pd.concat(frames)
+
+
+def _holds_values(line: str, separator: str) -> bool:
+    return bool(line.strip(f'{separator} \t\n"')) and not COMMENT.match(line)
+
+
 def _separator(lines: list[str]) -> str:
-    last = list(islice((line for line in reversed(lines) if line.strip()), 20))
+    last = list(islice((line for line in reversed(lines) if _holds_values(line, "")), 20))
     for separator in ";\t|,":
         if 2 * sum(separator in line for line in last) >= len(last):
             return separator
@@ -108,22 +121,22 @@ def _header(lines: list[str], separator: str, file: Path) -> tuple[list[list[str
     return [rows[at] for at in headers], start, max(width, *(len(rows[at]) for at in headers))
 
 
-def _cells(lines: list[str], start: int, separator: str, width: int, file: Path) -> pd.DataFrame:
-    """The rows that are not blank, indexed by their line in the file."""
-    kept = [at for at in range(start, len(lines)) if lines[at].strip(f'{separator} \t"')]
-    if separator != " ":
-        for at in kept:
-            if lines[at].count(separator) != width - 1:
-                cells = next(csv.reader([lines[at]], delimiter=separator))
-                cut_off = at == len(lines) - 1 and len(cells) < width
-                if cut_off or len(cells) > width:
-                    raise UserError(
-                        f"Line {at + 1} of {file} has {len(cells)} cells, where the table has {width}. "
-                        + ("The file looks truncated." if cut_off else "Is there a separator within a value?")
-                    )
+def _cells(lines: dict[int, str], separator: str, width: int, file: Path) -> pd.DataFrame:
+    """Parse those of some numbered lines that are neither blank nor comments."""
+    lines = {number: line for number, line in lines.items() if _holds_values(line, separator)}
+    for number, line in lines.items():
+        if separator == " " or line.count(separator) == width - 1:
+            continue
+        cells = len(next(csv.reader([line], delimiter=separator)))
+        cut_off = cells < width and not line.endswith("\n")
+        if cut_off or cells > width:
+            cause = "The file looks truncated." if cut_off else "Is there a separator within a value?"
+            raise UserError(
+                f"Line {number} of {file} has {cells} cells, where the table has {width}. {cause}"
+            )
     frame = pd.read_csv(
         # The first line fixes the width, so that rows with empty cells at their end may stop short.
-        io.BytesIO("\n".join([separator.join("0" * width), *(lines[at] for at in kept)]).encode()),
+        io.BytesIO("".join([separator.join("0" * width), "\n", *lines.values()]).encode()),
         sep=r"\s+" if separator == " " else separator,
         header=0,
         names=range(width),
@@ -132,7 +145,7 @@ def _cells(lines: list[str], start: int, separator: str, width: int, file: Path)
         skipinitialspace=True,
         low_memory=False,
     )
-    return frame.set_axis(np.array(kept) + 1)
+    return frame.set_axis(np.fromiter(lines, int))
 
 
 def _labels(column: pd.Series, file: Path) -> np.ndarray:
@@ -148,7 +161,9 @@ def _labels(column: pd.Series, file: Path) -> np.ndarray:
 def _numbers(column: pd.Series, name: str, separator: str, file: Path) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(dtype=float, copy=True)
-    cells = column.dropna().astype(str).str.strip().str.replace("\N{MINUS SIGN}", "-")
+    # In a long file, some pieces of the column may have been parsed as numbers already.
+    cells = column.dropna().map(lambda cell: cell.strip() if isinstance(cell, str) else f"{cell:.17g}")
+    cells = cells.astype(str).str.replace("\N{MINUS SIGN}", "-")
     cells = cells[cells != ""]
 
     def refuse(line: int, cause: str) -> UserError:

@@ -15,7 +15,7 @@ from opnet.errors import UserError
 from opnet.fields import Orders, Points
 from opnet.model.part import Part
 
-HIGHEST_DERIVATIVE = 2
+HIGHEST_DERIVATIVE, MOST_DISTANCES = 2, 2**25
 
 
 class Stencil(NamedTuple):
@@ -80,7 +80,7 @@ class Axis(Part):
             cell = torch.where(self.positions[further] <= x, further, cell)
         # More than a spacing past either end, the value stays as it is there.
         offset = ((x - self.positions[cell]) / self.spacing[cell]).clamp(-1, 1)
-        if not order and not torch.compiler.is_exporting() and not x.requires_grad and not offset.any():
+        if not order and _can_look_at(x) and not offset.any():
             return Stencil(cell[..., None], torch.ones_like(x)[..., None])
         polynomial = self.polynomials[cell]
         weights = polynomial[..., -1, :] * math.perm(self.slots - 1, order)
@@ -112,7 +112,7 @@ class Lattice(Nodes):
             return super().interpolate(table, points, orders)
         values = table.reshape(*self.shape, -1)
         for index, (axis, x, order) in enumerate(zip(self.axes, points.coords, orders, strict=True)):
-            if order or torch.compiler.is_exporting() or not torch.equal(x, axis.get_buffer("positions")):
+            if order or not _can_look_at(x) or not torch.equal(x, axis.get_buffer("positions")):
                 values = axis(x, order).of_rows(values, index)
         return values.reshape(-1, table.shape[1])
 
@@ -149,11 +149,11 @@ def local_fit(
     axes, eps = range(nodes.shape[-1]), torch.finfo(nodes.dtype).eps
     terms = [term for degree in (1, 2) for term in itertools.combinations_with_replacement(axes, degree)]
     slots = min(2 * len(terms) + 5, nodes.shape[1])
-    near = _nearest(nodes / units, points / units, slots, trees)
+    near = _nearest(nodes.detach() / units, points.detach() / units, slots, trees)
     around = nodes.gather(1, near.flatten(1)[..., None].expand(-1, -1, len(axes)))
     offsets = (around.unflatten(1, (points.shape[1], slots)) - points[:, :, None]) / units
     squares = offsets.square().sum(-1)
-    if not (any(orders) or torch.compiler.is_exporting() or squares.requires_grad or squares[..., 0].any()):
+    if not any(orders) and _can_look_at(squares) and not squares[..., 0].any():
         return Stencil(near[..., :1], torch.ones_like(squares[..., :1]))
     # The farthest node has no weight, so that nothing jumps when another takes its place.
     # Floors are clamps, since the ONNX optimizer drops the addition of a tiny number.
@@ -176,19 +176,31 @@ def local_fit(
     return Stencil(near, slope * max(orders) / math.prod(units[axis] * reach.sqrt() for axis in term))
 
 
+def _can_look_at(values: Tensor) -> bool:
+    """Whether a shortcut may depend on these values: a GPU would stall, and a graph would lose them."""
+    return values.is_cpu and not values.requires_grad and not torch.compiler.is_exporting()
+
+
 def _nearest(nodes: Tensor, points: Tensor, count: int, trees: dict | None) -> Tensor:
+    """The `count` nodes nearest to each point: by a tree on the CPU, and else by trying all."""
+
+    def among_all(some: Tensor) -> Tensor:
+        return (some[:, :, None] - nodes[:, None]).square().sum(-1).topk(count, largest=False).indices
+
     if torch.compiler.is_exporting():
-        squares = (points[:, :, None] - nodes[:, None]).square().sum(-1)
-        return squares.topk(count, largest=False).indices
+        return among_all(points)
+    if not nodes.is_cpu:
+        step = max(1, MOST_DISTANCES // nodes.numel())
+        return torch.cat([among_all(some) for some in points.split(step, dim=1)], dim=1)
     from scipy.spatial import KDTree
 
     found = []
-    for own, asked in zip(nodes.numpy(force=True), points.numpy(force=True), strict=True):
+    for own, asked in zip(nodes.numpy(), points.numpy(), strict=True):
         known = {} if trees is None else trees
         if nodes.dtype not in known:
             known[nodes.dtype] = KDTree(own)
         found.append(torch.from_numpy(known[nodes.dtype].query(asked, range(1, count + 1))[1]))
-    return torch.stack(found).to(nodes.device)
+    return torch.stack(found)
 
 
 def _solve(matrix: Tensor, right: Tensor) -> Tensor:

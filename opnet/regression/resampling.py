@@ -1,7 +1,4 @@
-"""Readings at points of each case's own, carried to common nodes so that they can be decomposed.
-
-Coordinates come in comparable units, with the whole region about one across.
-"""
+"""Readings at points of each case's own, carried to common nodes so that they can be decomposed."""
 
 from __future__ import annotations
 
@@ -11,31 +8,63 @@ import math
 import torch
 from torch import Tensor
 
+from opnet.fields import Points
 from opnet.model.nodes import local_fit
 from opnet.model.regressors import matern
 
 #: A case with more readings is interpolated locally, since kriging is cubic in them.
 MOST_KRIGED = 500
-MOST_FEATURES, MOST_UNKNOWNS, MOST_ANCHORS, MOST_READINGS = 24, 2000, 400, 20_000
+MOST_FEATURES, MOST_UNKNOWNS, MOST_ANCHORS = 24, 2000, 400
+TUNING_CASES, TUNING_READINGS, TREND_READINGS, BLOCK = 32, 20_000, 100_000, 2**19
+#: In units of the whole region.
+TREND_LENGTHS, KRIGING_LENGTHS = (0.7, 0.3, 0.15, 0.07), (0.05, 0.1, 0.15, 0.22, 0.33, 0.5, 1.0, 2.0)
+RIDGES, NOISES = (1e-3, 1e-5, 1e-7, 1e-9, 1e-11, 1e-13), (1e-10, 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 Kriging = tuple[float, float, float]
 """A length, a smoothness and a noise."""
+DEFAULT_KRIGING = (0.3, 2.5, 1e-6)
 
 
-def resample(places: Tensor, values: Tensor, features: Tensor, nodes: Tensor) -> Tensor:
-    """(cases, count) values at (cases, count, coordinates) places, as (cases, nodes).
+def places_of(points: Points) -> Tensor:
+    """(1 or cases, count, coordinates)."""
+    return torch.stack(points.scattered().coords, dim=-1).double()
+
+
+def common_points(points: Points) -> Points:
+    """A grid for sparse readings. For dense ones, a sample of all cases' points, which follows refinement."""
+    dimensions = len(points.coords)
+    if points.count > MOST_KRIGED and dimensions > 1:
+        generator = torch.Generator().manual_seed(0)
+        drawn = torch.randint(points.coords[0].numel(), (2 * points.count,), generator=generator)
+        nodes = torch.stack([c.take(drawn) for c in points.coords]).unique(dim=1)
+        return Points(tuple(nodes[:, None]), grid=False)
+    across = math.ceil(max(4 * points.count, 8 ** min(dimensions + 1, 4)) ** (1 / dimensions))
+    axes = [torch.linspace(c.min(), c.max(), across, dtype=torch.float64).unique() for c in points.coords]
+    return Points(tuple(axes), grid=True)
+
+
+def resample(points: Points, values: Tensor, features: Tensor, common: Points) -> Tensor:
+    """(cases, count) values at each case's own points, as (cases, the common points).
 
     A few readings say little about their case. So all cases together give a trend that is linear in their
     `features`, and each case's own readings add what the trend misses.
     """
-    # Distances lose their digits far from the origin.
-    places, nodes, mean = places - nodes[0], nodes - nodes[0], float(values.nanmean())
-    rest, table = values.double() - mean, torch.full((len(values), len(nodes)), mean, dtype=torch.float64)
-    trend = _useful_trend(places, rest, features, nodes) if values.shape[1] <= MOST_KRIGED else None
-    if trend is not None:
-        rest = torch.cat([trend.missed(cases) for cases in torch.arange(len(values)).split(256)])
-        table += trend.coefficients @ trend.functions(nodes).T
-    kriging = _tune_kriging(places, rest)[1]
-    for row, (at, given) in zip(table, _readings(places, rest), strict=True):
+    low, high = (torch.stack([end(c) for c in points.coords]) for end in (torch.amin, torch.amax))
+
+    def in_unit_box(some: Points) -> Tensor:
+        return (places_of(some) - low) / torch.where(high > low, high - low, 1)
+
+    nodes, mean = in_unit_box(common)[0], float(values.nanmean())
+    table = values.new_full((len(values), len(nodes)), mean)
+    rest = values - mean
+    if points.count <= MOST_KRIGED:
+        places = in_unit_box(points)
+        if trend := _useful_trend(places, rest.double(), features, nodes):
+            rest = trend.missed(torch.arange(len(values)))
+            table += trend.coefficients @ trend.kernels(nodes).T
+    kriging = _tune_kriging(in_unit_box(points.take(slice(TUNING_CASES))), rest)[1]
+    for case, (row, own) in enumerate(zip(table, rest, strict=True)):
+        seen = ~own.isnan()
+        at, given = in_unit_box(points.take(slice(case, case + 1)))[0, seen], own[seen].double()
         if len(given) > MOST_KRIGED:
             stencil = local_fit(at[None], nodes[None], torch.ones_like(at[0]), (0,) * at.shape[1])
             row += stencil.of_cases(given[None])[0]
@@ -46,50 +75,47 @@ def resample(places: Tensor, values: Tensor, features: Tensor, nodes: Tensor) ->
 
 
 class Trend:
-    """A ridge fit of the readings by products of their case's `weights` and smooth functions of the place."""
+    """A ridge fit of the readings by products of their case's `weights` and smooth functions of the place.
+
+    The functions are `kernels(place) @ mixing`. `coefficients` gives each case's trend in the kernels.
+    """
 
     def __init__(
         self, places: Tensor, values: Tensor, weights: Tensor, anchors: Tensor, length: float
     ) -> None:
-        self.places, self.values, self.weights, self.anchors, self.length = (
-            places,
-            values,
-            weights,
-            anchors,
-            length,
-        )
-        sizes, shapes = torch.linalg.eigh(matern(anchors / length, anchors / length, math.inf))
+        self.places, self.values, self.weights = places, values, weights
+        self.anchors, self.length = anchors, length
+        sizes, shapes = torch.linalg.eigh(self.kernels(anchors))
         count = min(int((sizes > 1e-11 * sizes[-1]).sum()), MOST_UNKNOWNS // weights.shape[1])
         self.mixing = shapes[:, -count:] / sizes[-count:].sqrt()
-        self.coefficients = weights.new_zeros(len(weights), count)
 
-    def functions(self, at: Tensor) -> Tensor:
-        return matern(at / self.length, self.anchors / self.length, math.inf) @ self.mixing
+    def kernels(self, at: Tensor) -> Tensor:
+        return matern(at / self.length, self.anchors / self.length, math.inf)
 
     def equations(self, cases: Tensor) -> tuple[Tensor, Tensor]:
-        rank, count = self.weights.shape[1], self.mixing.shape[1]
-        normal, right = self.mixing.new_zeros(rank**2, count**2), self.mixing.new_zeros(rank, count)
-        for some in cases.split(max(1, 2**21 // max(count**2, self.values.shape[1] * len(self.anchors)))):
+        """The normal equations of these cases' readings."""
+        terms, count = self.weights.shape[1], self.mixing.shape[1]
+        normal, right = self.mixing.new_zeros(terms**2, count**2), self.mixing.new_zeros(terms, count)
+        for some in cases.split(max(1, 4 * BLOCK // max(count**2, self.values.shape[1] * len(self.anchors)))):
             weights, values = self.weights[some], self.values[some]
-            basis = self.functions(self.places[some]) * ~values.isnan()[..., None]
-            normal.addmm_(
-                (weights[:, :, None] * weights[:, None]).flatten(1).T, (basis.mT @ basis).flatten(1)
-            )
+            basis = self.kernels(self.places[some]) @ self.mixing * ~values.isnan()[..., None]
+            pairs = weights[:, :, None] * weights[:, None]
+            normal.addmm_(pairs.flatten(1).T, (basis.mT @ basis).flatten(1))
             right.addmm_(weights.T, (values.nan_to_num()[:, None] @ basis)[:, 0])
-        return normal.view(rank, rank, count, count).transpose(1, 2).reshape(rank * count, -1), right.view(
-            -1, 1
-        )
+        normal = normal.view(terms, terms, count, count).transpose(1, 2).reshape(terms * count, -1)
+        return normal, right.view(-1, 1)
 
     def solve(self, normal: Tensor, right: Tensor, ridge: float) -> None:
-        damped = normal + (ridge * float(normal.trace()) or 1.0) * torch.eye(len(normal), dtype=normal.dtype)
+        damped = normal.clone()
+        damped.diagonal().add_(ridge * float(normal.trace()) or 1.0)
         solution = torch.cholesky_solve(right, torch.linalg.cholesky(damped))
-        self.coefficients = self.weights @ solution.view(self.weights.shape[1], -1)
+        self.coefficients = self.weights @ (solution.view(self.weights.shape[1], -1) @ self.mixing.T)
 
     def missed(self, cases: Tensor) -> Tensor:
-        return (
-            self.values[cases]
-            - (self.functions(self.places[cases]) @ self.coefficients[cases, :, None])[..., 0]
-        )
+        missed, step = self.values[cases], max(1, BLOCK // (self.values.shape[1] * len(self.anchors)))
+        for rows, some in zip(missed.split(step), cases.split(step), strict=True):
+            rows -= (self.kernels(self.places[some]) @ self.coefficients[some, :, None])[..., 0]
+        return missed
 
 
 def _useful_trend(places: Tensor, values: Tensor, features: Tensor, nodes: Tensor) -> Trend | None:
@@ -98,24 +124,27 @@ def _useful_trend(places: Tensor, values: Tensor, features: Tensor, nodes: Tenso
     leading = features[:, features.std(0).argsort(descending=True)[:MOST_FEATURES]]
     weights = torch.cat([torch.ones_like(leading[:, :1]), leading], dim=1)
     anchors = nodes[torch.randperm(len(nodes), generator=generator)[:MOST_ANCHORS]]
-    some = torch.randperm(len(values), generator=generator)[: MOST_READINGS // values.shape[1]]
+    shuffled = torch.randperm(len(values), generator=generator)
+    some = shuffled[: TUNING_READINGS // values.shape[1]]
     held, kept = some.tensor_split([1 + len(some) // 6])
-    tried = []
-    for length in (0.07, 0.15, 0.3, 0.7):
+    tried: list[tuple[float, float, Trend, Tensor]] = []
+    # Short lengths need many functions and cost the most, so each search stops once its error rises.
+    for length in TREND_LENGTHS:
         trend = Trend(places, values, weights, anchors, length)
         equations = trend.equations(kept)
-        for ridge in (1e-3, 1e-5, 1e-7, 1e-9, 1e-11, 1e-13):
+        for ridge in RIDGES:
             trend.solve(*equations, ridge)
-            tried.append((trend.missed(held), trend, ridge))
-    missed, trend, ridge = min(tried, key=lambda own: float(own[0].square().nansum()))
+            missed = trend.missed(held)
+            tried.append((float(missed.square().nansum()), ridge, trend, missed))
+            if ridge != RIDGES[0] and tried[-1][0] > 1.1 * tried[-2][0]:
+                break
+        _, ridge, best, missed = min(tried, key=lambda trial: trial[0])
+        if best is not trend:
+            break
     if _tune_kriging(places[held], missed)[0] > _tune_kriging(places[held], values[held])[0]:
         return None
-    trend.solve(*trend.equations(torch.arange(len(values))), ridge)
-    return trend
-
-
-def _readings(places: Tensor, values: Tensor) -> list[tuple[Tensor, Tensor]]:
-    return [(at[seen], own[seen]) for at, own, seen in zip(places, values, ~values.isnan(), strict=True)]
+    best.solve(*best.equations(shuffled[: TREND_READINGS // values.shape[1]]), ridge)
+    return best
 
 
 def _factor(places: Tensor, length: float, smoothness: float, noise: float) -> Tensor:
@@ -126,9 +155,12 @@ def _factor(places: Tensor, length: float, smoothness: float, noise: float) -> T
 
 def _tune_kriging(places: Tensor, values: Tensor) -> tuple[float, Kriging]:
     """The kriging under which the first few cases are most likely, and how unlikely they are then."""
-    cases = [case for case in _readings(places[:32], values[:32]) if 3 < len(case[1]) <= MOST_KRIGED]
+    first = zip(
+        places[:TUNING_CASES], values[:TUNING_CASES].double(), ~values[:TUNING_CASES].isnan(), strict=True
+    )
+    cases = [(at[seen], own[seen]) for at, own, seen in first if 3 < seen.sum() <= MOST_KRIGED]
     if not cases:
-        return 0.0, (0.3, 2.5, 1e-6)
+        return 0.0, DEFAULT_KRIGING
     cases = cases[: max(2, int(2e7) // len(cases[0][1]) ** 3)]
 
     def unlikeliness(kriging: Kriging) -> float:
@@ -139,8 +171,6 @@ def _tune_kriging(places: Tensor, values: Tensor) -> tuple[float, Kriging]:
             total += len(given) * math.log(float(size) + 1e-300) + 2 * float(factor.diagonal().log().sum())
         return total
 
-    lengths, noises = (
-        (0.05, 0.1, 0.15, 0.22, 0.33, 0.5, 1.0, 2.0),
-        (1e-10, 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1),
+    return min(
+        (unlikeliness(own), own) for own in itertools.product(KRIGING_LENGTHS, (2.5, math.inf), NOISES)
     )
-    return min((unlikeliness(own), own) for own in itertools.product(lengths, (2.5, math.inf), noises))

@@ -16,6 +16,7 @@ from opnet.model.operator import Operator
 from opnet.model.part import Part
 from opnet.planning.choices import Choices
 from opnet.regression import networks
+from opnet.regression.decomposition import blocks
 from opnet.regression.encoding import Encoding, encode
 from opnet.regression.ridge import MOST_CENTRES, Targets, fit_kernel, fit_linear
 from opnet.regression.snapshots import Basis, deforms, fixed_basis, moving_basis
@@ -26,12 +27,16 @@ CLOSED_FORMS: dict[str, Callable[[Encoding, Targets], Part]] = {
     "kernel": fit_kernel,
 }
 NETWORKS = {"network": networks.network, "convolution": networks.convolution}
-MOVING = " on a moving mesh"
+FIXED, MOVING = "", " on a moving mesh"
+BASES = {FIXED: fixed_basis, MOVING: moving_basis}
 
 #: A network seldom beats a closed-form fit that is this good, or that had fewer cases than this.
 GOOD_ENOUGH, FEWEST_FOR_NETWORK = 2e-3, 150
+#: Nor is one trained unless its modes leave out less than this share of the closed-form fit's error.
+WORTH_TRAINING, NETWORK_MODES = 0.85, 256
 #: Beyond this many values, the validation cases add too little to be worth a copy and a second fit.
-MOST_REFITTED = 2**23
+#: Readings at each case's own points cost far more, since they are resampled.
+MOST_REFITTED, MOST_RESAMPLED = 2**23, 2**17
 
 
 @dataclass(frozen=True)
@@ -108,31 +113,46 @@ def select(
     dtype = torch.float32 if choices.peek("dtype") == "float32" else torch.float64
     if validation is None:
         train, validation = train.take(slice(-1)), train.take(slice(-1, None))
-    encoding = encode(train.inputs, signature)
-    bases = {"": fixed_basis(train, encoding, modes)}
-    if names[0] in CLOSED_FORMS and deforms(train):
-        bases[MOVING] = moving_basis(train, encoding, modes)
-    fits = {
-        name + kind: _fit(name, encoding, basis, dtype)
-        for kind, basis in bases.items()
-        for name in names
-        if name in CLOSED_FORMS
-    }
-    candidates = {
-        name: errors(fit, signature, validation, None)["interpolation"] or 0.0 for name, fit in fits.items()
-    }
+    encoding, insisted = encode(train.inputs, signature), _asks_for_gradients(choices)
+    fits, candidates = {}, {}
+    for kind in [MOVING, FIXED] if names[0] in CLOSED_FORMS and deforms(train) else [FIXED]:
+        if min(candidates.values(), default=1) <= GOOD_ENOUGH and not insisted:
+            break  # Resampling a moving mesh on common nodes would take longer than all the rest.
+        basis = BASES[kind](train, encoding, modes)
+        for name in (name for name in names if name in CLOSED_FORMS):
+            fits[name + kind] = fit = _fit(name, encoding, basis, dtype)
+            candidates[name + kind] = errors(fit, signature, validation, None)["interpolation"] or 0.0
     best = min(candidates, key=candidates.__getitem__, default="")
-    refitted = _refit(best, signature, train, validation, modes, dtype) if best else None
     error = candidates.get(best, math.inf)
-    if names[-1] in NETWORKS and (error > GOOD_ENOUGH or _asks_for_gradients(choices)):
-        basis = networks.leading(bases[""], 0 if modes else min(error / 20, 1e-3), modes or 256)
-        operator, recipe = NETWORKS[names[-1]](signature, train, encoding, basis, choices)
-        operator.to(torch.float64 if choices.peek("dtype") == "float64" else torch.float32)
-        _note(choices, operator, names[-1], f"to be compared with {best}" if best else "as set")
-        return Start(operator, recipe, fits.get(best), candidates, refitted)
+    refitted = _refit(best, signature, train, validation, modes, dtype) if best else None
     why = "the best on the validation cases" if len(fits) > 1 else "as set"
+    if names[-1] in NETWORKS and (error > GOOD_ENOUGH or insisted):
+        basis = networks.leading(basis, 0 if modes else min(error / 20, 1e-3), modes or NETWORK_MODES)
+        if insisted or _left_out(basis, validation) < WORTH_TRAINING * error:
+            operator, recipe = NETWORKS[names[-1]](signature, train, encoding, basis, choices)
+            operator.to(torch.float64 if choices.peek("dtype") == "float64" else torch.float32)
+            _note(choices, operator, names[-1], f"to be compared with {best}" if best else "as set")
+            return Start(operator, recipe, fits.get(best), candidates, refitted)
+        why += "; what it misses, such as noise, lies outside the modes that a network could use"
     _note(choices, refitted or fits[best], best, why + "; fitted again with those cases" * bool(refitted))
     return Start(refitted or fits[best], None, None, candidates)
+
+
+def _left_out(basis: Basis, cases: Observations) -> float:
+    """The relative error that no branch can get below on these modes; 0 where it cannot be told."""
+    if not cases.points.shared or any(values.amax().isnan() for values in cases.values.values()):
+        return 0.0
+    shares = []
+    for name, values in cases.values.items():
+        trunk, offset = basis.trunks[name], basis.offsets[name]
+        modes = trunk.nodes.interpolate(
+            trunk.modes.double(), cases.points.to(torch.float64), (0,) * len(cases.points.coords)
+        )
+        span = torch.linalg.qr(modes).Q
+        for rows in blocks(values, offset):
+            shares.append((rows - rows @ span @ span.T).norm(dim=1) / (rows + offset).norm(dim=1))
+    # A case of zeros has no size to measure by.
+    return float(torch.cat(shares).nan_to_num(0, 0).mean())
 
 
 def _note(choices: Choices, operator: Operator, branch: str, why: str) -> None:
@@ -157,14 +177,16 @@ def _refit(
     dtype: torch.dtype,
 ) -> Operator | None:
     """The candidate `name` on the training and validation cases together, where that is worth it."""
-    if sum(values.numel() for values in (*train.inputs.values(), *train.values.values())) > MOST_REFITTED:
+    size = sum(values.numel() for values in (*train.inputs.values(), *train.values.values()))
+    kind = MOVING if name.endswith(MOVING) else FIXED
+    most = MOST_REFITTED if train.points.shared or kind == MOVING else MOST_RESAMPLED
+    if size > most or len(train) > MOST_CENTRES:
         return None
-    cases, moving = _join(train, validation), name.endswith(MOVING)
-    if moving and not deforms(cases):
+    cases = _join(train, validation)
+    if kind == MOVING and not deforms(cases):
         return None
     encoding = encode(cases.inputs, signature)
-    basis = (moving_basis if moving else fixed_basis)(cases, encoding, modes)
-    return _fit(name.removesuffix(MOVING), encoding, basis, dtype)
+    return _fit(name.removesuffix(MOVING), encoding, BASES[kind](cases, encoding, modes), dtype)
 
 
 def _join(first: Observations, second: Observations) -> Observations:

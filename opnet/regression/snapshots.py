@@ -14,10 +14,10 @@ from opnet.data.split import observed
 from opnet.fields import Points
 from opnet.model.nodes import Lattice, Mesh, Nodes, local_fit
 from opnet.model.pod import MovingTrunk, PodTrunk
-from opnet.regression.decomposition import blocks, leading_modes, moments
+from opnet.regression.decomposition import Table, blocks, leading_modes, moments
 from opnet.regression.encoding import Encoding
 from opnet.regression.gaps import fill_gaps
-from opnet.regression.resampling import MOST_KRIGED, resample
+from opnet.regression.resampling import common_points, places_of, resample
 from opnet.regression.ridge import Targets, fit_kernel
 
 #: Modes weaker than this part of the strongest are the rounding of single precision.
@@ -41,21 +41,19 @@ class Basis:
 def fixed_basis(cases: Observations, encoding: Encoding, modes: int | None) -> Basis:
     """Modes on nodes that all cases share: the data's own points, or else common ones to resample on."""
     basis, points = Basis({}, {}, {}, [], []), cases.points
-    if points.shared:
-        nodes, order = _nodes(points)
-    else:
-        common = _common_points(points)
-        nodes, order = _nodes(common)
-        span = _span(_places(points).flatten(0, 1))
+    common = points if points.shared else common_points(points)
+    nodes, order = _nodes(common)
     for name, values in cases.values.items():
-        present = observed(Observations({}, points, {name: values}))[0]
+        present, seen = observed(Observations({}, points, {name: values}))
         own = slice(None) if present.all() else present
-        if points.shared:
-            table = _without_gaps(values[own], points)
-        else:
-            places = _places(points.take(own)) / span
-            table = resample(places, values[own], encoding.features[own], _places(common)[0] / span)
+        table: Table = (values := values[own])
+        if not points.shared:
+            table = resample(points.take(own), values, encoding.features[own], common)
+        elif values.amax().isnan():
+            table = fill_gaps(values)
         vectors = _decompose(basis, name, table, modes)
+        if points.shared and not seen.all():
+            _extend(vectors, seen.flatten(), places_of(points))
         if not present.all():
             _predict_absent(basis, present, encoding)
         basis.trunks[name] = PodTrunk(nodes, vectors if order is None else vectors[order])
@@ -64,15 +62,13 @@ def fixed_basis(cases: Observations, encoding: Encoding, modes: int | None) -> B
 
 def moving_basis(cases: Observations, encoding: Encoding, modes: int | None) -> Basis:
     """Modes by node number, for the values and for the nodes' places."""
-    basis, places = Basis({}, {}, {}, [], []), _places(cases.points)
+    basis, places = Basis({}, {}, {}, [], []), places_of(cases.points)
     rest = places.mean(0)
-    span = _span(rest)
-    motions = leading_modes((places - rest) / span, 0.0, 1.0, CUT)
+    span = _span(rest).repeat(len(rest))
+    motions = leading_modes(places, rest.flatten(), span, CUT)
     for name, values in cases.values.items():
         vectors = _decompose(basis, name, values, modes)
-        basis.trunks[name] = MovingTrunk(
-            vectors, rest, motions.vectors * span.repeat(len(rest))[:, None], _units(rest)
-        )
+        basis.trunks[name] = MovingTrunk(vectors, rest, motions.vectors * span[:, None], _units(rest))
         basis.coefficients.append(motions.coefficients)
         basis.sizes.append(torch.full_like(basis.sizes[-1], len(rest) ** 0.5))
     return basis
@@ -82,7 +78,7 @@ def deforms(cases: Observations) -> bool:
     """Whether the cases' own points look like one mesh that moves: neighbours stay neighbours."""
     if cases.points.shared or cases.points.count < 8 or any(v.isnan().any() for v in cases.values.values()):
         return False
-    places = _places(cases.points.take(slice(16)))
+    places = places_of(cases.points.take(slice(16)))
     places = places / _span(places[0])
     some = torch.arange(0, places.shape[1], 1 + places.shape[1] // 200)
     neighbour = torch.cdist(places[0, some], places[0]).topk(2, largest=False).indices[:, 1]
@@ -90,7 +86,7 @@ def deforms(cases: Observations) -> bool:
     return bool((apart <= 3 * apart[0]).all())
 
 
-def _decompose(basis: Basis, name: str, table: Tensor, count: int | None) -> Tensor:
+def _decompose(basis: Basis, name: str, table: Table, count: int | None) -> Tensor:
     """Add an output's scaling and coefficients to `basis`, and return its modes, each of mean square one."""
     mean, variance = moments(table)
     offset = float(mean.mean())
@@ -108,19 +104,12 @@ def _decompose(basis: Basis, name: str, table: Tensor, count: int | None) -> Ten
 def _predict_absent(basis: Basis, present: Tensor, encoding: Encoding) -> None:
     """Cases that lack the last output get what the others predict, and so do not pull on its fit."""
     known, sizes = basis.coefficients[-1], basis.sizes[-1]
-    basis.coefficients[-1], basis.sizes[-1] = (
-        known[:1].repeat(len(present), 1),
-        sizes.mean().repeat(len(present)),
-    )
+    basis.coefficients[-1] = known[:1].repeat(len(present), 1)
+    basis.sizes[-1] = sizes.mean().repeat(len(present))
     if len(known) > 1:
         targets = Targets([known], [sizes], torch.finfo(known.dtype).eps)
         basis.coefficients[-1] = fit_kernel(encoding.take(present), targets)(encoding.features)
     basis.coefficients[-1][present], basis.sizes[-1][present] = known, sizes
-
-
-def _places(points: Points) -> Tensor:
-    """(1 or cases, count, coordinates)."""
-    return torch.stack(points.scattered().coords, dim=-1).double()
 
 
 def _span(places: Tensor) -> Tensor:
@@ -132,7 +121,7 @@ def _nodes(points: Points) -> tuple[Nodes, Tensor | None]:
     """What interpolates between shared points, and the point that each of its nodes is, if not in order."""
     if not points.coords:
         return Lattice([]), None
-    places = _places(points)[0]
+    places = places_of(points)[0]
     axes, number = [], torch.zeros(len(places), dtype=torch.long)
     for column in places.T:
         positions, index = column.unique(return_inverse=True)
@@ -158,27 +147,7 @@ def _units(places: Tensor) -> Tensor:
     return _span(places) / places.new_tensor(gaps)
 
 
-def _common_points(points: Points) -> Points:
-    """A grid for sparse readings. For dense ones, a sample of all cases' points, which follows refinement."""
-    if points.count > MOST_KRIGED and len(points.coords) > 1:
-        places = _places(points).flatten(0, 1)
-        drawn = torch.randint(len(places), (2 * points.count,), generator=torch.Generator().manual_seed(0))
-        return Points(tuple(places[drawn].unique(dim=0).T[:, None]), grid=False)
-    across = math.ceil(max(4 * points.count, 8 ** min(len(points.coords) + 1, 4)) ** (1 / len(points.coords)))
-    axes = [torch.linspace(c.min(), c.max(), across, dtype=torch.float64).unique() for c in points.coords]
-    return Points(tuple(axes), grid=True)
-
-
-def _without_gaps(values: Tensor, points: Points) -> Tensor:
-    if not values.amax().isnan():
-        return values
-    table = values.reshape(len(values), -1)
-    never = table.isnan().all(0)
-    filled = fill_gaps(table)
-    if never.any():
-        # Points that no case has, as inside an obstacle, follow their neighbours.
-        places = _places(points)
-        stencil = local_fit(places[:, ~never], places[:, never], _units(places[0]), (0,) * places.shape[2])
-        stencil = stencil._replace(nodes=(~never).nonzero()[:, 0][stencil.nodes])
-        filled[:, never] = stencil.of_rows(filled, axis=1).to(filled)
-    return filled
+def _extend(vectors: Tensor, seen: Tensor, places: Tensor) -> None:
+    """At points that no case has, as inside an obstacle, the modes follow their neighbours."""
+    stencil = local_fit(places[:, seen], places[:, ~seen], _units(places[0]), (0,) * places.shape[2])
+    vectors[~seen] = stencil.of_rows(vectors[seen])

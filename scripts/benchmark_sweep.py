@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,8 @@ def run(*arguments: str) -> tuple[float, list[tuple[float, int]]]:
     began, memory = time.perf_counter(), []
     with psutil.Popen([sys.executable, "-m", "opnet", *arguments], stdout=subprocess.DEVNULL) as command:
         while command.poll() is None:
-            memory.append((time.time(), command.memory_info().rss))
+            with suppress(psutil.NoSuchProcess):
+                memory.append((time.time(), command.memory_info().rss))
             time.sleep(0.05)
     if command.returncode:
         sys.exit(f"Failed: opnet {' '.join(arguments)}")

@@ -11,10 +11,8 @@ import sys
 import pytest
 import torch
 import yaml
-from typer.testing import CliRunner
+from serving_runs import cli, train
 
-import opnet
-from opnet.cli import app
 from opnet.config.options import CONF
 from opnet.results.progress import ProgressDisplay
 from opnet.runs.folder import open_run
@@ -58,10 +56,6 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "my sweep"
-
-
-def cli(*arguments):
-    return CliRunner().invoke(app, list(arguments))
 
 
 def sweep(*overrides):
@@ -121,7 +115,7 @@ def test_resume_finishes_what_a_signal_left_undone(folder, monkeypatch):
     assert cli("resume", "moved").exit_code == 0
     assert statuses(moved) == dict.fromkeys("012", "finished")
     assert (moved / "0/metrics.json").stat().st_mtime_ns == first
-    assert same_weights(moved / "1", opnet.train([*TINY, "steps=30", "seed=1"]).path)
+    assert same_weights(moved / "1", train("alone", *TINY, "steps=30", "seed=1").path)
 
 
 def test_a_strangers_sweep_runs_no_code_and_writes_nowhere_else(folder, tmp_path):
@@ -163,7 +157,7 @@ def test_a_joblib_job_keeps_to_its_cores_and_equals_a_run_made_alone(folder, tmp
     use = json.loads((tmp_path / "use.json").read_text())
     assert len(use["threads"]) > 1 and max(use["threads"]) <= max(1, joblib.cpu_count() // 2)
     assert use["children"] == 0
-    assert same_weights(folder / "1", opnet.train(TINY).path)
+    assert same_weights(folder / "1", train("alone", *TINY).path)
 
 
 def test_a_pre_empted_submitit_job_carries_on(folder, tmp_path, monkeypatch):
@@ -173,7 +167,7 @@ def test_a_pre_empted_submitit_job_carries_on(folder, tmp_path, monkeypatch):
     result = sweep("optimizer._target_=interrupting.Adam", "hydra/launcher=submitit_local")
     assert result.exit_code == 0, result.output
     assert "preempted" in "".join(log.read_text() for log in folder.glob(".submitit/*/*.err"))
-    assert same_weights(folder / "0", opnet.train(TINY).path)
+    assert same_weights(folder / "0", train("alone", *TINY).path)
 
 
 def test_two_processes_under_torchrun_make_the_one_run_of_one(tmp_path):
@@ -190,5 +184,5 @@ def test_two_processes_under_torchrun_make_the_one_run_of_one(tmp_path):
     subprocess.run(command, env=os.environ | loopback, check=True, timeout=300)
     [shared] = tmp_path.glob("outputs/*/*")
     # Each process had half of the cases, so the mean of their gradients is the gradient of all.
-    alone = opnet.train([*TINY, "dtype=float64"]).path
+    alone = train("alone", *TINY, "dtype=float64").path
     torch.testing.assert_close(*(open_run(path).operator.state_dict() for path in (shared, alone)))

@@ -8,7 +8,7 @@ import torch
 
 from opnet.errors import UserError
 from opnet.fields import Field, Points
-from opnet.model import branches, features, trunks
+from opnet.model import branches, features, jets, trunks
 from opnet.model.aligned import Aligned, Alignment, Phase
 from opnet.model.envelope import Envelope, Enveloped
 from opnet.model.operator import Operator
@@ -269,3 +269,13 @@ def test_splines_interpolate_and_reproduce_polynomials_with_their_derivatives(co
     for order in range(5):
         true = math.perm(degree, order) * x ** max(degree - order, 0)
         torch.testing.assert_close(spline(x, order) @ positions**degree, true)
+
+
+def test_the_adjoint_of_a_tanh_jet_matches_finite_differences_to_second_order():
+    index, generator = jets.closure([(2, 1), (0, 3)]), torch.Generator().manual_seed(0)
+    jet, shift = (
+        torch.randn(shape, generator=generator, dtype=torch.float64, requires_grad=True)
+        for shape in [(len(index), 1, 2), (3, 2)]
+    )
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda *given: jets.tanh(*given, index), (jet, shift))

@@ -45,6 +45,22 @@ class Encoder(Part):
         return torch.cat(codes, dim=1) if codes else self.constant
 
 
+def principal_axes(rows: Tensor, cut: float) -> tuple[Tensor, Tensor]:
+    """The root mean square of the rows along each axis, down to `cut` of the largest, and those axes."""
+    # Smooth inputs have few axes, and a random sketch finds those at a cost linear in the sensors.
+    rank = 64
+    while 4 * rank <= min(rows.shape):
+        _, sizes, columns = torch.svd_lowrank(rows, rank, niter=1)
+        if sizes[-rank // 4] <= cut * sizes[0]:
+            directions = columns.T
+            break
+        rank *= 2
+    else:
+        _, sizes, directions = torch.linalg.svd(rows, full_matrices=False)
+    count = max(1, int((sizes > cut * sizes[0]).sum()))
+    return sizes[:count] / len(rows) ** 0.5, directions[:count].contiguous()
+
+
 def principal_encoder(
     inputs: Mapping[str, Tensor],
     cut: float,
@@ -64,13 +80,11 @@ def principal_encoder(
     for name, values in _read(inputs, inverted).items():
         rows = values.reshape(len(values), -1).double()
         means[name] = rows.mean(0)
-        _, sizes, directions = torch.linalg.svd((rows - means[name]) / len(rows) ** 0.5, full_matrices=False)
+        sizes, directions = principal_axes(rows - means[name], cut)
         # Variation at the level of rounding is no variation: such an input gets one component of zero.
         if not sizes[0] > 10 * torch.finfo(values.dtype).eps * means[name].norm():
             axes[name] = 0 * directions[:1].T
             continue
-        kept = sizes > cut * sizes[0]
-        sizes, directions = sizes[kept], directions[kept]
         if overlaps and name in overlaps:
             weighted = contract(directions.view(-1, *values.shape[1:]), overlaps[name], grid=True).flatten(1)
             directions = torch.linalg.solve(weighted @ directions.T, weighted)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,13 +57,17 @@ class Spectral(Series):
 
 def _feature_jet(features: Sequence[Features], coords: Sequence[Tensor], index: Sequence[Orders]) -> Tensor:
     """The stacked jet of all axes' features, side by side. Each is constant along the other axes."""
-    rows = []
-    for orders in index:
-        own = [axis.at(x, order) for axis, x, order in zip(features, coords, orders, strict=True)]
-        rows.append(
-            torch.cat([t if o == sum(orders) else 0 * t for t, o in zip(own, orders, strict=True)], -1)
-        )
-    return torch.stack(rows)
+    columns = []
+    for axis, (own, x) in enumerate(zip(features, coords, strict=True)):
+        zero = torch.zeros_like(own.at(x, 0))
+        columns.append(torch.stack([own.at(x, o[axis]) if o[axis] == sum(o) else zero for o in index]))
+    return torch.cat(columns, dim=-1)
+
+
+def _picked(jet: Tensor, bias: Any, index: Sequence[Orders], wanted: Sequence[Orders]) -> list[Tensor]:
+    """The wanted derivatives of a jet, with the bias added to the value."""
+    parts = dict(zip(index, jet.unbind(), strict=True))
+    return [parts[orders] if any(orders) else parts[orders] + bias for orders in wanted]
 
 
 class Basis(Part):
@@ -73,12 +77,8 @@ class Basis(Part):
         super().__init__()
         self.axes, self.features = nn.ModuleList(features), list(features)
         size = sum(axis.size for axis in features)
-        self.layers = layers(size, *[width] * depth, p) if depth else nn.ModuleList()
+        self.layers = layers(size, *[width] * depth, p) if depth else layers()
         self.direct = nn.Parameter(torch.randn(size, p) * 0.5 / size**0.5) if direct or not depth else None
-
-    @property
-    def last(self) -> nn.Linear:
-        return cast(nn.Linear, self.layers[-1])
 
     def forward(
         self, coords: Sequence[Tensor], wanted: Sequence[Orders], coefficients: Tensor | None = None
@@ -91,18 +91,16 @@ class Basis(Part):
         features = _feature_jet(self.features, coords, index)
         paths = [] if self.direct is None else [(features, self.direct)]
         if self.layers:
-            hidden = jets.through(self.layers[1:-1], jets.linear(self.layers[0], features), index)
-            paths.append((jets.tanh(hidden, index), self.last.weight.T))
+            *hidden, last = self.layers
+            paths.append((jets.through(hidden, features, index), last.weight.T))
         if coefficients is None:
             products = [jet @ matrix for jet, matrix in paths]
         else:
             products = [_inner_jet(coefficients @ matrix.T, jet) for jet, matrix in paths]
-        value, *derivatives = reduce(torch.add, products).unbind()
+        bias = 0.0
         if self.layers:
-            value = value + (
-                self.last.bias if coefficients is None else coefficients @ self.last.bias[:, None]
-            )
-        return [[value, *derivatives][index.index(orders)] for orders in wanted]
+            bias = last.bias if coefficients is None else coefficients @ last.bias[:, None]
+        return _picked(reduce(torch.add, products), bias, index, wanted)
 
 
 def _inner(coefficients: Tensor, basis: Tensor) -> Tensor:
@@ -169,10 +167,12 @@ class Fused(Trunk):
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
         index = jets.closure(orders)
         features = _feature_jet(self.features, points.scattered().coords, index)
-        jet = jets.linear(self.layers[0], features)
-        jet[0] = jet[0] + self.reads_input(coefficients)[:, None]
-        jet = jets.through(self.layers[1:], jet, index)
-        return [jet[index.index(wanted)][..., 0].unflatten(1, points.shape) for wanted in orders]
+        first, *hidden, last = self.layers
+        jet = jets.tanh(
+            features @ first.weight.T, first.bias + self.reads_input(coefficients)[:, None], index
+        )
+        answers = (jets.through(hidden, jet, index) @ last.weight.T)[..., 0]
+        return _picked(answers.unflatten(2, points.shape), last.bias, index, orders)
 
 
 class Modulated(Trunk):
@@ -196,9 +196,8 @@ class Modulated(Trunk):
         index = jets.closure(orders)
         change, last, level = coefficients.split(self.parts, dim=1)
         first = self.first + self.FIRST_REACH * change.unflatten(1, self.first.shape)
-        jet = [part @ first[:, :-1] for part in _feature_jet(self.features, points.scattered().coords, index)]
-        jet[0] = jet[0] + first[:, -1:]
-        hidden = jets.tanh(jets.through(self.layers, jet, index), index)
-        value, *derivatives = (hidden * (self.last + self.LAST_REACH * last)[:, None]).sum(-1).unbind()
-        answers = [value + self.LAST_REACH * level, *derivatives]
-        return [answers[index.index(wanted)].unflatten(1, points.shape) for wanted in orders]
+        features = _feature_jet(self.features, points.scattered().coords, index)
+        hidden = jets.through(self.layers, jets.tanh(features @ first[:, :-1], first[:, -1:], index), index)
+        answers = (hidden * (self.last + self.LAST_REACH * last)[:, None]).sum(-1)
+        found = _picked(answers, self.LAST_REACH * level, index, orders)
+        return [answer.unflatten(1, points.shape) for answer in found]

@@ -89,6 +89,7 @@ class Design:
     layout: str
     wrapped: set[tuple[str, int]]
     polynomial: bool
+    components: int
 
 
 def design(choices: Choices, brief: Brief) -> Design:
@@ -158,7 +159,7 @@ def design(choices: Choices, brief: Brief) -> Design:
     spreads = {n: math.hypot(found.spreads[n], found.means[n] - offsets[n]) if scaled else 1.0 for n in built}
     parts = (encoder, branch, built, offsets, spreads)
     operator = Aligned(*parts, brief.alignment) if brief.alignment else Operator(*parts)
-    return Design(operator, model.layout, wrapped, polynomial and brief.model == "spectral")
+    return Design(operator, model.layout, wrapped, polynomial and brief.model == "spectral", encoder.size)
 
 
 def _overlaps(brief: Brief) -> dict[str, list[Tensor]]:

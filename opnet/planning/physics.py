@@ -11,7 +11,6 @@ from opnet.planning.architecture import Design
 from opnet.planning.knowledge import Knowledge
 from opnet.planning.plan import PhysicsFit
 from opnet.planning.situation import Situation
-from opnet.training.whitening import spectral_weights
 
 #: Cases and points a step, for each layout. A jittered grid has that many points an axis.
 BATCHES = {"gauss": (32, 0), "jittered": (32, 32), "shared": (32, 256), "per_case": (64, 32)}
@@ -45,11 +44,10 @@ def physics_fit(
     cases, points = BATCHES[made.layout]
     if made.layout == "gauss":
         count = math.prod(sum(mesh.terms) for mesh in meshes)
-        cases = (
-            effort.cases_a_step(count)
-            if known.nonlinear_term
-            else max(32, 2 * len(spectral_weights(made.operator)[0]) if made.polynomial else 0)
-        )
+        if known.nonlinear_term:
+            cases = effort.cases_a_step(count)
+        elif made.polynomial:
+            cases = max(cases, 2 * (made.components + 1))  # twice as many as fix an affine operator
     if not situation.exact:
         cases = choices.pick("loss.cases", cases, "fresh inputs a step")
         if points:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opnet.data.cases import Cases, Signature
+from opnet.model.branches import principal_axes
 from opnet.planning.choices import Choices
 from opnet.planning.generated import Generator
 from opnet.planning.knowledge import Knowledge
@@ -85,6 +86,5 @@ class Situation:
 def _outside(values: Tensor, examples: Tensor) -> float:
     """The share of some inputs that no affine combination of the examples can give."""
     values, examples = (own.reshape(len(own), -1).double() for own in (values, examples[:512]))
-    _, sizes, directions = torch.linalg.svd(examples - examples.mean(0), full_matrices=False)
-    directions, centred = directions[sizes > 1e-6 * sizes[0]], values - examples.mean(0)
+    directions, centred = principal_axes(examples - examples.mean(0), 1e-6)[1], values - examples.mean(0)
     return float((centred - centred @ directions.T @ directions).norm() / (values.norm() + 1e-300))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,15 @@ Losses = dict[str, tuple[float, Tensor]]
 """Each term's weight and value, by name."""
 
 
+def _shrunk(shape: Sequence[int], most: int) -> list[int]:
+    """A shape of at most so many points, got by shortening the longest axis again and again."""
+    counts = list(shape)
+    while (excess := math.prod(counts) / most) > 1:
+        longest = counts.index(max(counts))
+        counts[longest] = int(counts[longest] / min(2, excess))
+    return counts
+
+
 class DataTerm:
     def __init__(self, fit: DataFit, train: Observations, like: Tensor) -> None:
         self.fit, self.like = fit, like
@@ -35,7 +45,7 @@ class DataTerm:
             train = train.take(slice(distributed.rank(), None, distributed.size()))
         size = sum(values.numel() for values in (*train.values.values(), *train.inputs.values()))
         self.train = train if like.is_cpu and size > MOST_CONVERTED_VALUES else train.to(like)
-        self.points = train.points.to(like) if fit.points is None else train.points.scattered().to(like)
+        self.points = train.points.to(like)
         self.cases = min(len(train), -(-(fit.cases or len(train) * distributed.size()) // distributed.size()))
         self.gaps = any(
             bool(rows.isnan().any()) for values in train.values.values() for rows in values.split(256)
@@ -46,13 +56,22 @@ class DataTerm:
         inputs, points, values = self.train.inputs, self.points, self.train.values
         if self.cases == len(self.train) and self.fit.points is None:
             return Observations(inputs, points, values)
-        cases = torch.randperm(len(self.train), generator=generator, device=self.like.device)[: self.cases]
+
+        def some(count: int, wanted: int) -> Tensor:
+            return torch.randperm(count, generator=generator, device=self.like.device)[:wanted]
+
+        cases, lines = some(len(self.train), self.cases), []
         inputs, points = {name: own[cases] for name, own in inputs.items()}, points.take(cases)
-        if self.fit.points is None:
-            return Observations(inputs, points, {name: own[cases] for name, own in values.items()})
-        chosen = torch.randint(points.count, (self.fit.points,), generator=generator, device=self.like.device)
-        values = {name: own.flatten(1)[cases[:, None], chosen] for name, own in values.items()}
-        return Observations(inputs, Points(tuple(x[:, chosen] for x in points.coords), grid=False), values)
+        if self.fit.points is not None:
+            # Random lines of a grid make a grid again, which costs a trunk far less than loose points.
+            counts = _shrunk(points.shape, self.fit.points)
+            lines = [some(*pair) for pair in zip(points.shape, counts, strict=True)]
+            along = lines if points.grid else lines * len(points.coords)
+            points = Points(
+                tuple(x[..., kept] for x, kept in zip(points.coords, along, strict=True)), points.grid
+            )
+        index = torch.meshgrid(cases, *lines, indexing="ij")
+        return Observations(inputs, points, {name: own[index] for name, own in values.items()})
 
     def __call__(self, operator: Operator, generator: torch.Generator) -> Losses:
         batch = self._batch(generator)

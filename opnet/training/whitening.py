@@ -32,6 +32,7 @@ from opnet.solvers.collocation import Linearised, Rows, Space, observed_rows
 
 ANCHOR_CASES, MOST_SCATTERED = 16, 4096
 WARM_UP, FULL_PACE_SIZE = 60, 900
+BAND = 256
 
 
 def spectral_weights(operator: Operator) -> list[Tensor]:
@@ -113,21 +114,25 @@ class Whitening:
             cholesky(matrix), torch.eye(len(matrix), dtype=matrix.dtype), upper=False
         )
         self.size = size
-        self.matrix = (inverse * size**0.5).to(self.step).contiguous()
         # Entries that have decayed to denormal numbers would slow every product down.
-        self.matrix[self.matrix.abs() < 1e-12] = 0
+        inverse = torch.nn.functional.hardshrink(inverse * size**0.5, 1e-12)
+        # The matrix is triangular, so bands of its rows can leave the zeros out: nearly half of the work.
+        ends = range(BAND, len(inverse) + BAND, BAND)
+        self.bands = [inverse[end - BAND : end, :end].to(self.step).contiguous() for end in ends]
 
     def gradient(self, gradients: Sequence[Tensor]) -> Tensor:
-        return torch.cat([gradient.flatten(1) for gradient in gradients], dim=1) @ self.matrix.T / self.size
+        joined = torch.cat([gradient.flatten(1) for gradient in gradients], dim=1) / self.size
+        return torch.cat([joined[:, : band.shape[1]] @ band.T for band in self.bands], dim=1)
 
     @torch.no_grad()
     def apply(self, step: int) -> None:
         if not self.linear:
             # Every weight moves at once, and the linearisation holds only for a small move of their sum.
             self.step *= min(1.0, (step + 1) / WARM_UP) * min(1.0, (FULL_PACE_SIZE / self.space.size) ** 0.5)
-        for weight, move in zip(
-            self.weights, (self.step @ self.matrix).split(self.space.sizes, dim=1), strict=True
-        ):
+        moves = torch.zeros_like(self.step)
+        for part, band in zip(self.step.split(BAND, dim=1), self.bands, strict=True):
+            moves[:, : band.shape[1]].addmm_(part, band)
+        for weight, move in zip(self.weights, moves.split(self.space.sizes, dim=1), strict=True):
             weight += move.reshape(weight.shape)
         self.step.zero_()
 

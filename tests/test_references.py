@@ -147,7 +147,7 @@ STARTS = cases(
 
 @pytest.mark.parametrize("nu", [0.01, 0.003, 0.5])
 def test_burgers_agrees_with_fourier_time_stepping(nu):
-    count = 1024 if nu < 0.01 else 256 if nu < 0.1 else 32
+    count = 512 if nu < 0.01 else 256 if nu < 0.1 else 32
     x, t, k = (
         np.arange(count) / count,
         np.array([0, 1e-9, 1e-4, 0.3, 0.6]),

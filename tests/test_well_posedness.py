@@ -44,6 +44,9 @@ UNDETERMINED = {
         "g",
         "u_xx + u_yy = g; u_x(0, y) = 0; u_x(1, y) = 0; u_y(x, 0) = 0; u_y(x, 1) = 0",
     ),
+    "a beam with three conditions": ("x", "f", "u_xxxx = f; u(0) = 0; u(1) = 0; u_xx(0) = 0"),
+    "a pendulum with no velocity": ("t", "a", "u_tt = -sin(u); u(0) = a"),
+    "steep growth with no start": ("t", "a", "u_t = 50 * a * u"),
     "logistic growth": ("t", "a", "u_t = a * u * (1 - u)"),
     "predators with no start": ("t", "a", "u_t = u - u * v; v_t = u * v - v; u(0) = a"),
 }
@@ -54,11 +57,20 @@ CONTRADICTORY = {
     "a condition too many": ("x", "f", "u_xx = f; u(0) = 0; u(1) = 0; u_x(0) = 0"),
     "a source with no way out": ("x", "a", "u_xx = a; u_x(0) = 0; u_x(1) = 0"),
     "an end that growth misses": ("t", "a", "u_t = u * (1 - u); u(0) = a; u(0.5) = 3"),
+    "heat that starts at rest": ("xt", "f", f"{HEAT}; u(x, 0) = f; u_t(x, 0) = 0"),
+    "a flat outflow": (
+        "xt",
+        "a",
+        "u_t + u_x = 0; u(x, 0) = a * sin(x); u(0, t) = -a * sin(t); u_x(1, t) = 0",
+    ),
+    "no real root": ("t", "a", "u**2 = -a"),
     "a bare output at an end": ("x", "f", "u_xx = f; u(0) = 0; u_x(1) = 1 - u"),
 }
 WELL_POSED = {
     "stiff": ("t", "a", "u_t = -2000 * (u - cos(t)); u(0) = a"),
-    "fast growth": ("t", "a", "u_t = 20 * u; u(0) = a"),
+    "fast growth": ("t", "a", "u_t = 30 * u; u(0) = a"),
+    "no slope at zero": ("t", "a", "u**3 = a + t"),
+    "a straight end": ("xt", "f", "u_t = 0.1 * u_xx; u(0, t) = 0; u_xx(1, t) = 0; u(x, 0) = f"),
     "corners that disagree": ("xt", "a", "u_t = u_xx; u(0, t) = a; u(1, t) = 0; u(x, 0) = 0"),
     "final value": ("xt", "f", "u_t + 0.1 * u_xx = 0; u(0, t) = 0; u(1, t) = 0; u(x, 0.5) = f"),
     "a weak Robin end": ("x", "f", "u_xx = f; u_x(0) = 0; u_x(1) = -1e-4 * u(1)"),
@@ -87,6 +99,19 @@ def test_a_contradiction_is_refused_and_names_the_last_equation(check, name):
 def test_a_well_posed_problem_is_accepted(check, name):
     equation = WELL_POSED[name][-1].partition(";")[0]
     assert equation in check(*WELL_POSED[name], "loss=physics")
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        ("t", "a", "u_t = 50 * u; u(0) = a"),
+        ("t", "a", "u_tt = 3600 * u; u(0) = a; u_t(0) = 0"),
+        ("xt", "f", "u_t = 0.1 * u_xx + 60 * u; u(0, t) = 0; u(1, t) = 0; u(x, 0) = f"),
+    ],
+)
+def test_growth_beyond_rounding_is_refused_as_that(check, problem):
+    with pytest.raises(UserError, match="u grows so steeply"):
+        check(*problem)
 
 
 def test_a_weight_of_zero_counts_as_leaving_the_equation_out(check):

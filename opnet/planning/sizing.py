@@ -23,6 +23,8 @@ from opnet.problem.source import Source, seeded
 from opnet.solvers.adaptive import Solver
 from opnet.solvers.discretisation import first_meshes
 
+UNSOLVED_TERMS, MOST_RECORD_TERMS = 32, 96
+
 
 @dataclass(frozen=True)
 class Sizing:
@@ -39,29 +41,25 @@ def weighted_solver(known: Knowledge, weights: Weights, tolerance: float = TOLER
     if problem.unknowns or not weights.physics:
         return None
     kept = [equation for equation, weight in zip(problem.equations, weights.equations, strict=True) if weight]
-    absent = [name for name in problem.outputs if all(r.field.name != name for e in kept for r in e.readings)]
-    if not absent:
+    read = {reading.field.name for equation in kept for reading in equation.readings}
+    free, runaway = next((name for name in problem.outputs if name not in read), None), False
+    if free is None:
         whole = kept == problem.equations and tolerance == TOLERANCE
-        solver = (
-            known.solver
-            if whole
-            else Solver(
-                replace(known.source, problem=replace(problem, equations=kept)), known.seed, tolerance
-            )
-        )
+        solver = known.solver if whole else Solver(known.source, known.seed, tolerance, kept)
         if not solver.freedom:
             refuse_contradiction(solver)
             return solver
+        free, runaway = solver.freedom, solver.runaway
     if weights.data:
         return None
-    if not absent and solver.runaway:
+    if runaway:
         raise UserError(
-            f"{solver.freedom} grows so steeply in time that rounding errors swamp it: its start no longer "
-            "fixes its end. Shorten the span of t, or take the growth out, as by solving for the logarithm."
+            f"{free} grows so steeply in time that rounding errors swamp it: its start no longer fixes its "
+            "end. Shorten the span of t, or take the growth out, as by solving for the logarithm."
         )
     raise UserError(
-        f"The equations do not determine {absent[0] if absent else solver.freedom}: many functions meet them "
-        "all. Look for a missing initial or boundary condition, or one whose weight is 0, or a resonance. "
+        f"The equations do not determine {free}: many functions meet them all. "
+        "Look for a missing initial or boundary condition, or one whose weight is 0, or a resonance. "
         "Where measurements stand in for it, use loss=hybrid with data.train=FILE."
     )
 
@@ -78,11 +76,11 @@ def refuse_contradiction(solver: Solver) -> None:
 
 def from_solver(solver: Solver) -> Sizing:
     meshes = solver.meshes
-    if not solver.converged:
-        # A network is not bound by the solver's limit on all axes together.
-        meshes = (
-            first_meshes(solver.problem, 32) if solver.too_large else [_at_least(mesh, 32) for mesh in meshes]
-        )
+    # A network is not bound by the solver's limit on all axes together.
+    if solver.too_large:
+        meshes = first_meshes(solver.problem, UNSOLVED_TERMS)
+    elif not solver.converged:
+        meshes = [_at_least(mesh, UNSOLVED_TERMS) for mesh in meshes]
     return Sizing(meshes, solver.scales, solver)
 
 
@@ -91,14 +89,13 @@ def _at_least(mesh: Mesh, total: int) -> Mesh:
 
 
 def from_record(records: Mapping[str, Record], signature: Signature, problem: Problem | None) -> Sizing:
-    """An output that was never measured takes its size from the equations' other terms."""
+    """Each piece has terms enough for the shortest length that the record shows along its axis."""
     plain = [Mesh(ends, [1]) for ends in signature.domain.values()]
     meshes = []
     for axis, mesh in enumerate(first_meshes(problem, 1) if problem else plain):
         length = min(record.length(axis) for record in records.values()) * (mesh.breaks[-1] - mesh.breaks[0])
-        meshes.append(
-            Mesh(mesh.breaks, [min(96, 10 + int(2.2 * (high - low) / length)) for low, high in mesh.pieces])
-        )
+        terms = [min(MOST_RECORD_TERMS, 10 + int(2.2 * (high - low) / length)) for low, high in mesh.pieces]
+        meshes.append(Mesh(mesh.breaks, terms))
     scales = Scales({}, {}, {})
     for name, record in records.items():
         scales.means[name], scales.spreads[name] = record.mean, record.spread
@@ -126,14 +123,12 @@ def term_sizes(sizing: Sizing, source: Source, constants: Mapping[str, float]) -
     scales, generator = sizing.scales, seeded(0, "scales")
 
     def typical(points: Points, wanted: Sequence[Field]) -> dict[Field, torch.Tensor]:
-        signs = (
-            torch.rand(len(wanted), 16, *(1 for _ in points.shape), dtype=torch.float64, generator=generator)
-            * 2
-            - 1
-        )
+        """Random values of the outputs' sizes, where there is no solution to take them from."""
+        shape = (len(wanted), 16, *(1 for _ in points.shape))
+        draws = 2 * torch.rand(shape, dtype=torch.float64, generator=generator) - 1
         return {
-            f: scales.size(f) * s + (0 if any(f.orders) else scales.means[f.name])
-            for f, s in zip(wanted, signs, strict=True)
+            field: scales.size(field) * draw + (0 if any(field.orders) else scales.means[field.name])
+            for field, draw in zip(wanted, draws, strict=True)
         }
 
     solver, equations = sizing.solver, source.problem.equations
@@ -141,4 +136,4 @@ def term_sizes(sizing: Sizing, source: Source, constants: Mapping[str, float]) -
     sites = gauss_sites(equations, sizing.meshes, DOUBLE, 1.0 if len(sizing.meshes) < 3 else 0.3)
     return [
         scales.of_terms(e, site, fields, sample, constants) for e, site in zip(equations, sites, strict=True)
-    ]  # type: ignore[arg-type]
+    ]

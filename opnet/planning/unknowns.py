@@ -22,17 +22,18 @@ from opnet.solvers.discretisation import MOST_UNKNOWNS, Discretisation
 from opnet.solvers.refinement import coarsened
 
 STRIDE, STRIDES, MOST_STRIDES = 1.4, 7, 28
-MOST_POINTS = 400
+MOST_POINTS, DATA_GAIN = 400, 0.1
 
 
 def _misfit(problem: Problem, sizing: Sizing, cases: Observations) -> Callable[..., float]:
+    """The least cost, of equations and measurements together, as a function of the constants' values."""
     meshes = coarsened(problem, sizing.meshes, MOST_UNKNOWNS / 3, 0.9)
     system, cases = (
         Discretisation(problem, meshes, sizing.scales),
         thinned(cases, MOST_POINTS).to(torch.float64),
     )
     sample = problem.through(cases.inputs)
-    data = observed_rows(cases, {n: 0.1 / s for n, s in sizing.scales.spreads.items()})
+    data = observed_rows(cases, {name: DATA_GAIN / spread for name, spread in sizing.scales.spreads.items()})
     start = torch.zeros(len(sample), system.space.size, dtype=torch.float64)
 
     @cache
@@ -61,6 +62,7 @@ def starting_constants(
     for _ in range(min(2, len(values))):
         for place, (name, guess) in enumerate(problem.unknowns.items()):
             values[place] = _scan(name, values[place], not guess, partial(rough_at, place))  # type: ignore[misc]
+    # A simplex then moves them all together, by their logarithms.
     simplex = torch.cat([torch.zeros(1, len(values)), 0.1 * torch.eye(len(values))]).numpy()
 
     def moved(logs: list[float]) -> list[float]:

@@ -34,21 +34,24 @@ CHEAP_UNKNOWNS, MOST_ON_AN_AXIS = 700, 320
 EXPLORING_BUDGET = 1.5e11
 #: Two resolutions must agree to this share of the outputs' spread for the solver to serve as a reference.
 AGREEMENT = 2e-3
-MARCHING_TOLERANCE = 1e-3
+MARCHING_TOLERANCE, ROUGH_TOLERANCE = 1e-3, 1e-4
 
 
 class Solver:
     """Solves a few draws on ever finer meshes, until they are resolved or its budget is spent.
 
     That gives `scales` and `meshes` even where it does not converge. `trial` is its last solve.
+    It solves the problem's own equations, or else those given.
     """
 
     trial: Trial
     meshes: list[Mesh]
 
-    def __init__(self, source: Source, seed: int, tolerance: float) -> None:
+    def __init__(
+        self, source: Source, seed: int, tolerance: float, equations: list[Equation] | None = None
+    ) -> None:
         self.source, self.seed, self.tolerance = source, seed, tolerance
-        problem = self.problem = source.problem
+        problem = self.problem = replace(source.problem, equations=equations or source.problem.equations)
         self.sample = source.draw(16, seeded(seed, "solver"))
         self.work = 0.0
         meshes = first_meshes(problem, FIRST_TERMS[len(problem.domain)])
@@ -57,13 +60,14 @@ class Solver:
             meshes = [Mesh(ends, [4]) for ends in problem.domain.values()]
             if (least := unknowns(problem, meshes)) > MOST_UNKNOWNS:
                 raise UserError(f"The problem has too many outputs: even its scales take {least} unknowns.")
+        self.first_meshes = meshes
         guess, self.scales = first_guess(problem, meshes, self.sample)
         self.marching = False
         if structure.nonlinear_term(problem.equations, problem.outputs) and not self.too_large:
             meshes, guess = self._march_if_needed(meshes, guess)
         self._explore(meshes, guess)
         if not self.trial.finite:
-            equation = problem.equations[int((~self.trial.solution.misfits.isfinite()).any(0).int().argmax())]
+            equation = next(e for e, misfit in self.trial.misfits.items() if not math.isfinite(misfit))
             raise UserError(
                 f"Equation '{equation.name}' ({equation.text}) is not finite everywhere in the domain. "
                 "Look for a division by zero, or a logarithm, root or power of a negative number."
@@ -76,18 +80,19 @@ class Solver:
     def converged(self) -> bool:
         return self.uncertainty <= AGREEMENT
 
-    def _solve(self, meshes: list[Mesh], start: Fields, tolerance: float) -> None:
-        self.trial = Trial.of(
-            Discretisation(self.problem, meshes, self.scales), self.sample, start, tolerance
-        )
+    def _solve(self, meshes: list[Mesh], start: Fields, tolerance: float, brief: bool = False) -> None:
+        system = Discretisation(self.problem, meshes, self.scales)
+        self.trial = Trial.of(system, self.sample, start, tolerance, brief)
         self.meshes, self.work = meshes, self.work + self.trial.work
         if self.trial.finite:
             self.scales = self.trial.system.measure(self.trial.solution.coefficients)
 
     def _explore(self, meshes: list[Mesh], start: Fields, rounds: int = 30, loosest: float = 0.0) -> None:
-        """Solve and refine in turn."""
+        """Solve and refine in turn, to the solver's tolerance or to `loosest`."""
+        brief = False
         for _ in range(rounds):
-            self._solve(meshes, start, max(loosest, self.tolerance))
+            self._solve(meshes, start, max(loosest, self.tolerance), brief)
+            struggling, brief = not (brief or self.trial.settled), False
             trial, start = self.trial, self.trial.fields
             if not trial.finite or self.work > EXPLORING_BUDGET:
                 return
@@ -105,6 +110,9 @@ class Solver:
             self.meshes = meshes = next(filter(self._affordable, options), meshes)
             if meshes == trial.meshes or self._hopeless(meshes):
                 return
+            # Newton's method crawls on a mesh that is far too coarse, and its last steps change no tail.
+            coarse = unknowns(self.problem, meshes) <= CHEAP_UNKNOWNS / 2
+            brief = coarse and not (struggling or self.marching or trial.system.linear)
         self.meshes = self.trial.meshes
 
     def _affordable(self, meshes: list[Mesh]) -> bool:
@@ -172,8 +180,10 @@ class Solver:
     def _free_output(self, problem: Problem) -> str | None:
         case = self.sample.take(torch.zeros(1, dtype=torch.long))
         fields, scales = self.trial.system.space.fields(self.trial.solution.coefficients[:1]), self.scales
-        if not self.converged or self.trial.misfit > 1e-3:
-            fields, scales = first_guess(self.problem, first_meshes(self.problem, 8), case)
+        # Where an output is free, the iteration may have carried it too far for any mesh to show that.
+        trusted = 1e-6 if posedness.short_of_conditions(problem) else 1e-3
+        if not self.converged or self.trial.misfit > trusted:
+            fields, scales = first_guess(self.problem, self.first_meshes, case)
         return posedness.free_output(problem, scales, fields, case)
 
     @cached_property
@@ -186,9 +196,7 @@ class Solver:
         if not (spare := posedness.spare_conditions(self.problem)):
             return []
         others = [equation for equation in self.problem.equations if equation not in spare]
-        without = Solver(
-            replace(self.source, problem=replace(self.problem, equations=others)), self.seed, 1e-4
-        )
+        without = Solver(self.source, self.seed, ROUGH_TOLERANCE, others)
         if not without.converged or without.freedom:
             return []
         broken = posedness.broken_conditions(without.trial, spare, without.tolerance)

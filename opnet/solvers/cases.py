@@ -10,7 +10,7 @@ from torch import Tensor
 from opnet.model.polynomials import Mesh
 from opnet.problem.inputs import Sample
 from opnet.solvers.adaptive import MARCHING_TOLERANCE, Solver
-from opnet.solvers.discretisation import first_guess, first_meshes, replaced
+from opnet.solvers.discretisation import first_guess, replaced
 from opnet.solvers.trial import Trial
 
 BATCH = 256
@@ -32,12 +32,13 @@ def solve_cases(solver: Solver, sample: Sample) -> Tensor:
     wanted, answers = _vectors(sample, trial.sample), solved.new_full((len(sample), trial.size), math.nan)
     # Like cases share a batch, and so a preconditioner.
     order = torch.cdist(wanted, known).argmin(1).argsort(stable=True)
+    # Of many cases, an eighth go first, to give the rest a near start. The last few failures are marched.
     scouts = order[::8] if len(order) > BATCH else order
     for turn in (scouts, order, order):
         marching = solver.marching and answers[:, 0].isfinite().sum() > 0.7 * len(sample)
         for batch in filter(len, turn[answers[turn, 0].isnan()].split(BATCH)):
             own, nearest = sample.take(batch), torch.cdist(wanted[batch], known).argmin(1)
-            start = _marched(trial, own) if marching else solved[nearest]
+            start = _marched(solver, own) if marching else solved[nearest]
             answers[batch] = _settle(trial, own, start, max(solver.tolerance, solver.uncertainty / 10))
             good = batch[answers[batch, 0].isfinite()]
             known, solved = torch.cat([known, wanted[good]]), torch.cat([solved, answers[good]])
@@ -53,11 +54,11 @@ def _vectors(sample: Sample, typical: Sample) -> Tensor:
     return torch.cat(parts, dim=1)
 
 
-def _marched(trial: Trial, sample: Sample) -> Tensor:
+def _marched(solver: Solver, sample: Sample) -> Tensor:
     """Starting coefficients for hard cases, from a span of time that grows by one piece after another."""
-    problem = trial.system.problem
+    problem, trial = solver.problem, solver.trial
     axis = list(problem.domain).index("t")
-    start, _ = first_guess(problem, first_meshes(problem, 8), sample)
+    start, _ = first_guess(problem, solver.first_meshes, sample)
     whole = trial.meshes[axis]
     for count in range(1, len(whole.terms) + 1):
         meshes = replaced(trial.meshes, axis, Mesh(whole.breaks[: count + 1], whole.terms[:count]))

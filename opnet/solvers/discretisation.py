@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from opnet.problem.expression import Reading
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
 from opnet.problem.scales import Scales, along, balanced, slowest_rates, usable_spread
-from opnet.problem.sites import gauss_sites
+from opnet.problem.sites import Site, gauss_sites
 from opnet.solvers.collocation import Linearised, Rows, Space
 from opnet.solvers.iteration import Solution, solve
 
@@ -91,6 +92,13 @@ class Discretisation:
         }
         return Space(self.meshes, bases, scales.means, scales.spreads)
 
+    def _built_in(self, equation: Equation) -> bool:
+        """Whether periodic polynomials meet this equation whatever their coefficients."""
+        face = structure.wrapped_face(equation, self.problem.domain)
+        if face is None or not self.space.bases[face.output][face.axis].periodic:
+            return False
+        return face.order < structure.order(self.problem.equations, face.output, face.axis)
+
     def on(self, meshes: list[Mesh]) -> Discretisation:
         return replace(self, meshes=meshes)
 
@@ -105,8 +113,9 @@ class Discretisation:
         equations, known = equations or self.problem.equations, constants or self.problem.unknowns
         rows = []
         for equation, site in zip(equations, gauss_sites(equations, self.meshes, DOUBLE, 1.15), strict=True):
-            if not site.free.count:
-                continue  # it holds only at times that these meshes do not reach
+            # An equation has no points if it holds only at times that these meshes do not reach.
+            if not site.free.count or self._built_in(equation):
+                continue
             gain = 1.0 if equation.kind == "residual" else CONDITION_GAIN
             terms = self.scales.of_terms(equation, site, outputs, sample, known)
             rows.append(Rows(balanced(equation, terms), site, gain, known))
@@ -125,18 +134,21 @@ class Discretisation:
         scales = Scales({}, {}, {})
         for name, value in self.space.values.items():
             values = fields(nodes.free, [value])[value]
-            mean = scales.means[name] = float(nodes.mean(values).mean())
-            spread = float(nodes.mean((values - mean) ** 2).mean().sqrt())
-            spread = scales.spreads[name] = usable_spread(
-                spread if spread > 1e-11 * self.scales.spreads[name] else 0, mean
-            )
-            scales.rates[name] = slowest_rates(self.problem)
-            for axis, slowest in enumerate(scales.rates[name]):
+            mean = float(nodes.mean(values).mean())
+            spread = _root_mean_square(nodes, values - mean)
+            spread = usable_spread(spread if spread > 1e-11 * self.scales.spreads[name] else 0, mean)
+            rates = []
+            for axis, slowest in enumerate(slowest_rates(self.problem)):
                 order = max(1, structure.order(self.problem.equations, name, axis))
                 steepest = Field(name, along(axis, order, self.problem.domain))
-                size = float(rough.mean(fields(nodes.free, [steepest])[steepest] ** 2).mean().sqrt())
-                scales.rates[name][axis] = max(slowest, (size / spread) ** (1 / order))
+                size = _root_mean_square(rough, fields(nodes.free, [steepest])[steepest])
+                rates.append(max(slowest, (size / spread) ** (1 / order)))
+            scales.means[name], scales.spreads[name], scales.rates[name] = mean, spread, rates
         return scales
+
+
+def _root_mean_square(site: Site, values: Tensor) -> float:
+    return float(site.mean(values**2).mean().sqrt())
 
 
 def first_guess(problem: Problem, meshes: list[Mesh], sample: Sample) -> tuple[Fields, Scales]:
@@ -146,33 +158,32 @@ def first_guess(problem: Problem, meshes: list[Mesh], sample: Sample) -> tuple[F
     """
     ones = dict.fromkeys(problem.outputs, 1.0)
     unit = Scales(dict.fromkeys(ones, 0.0), ones, dict.fromkeys(ones, slowest_rates(problem)))
-    given = [
+    flat = Discretisation(replace(problem, equations=_flat_equations(problem)), meshes, unit)
+    zero = torch.zeros(len(sample), flat.space.size, dtype=torch.float64)
+    guess = flat.solve(flat.rows(flat.space.fields(zero), sample), sample, zero, 1e-6, limit=6).coefficients
+
+    posed = Discretisation(problem, meshes, flat.measure(guess).flat(problem))
+    start = posed.space.project(flat.space.fields(guess))
+    state = Linearised(posed.space, posed.rows(posed.space.fields(start), sample), sample, start)
+    inert = any(not any(term.slope.any() for term in terms) for terms in state.terms)
+    if inert or not state.cost.isfinite().all():
+        # Some output with no given value is singular at zero, or has no slope there.
+        means = {name: mean or 1.0 for name, mean in posed.scales.means.items()}
+        posed = replace(posed, scales=replace(posed.scales, means=means))
+    return posed.space.fields(start), posed.scales
+
+
+def _flat_equations(problem: Problem) -> list[Equation]:
+    """The conditions that give an output's value, and a slope of zero along every axis."""
+    equations = [
         equation
         for equation in problem.equations
         if equation.pinned and len(equation.readings) == 1 and not any(equation.readings[0].field.orders)
         if not structure.nonlinear_term([equation], problem.outputs)
     ]
-    coordinates, free = list(problem.domain), (None,) * len(meshes)
+    coordinates = list(problem.domain)
     spans = {axis: (low, high) for axis, (low, high) in enumerate(problem.domain.values())}
-    flat = [
-        Equation(
-            "flat", "", Reading(Field(name, along(axis, 1, coordinates)), free), spans, coordinates, [name]
-        )
-        for name in problem.outputs
-        for axis in spans
-    ]
-    system = Discretisation(replace(problem, equations=given + flat), meshes, unit)
-    zero = torch.zeros(len(sample), system.space.size, dtype=torch.float64)
-    guess = system.solve(
-        system.rows(system.space.fields(zero), sample), sample, zero, 1e-6, limit=6
-    ).coefficients
-    scales = system.measure(guess).flat(problem)
-    posed = Discretisation(problem, meshes, scales)
-    start = posed.space.project(system.space.fields(guess))
-    state = Linearised(posed.space, posed.rows(posed.space.fields(start), sample), sample, start)
-    inert = any(not any(term.slope.any() for term in terms) for terms in state.terms)
-    if inert or not state.cost.isfinite().all():
-        # Some output with no given value is singular at zero, or has no slope there.
-        scales = replace(scales, means={name: mean or 1.0 for name, mean in scales.means.items()})
-        return Discretisation(problem, meshes, scales).space.fields(start), scales
-    return posed.space.fields(start), scales
+    for name, axis in product(problem.outputs, spans):
+        slope = Reading(Field(name, along(axis, 1, coordinates)), (None,) * len(spans))
+        equations.append(Equation("flat", "", slope, spans, coordinates, [name]))
+    return equations

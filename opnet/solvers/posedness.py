@@ -83,8 +83,7 @@ def unmet_equations(trial: Trial, scales: Scales, tolerance: float) -> list[Equa
             return []
     elif trial.misfit < OUT_OF_REACH:
         return []
-    misfits = zip(trial.system.problem.equations, trial.solution.misfits.mean(0), strict=True)
-    return [equation for equation, own in misfits if own > 1e-5 * trial.misfit**2]
+    return [equation for equation, own in trial.misfits.items() if own > 1e-5 * trial.misfit**2]
 
 
 def spare_conditions(problem: Problem) -> list[Equation]:
@@ -94,14 +93,26 @@ def spare_conditions(problem: Problem) -> list[Equation]:
     """
     spare = []
     for axis in range(len(problem.domain)):
-        orders = {name: structure.order(problem.equations, name, axis) for name in problem.outputs}
-        conditions = [equation for equation in problem.equations if equation.pinned == [axis]]
+        orders, conditions = _orders_and_conditions(problem, axis)
         high = [
-            e for e in conditions if any(r.field.orders[axis] >= orders[r.field.name] > 0 for r in e.readings)
+            equation
+            for equation in conditions
+            if any(0 < orders[r.field.name] <= r.field.orders[axis] for r in equation.readings)
         ]
         if len(conditions) - len(high) >= sum(orders.values()):
             spare += high
     return spare
+
+
+def short_of_conditions(problem: Problem) -> bool:
+    """Whether some axis has fewer conditions than derivatives. That is cause for suspicion, but no proof."""
+    counts = (_orders_and_conditions(problem, axis) for axis in range(len(problem.domain)))
+    return any(len(conditions) < sum(orders.values()) for orders, conditions in counts)
+
+
+def _orders_and_conditions(problem: Problem, axis: int) -> tuple[dict[str, int], list[Equation]]:
+    orders = {name: structure.order(problem.equations, name, axis) for name in problem.outputs}
+    return orders, [equation for equation in problem.equations if equation.pinned == [axis]]
 
 
 def broken_conditions(trial: Trial, conditions: Sequence[Equation], tolerance: float) -> list[Equation]:

@@ -17,8 +17,10 @@ from opnet.solvers.iteration import Solution
 FEWEST_TERMS, THIN_TERMS, FRESH_TERMS, MOST_TERMS = 5, 8, 10, 64
 # Pieces thinner than this share of an axis are resolved less and less finely: few questions fall in them.
 THIN = 0.01
-# A layer at an end is cut off at this share of its piece.
-GRADING, NEAR = 0.15, 0.06
+# An end has a layer if the NEAR share of its piece holds a CROWDED share of the piece's residual.
+NEAR, CROWDED = 0.06, 0.35
+# The layer is then cut off at this share of the piece.
+GRADING = 0.15
 
 
 @dataclass(frozen=True)
@@ -41,31 +43,33 @@ class Piece:
     @property
     def singular(self) -> bool:
         """Much of the whole residual lies at one of its ends, which its tail need not show."""
-        return self.share * max(self.at_ends) > 0.35
+        return self.share * max(self.at_ends) > CROWDED
 
     def trimmed(self, tolerance: float) -> int:
+        """The terms that it needs, with two more to show its tail."""
         left_out = self.spectrum.square().flip(0).cumsum(0).flip(0).sqrt()
         return min(len(self.spectrum), max(FEWEST_TERMS, int((left_out > tolerance / 3).sum()) + 2))
 
+    def missing_terms(self, tolerance: float) -> float:
+        """How many more terms bring its tail to the tolerance, if the spectrum goes on falling as it does."""
+        stride = max(2, len(self.spectrum) // 4)
+        earlier = float(self.spectrum[-2 - stride : -stride].norm())
+        decay = math.log(earlier / self.tail + 1e-300) / stride
+        return math.log(self.tail / tolerance) / max(decay, 1e-3)
+
     def refined(self, tolerance: float, thinnest: float) -> list[tuple[float, int]]:
         """The pieces to take its place, as (high end, terms): more terms if it is smooth, else a cut."""
-        terms, width = len(self.spectrum), self.high - self.low
-        stride = max(2, terms // 4)
-        decay = math.log(float(self.spectrum[-2 - stride : -stride].norm()) / self.tail + 1e-300) / stride
-        wanted = math.log(self.tail / tolerance) / max(decay, 1e-3)
-        start, end = (share > 0.35 and share > max(self.at_ends) / 2 for share in self.at_ends)
-        if (
-            (wanted > terms / 2 or terms >= 24 or self.singular)
-            and (start or end)
-            and terms >= THIN_TERMS
-            and GRADING * width > thinnest
-        ):
-            low, high = self.low + GRADING * width * start, self.high - GRADING * width * end
-            middle = (high, max(min(terms, FRESH_TERMS), 2 * terms // 3))
-            return [*[(low, THIN_TERMS)] * start, middle, *[(self.high, THIN_TERMS)] * end]
-        more = terms + min(max(0, math.ceil(wanted)) + 1, terms // 2)
+        terms, missing = len(self.spectrum), self.missing_terms(tolerance)
+        layer = GRADING * (self.high - self.low)
+        at_low, at_high = (share > CROWDED and share > max(self.at_ends) / 2 for share in self.at_ends)
+        rough = missing > terms / 2 or terms >= 24 or self.singular
+        if rough and (at_low or at_high) and terms >= THIN_TERMS and layer > thinnest:
+            rest = max(min(terms, FRESH_TERMS), 2 * terms // 3)
+            parts = [(self.high - layer, rest), (self.high, THIN_TERMS)] if at_high else [(self.high, rest)]
+            return [(self.low + layer, THIN_TERMS), *parts] if at_low else parts
+        more = terms + min(max(0, math.ceil(missing)) + 1, terms // 2)
         if more > MOST_TERMS:
-            return [(self.low + width / 2, more * 5 // 8), (self.high, more * 5 // 8)]
+            return [(self.low + (self.high - self.low) / 2, more * 5 // 8), (self.high, more * 5 // 8)]
         return [(self.high, more)]
 
 

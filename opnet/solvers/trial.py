@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opnet.fields import Fields, Points, midpoints
 from opnet.model.polynomials import Mesh
+from opnet.problem.equations import Equation
 from opnet.problem.inputs import Sample
 from opnet.problem.scales import Scales
 from opnet.solvers.discretisation import Discretisation
@@ -18,6 +19,7 @@ from opnet.solvers.iteration import Solution
 
 # Work is counted in floating-point operations, never read off the clock, so every machine gets one answer.
 ITERATING_BUDGET, ITERATION_OVERHEAD = 5e10, 3e7
+FEWEST_ITERATIONS, MOST_ITERATIONS = 40, 150
 #: For each number of coordinates, the points an axis at which solutions are compared.
 MIDPOINTS = {1: 101, 2: 101, 3: 24, 4: 10}
 
@@ -27,7 +29,7 @@ def _iteration_work(size: int, cases: int) -> float:
 
 
 def iteration_limit(size: int, cases: int) -> int:
-    return int(min(150, max(40, ITERATING_BUDGET / _iteration_work(size, cases))))
+    return int(min(MOST_ITERATIONS, max(FEWEST_ITERATIONS, ITERATING_BUDGET / _iteration_work(size, cases))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +39,12 @@ class Trial:
     solution: Solution
 
     @classmethod
-    def of(cls, system: Discretisation, sample: Sample, start: Fields, tolerance: float) -> Trial:
-        """Iterate from `start` until the iteration's own error is well below `tolerance`."""
-        space = system.space
-        rows, limit = system.rows(start, sample), iteration_limit(space.size, len(sample))
+    def of(
+        cls, system: Discretisation, sample: Sample, start: Fields, tolerance: float, brief: bool = False
+    ) -> Trial:
+        """Iterate from `start` until the iteration's own error is well below `tolerance`, or only briefly."""
+        space, rows = system.space, system.rows(start, sample)
+        limit = FEWEST_ITERATIONS if brief else iteration_limit(space.size, len(sample))
         return cls(system, sample, system.solve(rows, sample, space.project(start), tolerance / 10, limit))
 
     def on(self, meshes: list[Mesh], tolerance: float) -> Trial:
@@ -69,12 +73,18 @@ class Trial:
 
     @property
     def finite(self) -> bool:
-        return bool(self.solution.misfits.isfinite().all())
+        return math.isfinite(self.misfit)
+
+    @property
+    def misfits(self) -> dict[Equation, float]:
+        """The mean square of each equation's scaled residual."""
+        equations = [row.equation for row in self.solution.state.rows]
+        return dict(zip(equations, self.solution.misfits.mean(0).tolist(), strict=True))
 
     @property
     def misfit(self) -> float:
         """The root mean square of the scaled residuals."""
-        return float(self.solution.misfits.mean(0).sum().sqrt())
+        return math.sqrt(sum(self.misfits.values()))
 
     @property
     def direct(self) -> bool:

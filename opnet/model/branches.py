@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -100,8 +101,8 @@ def plain_encoder(inputs: Mapping[str, Tensor]) -> Encoder:
     )
 
 
-def layers(*sizes: int) -> nn.ModuleList:
-    return nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(sizes))
+def layers(*sizes: int) -> Sequence[nn.Linear]:
+    return cast(Sequence[nn.Linear], nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(sizes)))
 
 
 class Identity(Part):

@@ -13,7 +13,7 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opnet.fields import Orders
 
@@ -110,7 +110,7 @@ def tanh(jet: Tensor, shift: Tensor, index: Sequence[Orders]) -> Tensor:
     return _Tanh.apply(jet, shift, index) if len(index) > 1 else torch.tanh(jet + shift)
 
 
-def through(layers: Iterable[Any], jet: Tensor, index: Sequence[Orders]) -> Tensor:
+def through(layers: Iterable[nn.Linear], jet: Tensor, index: Sequence[Orders]) -> Tensor:
     """Apply each linear layer, and tanh after it."""
     for layer in layers:
         jet = tanh(jet @ layer.weight.T, layer.bias, index)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +63,9 @@ def _feature_jet(features: Sequence[Features], coords: Sequence[Tensor], index: 
     return torch.cat(columns, dim=-1)
 
 
-def _picked(jet: Tensor, bias: Any, index: Sequence[Orders], wanted: Sequence[Orders]) -> list[Tensor]:
+def _picked(
+    jet: Tensor, bias: Tensor | float, index: Sequence[Orders], wanted: Sequence[Orders]
+) -> list[Tensor]:
     """The wanted derivatives of a jet, with the bias added to the value."""
     parts = dict(zip(index, jet.unbind(), strict=True))
     return [parts[orders] if any(orders) else parts[orders] + bias for orders in wanted]
@@ -89,7 +90,7 @@ class Basis(Part):
         """
         index = jets.closure(wanted) if self.layers else list(wanted)
         features = _feature_jet(self.features, coords, index)
-        paths = [] if self.direct is None else [(features, self.direct)]
+        paths: list[tuple[Tensor, Tensor]] = [] if self.direct is None else [(features, self.direct)]
         if self.layers:
             *hidden, last = self.layers
             paths.append((jets.through(hidden, features, index), last.weight.T))
@@ -97,7 +98,7 @@ class Basis(Part):
             products = [jet @ matrix for jet, matrix in paths]
         else:
             products = [_inner_jet(coefficients @ matrix.T, jet) for jet, matrix in paths]
-        bias = 0.0
+        bias: Tensor | float = 0.0
         if self.layers:
             bias = last.bias if coefficients is None else coefficients @ last.bias[:, None]
         return _picked(reduce(torch.add, products), bias, index, wanted)

@@ -20,6 +20,13 @@ HEAVY = 1e8
 CAUTIOUS_RIDGE = 1e-5
 
 
+def ridge(determined: bool, nonlinear: bool) -> float:
+    """How far whitening may stretch a flat direction. `determined` says that the equations fix the answer."""
+    if not determined:
+        return CAUTIOUS_RIDGE
+    return 1e-9 if nonlinear else 1e-14
+
+
 def cases_a_step(points: int) -> int:
     """A network branch gains much from large batches, which are cheap where a case has few points."""
     return min(256, max(32, 2 ** round(math.log2(2**16 / points))))

@@ -58,7 +58,7 @@ def resolve(config: Mapping[str, Any], typed: Sequence[str], describe_only: bool
         if _wants_pod(situation):
             experiment = _plan_pod(situation, describe_only)
         else:
-            experiment = Experiment(situation, *plan_network(situation))
+            experiment = Experiment(situation, *plan_network(situation, describe_only))
     notes, seconds = list(experiment.plan.notes), None
     notes += situation.cases.guesses
     if generator := situation.generator:

@@ -9,13 +9,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from opnet.data.cases import Observations
-from opnet.fields import Points
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
 from opnet.model.part import build, describe
@@ -28,7 +26,7 @@ from opnet.problem.source import Source, seeded
 from opnet.problem.structure import nonlinear_term
 from opnet.problem.symmetry import aligned
 from opnet.solvers.algebra import cholesky
-from opnet.solvers.collocation import Linearised, Rows, Space, observed_rows
+from opnet.solvers.collocation import Linearised, Rows, Space, observed_rows, thinned
 
 ANCHOR_CASES, MOST_SCATTERED = 16, 4096
 WARM_UP, FULL_PACE_SIZE = 60, 900
@@ -88,7 +86,9 @@ class Whitening:
         self.rows = equation_rows(plan, problem, self.space)
         self.cases = ANCHOR_CASES if self.sample.functions or not plan.equations else 1
         if train:
-            self.rows += data_rows(plan, _some(train, self.cases))
+            some = train.take(torch.arange(self.cases) % len(train))
+            most_points = MOST_SCATTERED // (1 if some.points.shared else self.cases)
+            self.rows += data_rows(plan, thinned(some, most_points))
         self.linear = not nonlinear_term([row.equation for row in self.rows], list(operator.trunk_of))
         self.anchor: Tensor | None = None
 
@@ -135,16 +135,3 @@ class Whitening:
         for weight, move in zip(self.weights, moves.split(self.space.sizes, dim=1), strict=True):
             weight += move.reshape(weight.shape)
         self.step.zero_()
-
-
-def _some(train: Observations, count: int) -> Observations:
-    """Exactly `count` cases, and scattered points thinned to a bounded number."""
-    cases = train.take(torch.arange(count) % len(train))
-    most = MOST_SCATTERED // (1 if cases.points.shared else count)
-    if cases.points.grid or cases.points.count <= most:
-        return cases
-    kept = torch.linspace(0, cases.points.count - 1, most).long()
-    points = Points(tuple(x[:, kept] for x in cases.points.coords), grid=False)
-    return replace(
-        cases, points=points, values={name: values[:, kept] for name, values in cases.values.items()}
-    )

@@ -1,0 +1,73 @@
+"""A trunk's axes: the features on each, and the envelope for the zero faces that those do not build in."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import pkgutil
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from opnet.errors import UserError, suggest
+from opnet.model.envelope import Envelope, Enveloped
+from opnet.model.features import Axis, Correlation
+from opnet.model.operator import Trunk
+from opnet.model.polynomials import Piecewise
+from opnet.model.waves import Features
+from opnet.planning.brief import Brief
+from opnet.planning.choices import Choices
+from opnet.problem import structure
+
+FEATURES = "opnet.model.features."
+
+
+def choose_feature_map(choices: Choices, default: str, why: str) -> tuple[str, Callable[[Axis], Features]]:
+    name = choices.pick("features.name", default, why)
+    target = choices.given("features._target_") or FEATURES + name
+    try:
+        function = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"Cannot find the feature map {target}: {error}") from error
+    accepted = list(inspect.signature(function).parameters)[1:]
+    options = dict(choices.given("features.options"))
+    if "modes" in accepted and choices.given("features.modes") is not None:
+        options["modes"] = choices.given("features.modes")
+    for key in set(options) - set(accepted):
+        raise UserError(f"features={name} has no option '{key}'. {suggest(key, accepted)}")
+    return target.removeprefix(FEATURES), partial(function, **options)
+
+
+def _correlation(brief: Brief, output: str, axis: int) -> Correlation:
+    if output not in brief.records:
+        raise UserError(
+            f"features=kernel is made from a record of {output}, and this run has none. Use "
+            "features=chebyshev."
+        )
+    return brief.records[output].correlation(axis)
+
+
+def axes_of(brief: Brief, output: str, scaled: bool, absorb: bool) -> list[Axis]:
+    """Features can build in a zero face only for a trunk that is linear in them."""
+    return [
+        Axis(
+            name,
+            brief.sizing.meshes[axis],
+            structure.order(brief.equations, output, axis),
+            brief.sizing.scales.rates[output][axis],
+            (output, axis) in brief.constraints.periodic,
+            brief.constraints.vanishing(output, axis) if absorb else (0, 0),
+            scaled,
+            partial(_correlation, brief, output, axis),
+        )
+        for axis, name in enumerate(brief.signature.domain)
+    ]
+
+
+def enveloped(trunk: Trunk, features: Sequence[Features], brief: Brief, output: str, scaled: bool) -> Trunk:
+    envelopes = []
+    for axis, (own, ends) in enumerate(zip(features, brief.signature.domain.values(), strict=True)):
+        absorbed = isinstance(own, Piecewise) and any(own.vanishing)
+        powers = (0, 0) if absorbed else brief.constraints.vanishing(output, axis)
+        peak = math.prod((power / sum(powers)) ** power for power in powers if power)
+        envelopes.append(Envelope(ends, list(powers), 1 / peak if scaled else 1.0))
+    return Enveloped(trunk, envelopes) if any(any(envelope.powers) for envelope in envelopes) else trunk

@@ -9,7 +9,7 @@ import pytest
 import scipy.io
 import torch
 
-from opnet.data import files
+from opnet.data import files, tables
 from opnet.errors import UserError
 
 ARRAYS = {"a": np.arange(6.0).reshape(2, 3) / 2, "u": np.arange(24, dtype=np.float32).reshape(2, 3, 4)}
@@ -129,12 +129,21 @@ SAVED = {
 
 
 @pytest.mark.parametrize("how", SAVED)
-def test_a_table_reads_the_same_however_it_was_saved(tmp_path, how):
+@pytest.mark.parametrize("long", [False, True])
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, how, long):
+    if long:
+        monkeypatch.setattr(tables, "PIECE", SAVED[how].index("1200"))
     (tmp_path / "t.csv").write_bytes(SAVED[how].encode())
     table = files.read(tmp_path / "t.csv")
     np.testing.assert_array_equal(table["load"], [1.5, 1200.5, 3])
     np.testing.assert_array_equal(table["u"], [-0.25, np.nan, 1e-3])
     np.testing.assert_array_equal(table.find("u").labels, [0, 1, 2])
+
+
+@pytest.mark.parametrize("header", ["load\n", "load\nkN\n", "load\n-\n", "Runs of 2024\nload\n"])
+def test_a_single_column_keeps_its_name(tmp_path, header):
+    (tmp_path / "t.csv").write_text(header + "1.5\n2\n")
+    np.testing.assert_array_equal(files.read(tmp_path / "t.csv")["load"], [1.5, 2])
 
 
 @pytest.mark.parametrize("header", ["", "Shapes\n", "s0,s1,s2\n", "0,1,2\n"])
@@ -153,6 +162,11 @@ def test_a_table_as_a_whole_is_an_array(tmp_path, header):
         (CLEAN.replace("1200.5", ""), "missing .* on line 3"),
         ("1,5\n2,25\n", "two numbers or one"),
         ("#DIV/0!,1\n2,3\n4,5\n", "Line 1 .* '#DIV/0!'"),
+        ("u;load\n0,5;1.200\n1,5;3\n", "Line 2 .* among decimal commas"),
+        ("load\nn/a\n2.5\n3\n", "missing .* on line 2"),
+        ('load\n""\n2.5\n3\n', "missing .* on line 2"),
+        ("load\nabout 1.5\n2.5\n3\n", "Line 2 .* 'about 1.5'"),
+        ("n/a,n/a\n2.5,1\n3,4\n", "missing .* on line 1"),
         (CLEAN[:-6], "truncated"),
         ("case,load,u\n", "no rows of numbers"),
     ],

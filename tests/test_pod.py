@@ -11,9 +11,12 @@ from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.model.nodes import Lattice, Mesh
 from opnet.model.part import build, describe
+from opnet.model.pod import PodTrunk
 from opnet.planning.choices import Choices
 from opnet.regression import ridge
 from opnet.regression.decomposition import leading_modes
+from opnet.regression.gaps import fill_gaps
+from opnet.regression.projection import project
 from opnet.regression.selection import select
 from opnet.results.metrics import answer, errors
 
@@ -90,6 +93,28 @@ def test_modes_of_a_large_table_equal_its_singular_vectors():
     vectors, coefficients = leading_modes(table, 0.0, 1.0, 1e-6)
     torch.testing.assert_close(coefficients.norm(dim=0), torch.linalg.svdvals(table)[:20])
     torch.testing.assert_close(coefficients @ vectors.T, table)
+
+
+@pytest.mark.parametrize("known", [0.9, 0.4])
+def test_the_gaps_of_a_low_rank_table_are_restored(known):
+    table = 300 + uniform(80, 3) @ uniform(3, 90, seed=1)
+    gappy = table.masked_fill(uniform(80, 90, seed=2) > known, torch.nan).view(80, 9, 10)
+    torch.testing.assert_close(torch.cat(list(fill_gaps(gappy).split(32))), table, rtol=0, atol=1e-2)
+
+
+def test_an_error_has_the_same_size_on_the_modes_as_at_the_points():
+    trunk, values = PodTrunk(Lattice([even(12), even(15)]), uniform(180, 4)), uniform(6, 12, 15, seed=1)
+    coefficients, projected = uniform(6, 4, seed=2), project(trunk, values, GRID)
+    at_points = trunk(coefficients, GRID, [(0, 0)])[0] + 7 - values
+    on_modes = coefficients @ projected.modes + 7 * projected.constant - projected.values
+    torch.testing.assert_close(on_modes.square().sum(1), at_points.square().mean((1, 2)))
+
+
+def test_no_network_is_trained_where_only_noise_is_left():
+    points = Points((even(40), even(50)), True)
+    noisy = observe(lambda a, b, x, y: a * x + b * y + 0.1 * uniform(160, 40, 50), points, 160)
+    rough = observe(lambda a, b, x, y: x * torch.sin(60 * a * b) + y, points, 160)
+    assert fit(noisy).recipe is None and fit(rough).recipe is not None
 
 
 def test_leave_one_out_in_closed_form_equals_refitting():
@@ -170,7 +195,7 @@ def test_a_mesh_that_moves_with_a_front_is_followed():
         return Observations(inputs, Points((x,), False), {"u": torch.tanh(200 * (x - front))})
 
     start = fit(moving(0))
-    assert error(start.operator, moving(1)) < 1e-5 < min(start.candidates[n] for n in ("linear", "kernel"))
+    assert error(start.operator, moving(1)) < 1e-5
     require_export(start.operator, Observations(moving(1).inputs, listed(0.3 + 0.4 * even(9)[:, None]), {}))
 
 

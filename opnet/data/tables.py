@@ -7,6 +7,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -23,8 +24,21 @@ DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 #: A spreadsheet's #DIV/0! or #N/A is a value, and no comment.
 COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
+#: In place of a number: a missing value, or a spreadsheet's error.
+NO_NUMBER = re.compile(r"n/a|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)
 #: The parsed table, and the columns taken from it, are in memory together. The text is read in pieces.
-MEMORY_PER_BYTE, PIECE = 4, 2**22
+MEMORY_PER_BYTE, PIECE, TOP_LINES = 4, 2**22, 200
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`headers` are the rows that may name the columns (one may hold units). Values follow `start` lines."""
+
+    separator: str
+    headers: list[list[str]]
+    start: int
+    width: int
+    decimal: str
 
 
 def read_table(file: Path, prefix: str) -> Iterator[Stored]:
@@ -32,10 +46,10 @@ def read_table(file: Path, prefix: str) -> Iterator[Stored]:
     require_memory(file.stat().st_size * MEMORY_PER_BYTE, f"Reading {file}")
     try:
         with file.open(encoding="utf-8-sig") as stream:
-            headers, separator, frame = _parse(stream, file)
+            layout, frame = _parse(stream, file)
     except UnicodeDecodeError as error:
         raise UserError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
-    names = [(key, name) for row in headers for key, name in enumerate(row) if any(map(str.isalnum, name))]
+    names = [(key, name) for row in layout.headers for key, name in enumerate(row) if _is_name(name)]
     header = dict(reversed(names))
     frame = frame[[key for key in frame if key in header or frame[key].notna().any()]]
     rows = frame.index.to_numpy()
@@ -43,7 +57,7 @@ def read_table(file: Path, prefix: str) -> Iterator[Stored]:
     labels = None if case is None else _labels(frame[case], file)
 
     def fetch(keys: list[int]) -> np.ndarray:
-        columns = [_numbers(frame[key], header.get(key, f"{key + 1}"), separator, file) for key in keys]
+        columns = [_numbers(frame[key], header.get(key, f"{key + 1}"), layout, file) for key in keys]
         return np.stack(columns, axis=1) if len(keys) > 1 else columns[0]
 
     for key, name in dict.fromkeys(names):
@@ -51,49 +65,44 @@ def read_table(file: Path, prefix: str) -> Iterator[Stored]:
             full = f"{prefix}.{name}" if prefix else name
             yield Stored(full, file, (len(frame),), 8, partial(fetch, [key]), rows, labels)
     # A first column without a name numbers the rows.
-    whole = [key for key in frame if key != case and (key or key in header or not headers)]
+    whole = [key for key in frame if key != case and (key or key in header or not names)]
     if prefix or file.stem.lower() not in (name.lower() for _, name in names):
         yield Stored(file.stem, file, (len(frame), len(whole)), 8, partial(fetch, whole), rows, labels)
 
 
-def _parse(stream: TextIO, file: Path) -> tuple[list[list[str]], str, pd.DataFrame]:
-    """The rows that name the columns, the separator, and the cells, indexed by their line in the file."""
+def _is_name(cell: str) -> bool:
+    return any(map(str.isalnum, cell))
+
+
+def _parse(stream: TextIO, file: Path) -> tuple[Layout, pd.DataFrame]:
+    """The cells, indexed by their line in the file."""
     lines = stream.readlines(PIECE)
-    separator = _separator(lines)
-    headers, start, width = _header([line.rstrip("\n") for line in lines[:200]], separator, file)
-    if width == 1 and separator == ",":
-        separator = ";"
-    frames, lines = [], lines[start:]
+    layout = _layout([line.rstrip("\n") for line in lines[:TOP_LINES]], _separator(lines), file)
+    frames, done, lines = [], layout.start, lines[layout.start :]
     while lines:
-        frames.append(_cells(dict(enumerate(lines, start + 1)), separator, width, file))
-        start, lines = start + len(lines), stream.readlines(PIECE)
-    return headers, separator, pd.concat(frames)
-
-
-def _holds_values(line: str, separator: str) -> bool:
-    return bool(line.strip(f'{separator} \t\n"')) and not COMMENT.match(line)
+        frames.append(_cells(dict(enumerate(lines, done + 1)), layout, file))
+        done, lines = done + len(lines), stream.readlines(PIECE)
+    return layout, pd.concat(frames)
 
 
 def _separator(lines: list[str]) -> str:
-    last = list(islice((line for line in reversed(lines) if _holds_values(line, "")), 20))
+    last = list(islice((line for line in reversed(lines) if line.strip() and not COMMENT.match(line)), 20))
     for separator in ";\t|,":
         if 2 * sum(separator in line for line in last) >= len(last):
             return separator
     return " " if all(len(line.split()) > 1 for line in last[:3]) else ","
 
 
-def _header(lines: list[str], separator: str, file: Path) -> tuple[list[list[str]], int, int]:
-    """The rows that may name the columns (one may hold units), the first line of values, and the width."""
-    rows = [next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True)) for line in lines]
-    rows = [[cell.strip() for cell in row] for row in rows]
-    numbers = [sum(bool(NUMBER.fullmatch(cell)) for cell in row) for row in rows]
-    for at, line in enumerate(lines):
-        if COMMENT.match(line):  # NumPy writes its header as a comment.
-            opening = rows[at][0].lstrip("# ")
-            rows[at][:1], numbers[at] = [opening] if opening or separator != " " else [], 0
+def _layout(lines: list[str], separator: str, file: Path) -> Layout:
+    """From a file's first lines, among which may be titles, names, units and comments."""
+    rows = [_split(line, separator) for line in lines]
+    filled = [sum(map(bool, row)) for row in rows]
+    numbers = [
+        0 if COMMENT.match(line) else sum(bool(NUMBER.fullmatch(cell)) for cell in row)
+        for line, row in zip(lines, rows, strict=True)
+    ]
     if not any(numbers):
         raise UserError(f"{file} has no rows of numbers.")
-    filled = [sum(map(bool, row)) for row in rows]
     width = Counter(len(row) for row, count in zip(rows, numbers, strict=True) if count).most_common(1)[0][0]
     used = max(count for row, count in zip(rows, filled, strict=True) if len(row) == width)
     # A title may hold a number too. A row of values is two of: full width, all numbers, mostly filled.
@@ -102,28 +111,60 @@ def _header(lines: list[str], separator: str, file: Path) -> tuple[list[list[str
         for at, count in enumerate(numbers)
         if count and (len(rows[at]) == width) + (count == filled[at]) + (2 * filled[at] > used) >= 2
     )
+    decimal = _decimal_mark(rows[first:], separator)
     numbered = [cell for cell in rows[first] if cell and cell.lower() != "case"]
     if len(numbered) > 2 and numbered == [str(index) for index in range(len(numbered))]:
-        return [rows[first]], first + 1, width  # The header that pandas gives to an array.
+        return Layout(separator, [rows[first]], first + 1, width, decimal)  # as pandas heads an array
+    while first and _spoilt_values(lines[first - 1], rows[first - 1], used == 1 and any(filled[: first - 1])):
+        first -= 1
+        numbers[first] = 1
     above = [at for at in range(first) if filled[at] and not numbers[at]]
-    decimals = all(DECIMAL_COMMA.fullmatch(line) or "," not in line for line in lines[first:])
-    if above and (filled[above[-1]], used, separator) == (1, 2, ",") and decimals:
-        used = width = 1  # One name over "1,5": a single column with decimal commas.
-    headers = [at for at in above if max(used - 1, min(used, 2)) <= filled[at] <= width][-min(used, 2) :]
-    if not headers and (used, separator) == (2, ",") and decimals:
-        raise UserError(
-            f"Line {first + 1} of {file}, '{lines[first]}', may be two numbers or one with a decimal comma. "
-            "Name the columns in a first line."
-        )
-    if not headers:
-        return [], first, width
-    start = next(at for at in range(headers[0] + 1, first + 1) if numbers[at] and at > headers[-1])
-    return [rows[at] for at in headers], start, max(width, *(len(rows[at]) for at in headers))
+    if (
+        separator == ","
+        and used == 2
+        and all(DECIMAL_COMMA.fullmatch(x) or "," not in x for x in lines[first:])
+    ):
+        if above and filled[above[-1]] == 1:
+            used = width = 1  # One name over "1,5": a single column with decimal commas.
+        elif not any(2 <= filled[at] <= width for at in above):
+            raise UserError(
+                f"Line {first + 1} of {file}, '{lines[first]}', may be two numbers or one with a decimal "
+                "comma. Name the columns in a first line."
+            )
+    # The column that numbers the rows may go without a name.
+    headers = [at for at in above if max(used - 1, min(used, 2)) <= filled[at] <= width][-2:]
+    if headers:
+        first = next(at for at in range(headers[-1] + 1, first + 1) if numbers[at])
+        width = max(width, *(len(rows[at]) for at in headers))
+    separator = ";" if (width, separator) == (1, ",") else separator
+    return Layout(separator, [rows[at] for at in headers], first, width, decimal)
 
 
-def _cells(lines: dict[int, str], separator: str, width: int, file: Path) -> pd.DataFrame:
+def _split(line: str, separator: str) -> list[str]:
+    """A line's cells. NumPy writes its header as a comment, so a comment's are read too."""
+    line = line.lstrip("# ") if COMMENT.match(line) else line.strip(" ")
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+
+
+def _decimal_mark(rows: list[list[str]], separator: str) -> str:
+    """A comma, if some cell shows it beyond doubt. It then holds for every column."""
+    commas = (cell for row in rows for cell in row if "," in cell and DECIMAL_COMMA.fullmatch(cell))
+    return "," if any(separator == ";" or not THOUSANDS.fullmatch(cell) for cell in commas) else "."
+
+
+def _spoilt_values(line: str, row: list[str], under_one_name: bool) -> bool:
+    """Whether a row without numbers, just above the values, is values too, and so must not pass for units."""
+    if under_one_name and not COMMENT.match(line):
+        return bool(NO_NUMBER.fullmatch(line) or re.search(r'^""$|(^|\s)[-+(]?\d', line))
+    return bool(row) and all(map(NO_NUMBER.fullmatch, row))
+
+
+def _cells(lines: dict[int, str], layout: Layout, file: Path) -> pd.DataFrame:
     """Parse those of some numbered lines that are neither blank nor comments."""
-    lines = {number: line for number, line in lines.items() if _holds_values(line, separator)}
+    separator, width = layout.separator, layout.width
+    # In a single column, quotes are all that tells an empty cell from a blank line.
+    blank = f"{separator} \t\n" + '"' * (width > 1)
+    lines = {number: line for number, line in lines.items() if line.strip(blank) and not COMMENT.match(line)}
     for number, line in lines.items():
         if separator == " " or line.count(separator) == width - 1:
             continue
@@ -138,11 +179,13 @@ def _cells(lines: dict[int, str], separator: str, width: int, file: Path) -> pd.
         # The first line fixes the width, so that rows with empty cells at their end may stop short.
         io.BytesIO("".join([separator.join("0" * width), "\n", *lines.values()]).encode()),
         sep=r"\s+" if separator == " " else separator,
+        decimal=layout.decimal,
         header=0,
         names=range(width),
         usecols=range(width),
         index_col=False,
         skipinitialspace=True,
+        skip_blank_lines=False,
         low_memory=False,
     )
     return frame.set_axis(np.fromiter(lines, int))
@@ -158,27 +201,27 @@ def _labels(column: pd.Series, file: Path) -> np.ndarray:
     return text.to_numpy(dtype=str) if numbers.isna().any() else numbers.to_numpy()
 
 
-def _numbers(column: pd.Series, name: str, separator: str, file: Path) -> np.ndarray:
+def _numbers(column: pd.Series, name: str, layout: Layout, file: Path) -> np.ndarray:
+    """A column as floats. The cells that pandas left as text are mended, or refused by their line."""
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(dtype=float, copy=True)
-    # In a long file, some pieces of the column may have been parsed as numbers already.
-    cells = column.dropna().map(lambda cell: cell.strip() if isinstance(cell, str) else f"{cell:.17g}")
-    cells = cells.astype(str).str.replace("\N{MINUS SIGN}", "-")
-    cells = cells[cells != ""]
+    text = column.map(lambda cell: isinstance(cell, str))
+    cells = column[text].astype(str).str.strip().str.replace("\N{MINUS SIGN}", "-")
 
-    def refuse(line: int, cause: str) -> UserError:
-        return UserError(f"Line {line} of {file} has '{cells[line][:40]}' in column {name}, {cause}")
+    def refuse(wrong: pd.Series, cause: str) -> None:
+        if wrong.any():
+            line = wrong.idxmax()
+            raise UserError(f"Line {line} of {file} has '{cells[line][:40]}' in column {name}, {cause}")
 
-    commas = cells[cells.str.fullmatch(DECIMAL_COMMA.pattern)]
-    if len(commas):
-        if separator != ";" and commas.str.fullmatch(THOUSANDS.pattern).all():
-            cause = "where the comma may mark decimals or thousands. Save numbers with a decimal point only."
-            raise refuse(commas.index[0], cause)
-        if (points := cells.str.contains(".", regex=False)).any():
-            raise refuse(
-                points.idxmax(), "among decimal commas. Use one decimal mark, and none for thousands."
-            )
-    plain = cells.str.lower().str.replace(",", ".").replace({"true": "1", "false": "0"})
-    if (text := pd.to_numeric(plain, errors="coerce").isna() & (plain != "nan")).any():
-        raise refuse(text.idxmax(), "which is not a number. Mend it; a missing output is an empty cell.")
-    return plain.astype(float).reindex(column.index).to_numpy(copy=True)
+    commas = cells.str.fullmatch(DECIMAL_COMMA.pattern)
+    if layout.decimal == "." and _decimal_mark([list(cells[commas])], layout.separator) == ".":
+        refuse(
+            commas, "where the comma may mark decimals or thousands. Save numbers with a decimal point only."
+        )
+    if layout.decimal == "," or commas.any():
+        cause = "among decimal commas. Use one decimal mark, and none for thousands."
+        refuse(cells.str.contains(".", regex=False), cause)
+    plain = cells.str.lower().str.replace(",", ".").replace({"true": "1", "false": "0", "": "nan"})
+    unreadable = pd.to_numeric(plain, errors="coerce").isna() & (plain != "nan")
+    refuse(unreadable, "which is not a number. Mend it; a missing output is an empty cell.")
+    return pd.concat([column[~text].astype(float), plain.astype(float)]).sort_index().to_numpy(copy=True)

@@ -131,8 +131,12 @@ class Mesh(Nodes):
 
     def stencil(self, coords: Sequence[Tensor], orders: Orders) -> Stencil:
         points = torch.stack(list(coords), dim=-1)
-        flat = points.flatten(0, 1)[None]
-        found = local_fit(self.positions[None], flat, self.units, orders, self.trees)
+        nodes, flat = self.positions[None], points.flatten(0, 1)[None]
+        if not any(orders) and _can_look_at(points):
+            nearest = _nearest(nodes / self.units, flat / self.units, 1, self.trees).view(points.shape[:2])
+            if torch.equal(self.positions[nearest], points):
+                return Stencil(nearest[..., None], torch.ones_like(points[..., :1]))
+        found = local_fit(nodes, flat, self.units, orders, self.trees)
         return Stencil(*(part.reshape(*points.shape[:2], part.shape[-1]) for part in found))
 
 
@@ -153,8 +157,6 @@ def local_fit(
     around = nodes.gather(1, near.flatten(1)[..., None].expand(-1, -1, len(axes)))
     offsets = (around.unflatten(1, (points.shape[1], slots)) - points[:, :, None]) / units
     squares = offsets.square().sum(-1)
-    if not any(orders) and _can_look_at(squares) and not squares[..., 0].any():
-        return Stencil(near[..., :1], torch.ones_like(squares[..., :1]))
     # The farthest node has no weight, so that nothing jumps when another takes its place.
     # Floors are clamps, since the ONNX optimizer drops the addition of a tiny number.
     reach = squares.amax(-1, keepdim=True).clamp(min=eps**2) * (1 if slots < nodes.shape[1] else 2)

@@ -58,19 +58,21 @@ def fill_gaps(values: Tensor) -> Filled:
     count = min(values.numel() // 20, MOST_HIDDEN)
     cases, points = (torch.randint(size, (count,), generator=generator) for size in fit.shape)
     hidden, failures = (cases, points), 0
-    # A sweep moves the gaps by about the known share of their error. A small table can afford more sweeps.
+    # Only the known share of the error pulls on the fit. Longer strides make up for that, and are stable
+    # below 2. More sweeps do the rest, and a small table can afford many.
+    stride = min(1 / known, 1.8)
     sweeps = min(MOST_SWEEPS, max(math.floor(2.5 / known), SWEPT_VALUES // values.numel()))
     for rank in (rank for rank in RANKS if 2 * rank <= min(fit.shape)):
         fit = _widened(fit, rank, generator)
         for _ in range(sweeps):
-            fit = _sweep(fit, hidden)
+            fit = _sweep(fit, hidden, stride)
         failures = 0 if fit.error(hidden) < 0.98 * best.error(hidden) else failures + 1
         if not failures:
             best = fit
         elif failures == 2:
             break
     for _ in range(3 * sweeps):
-        best = _sweep(best, (cases[:0], points[:0]))
+        best = _sweep(best, (cases[:0], points[:0]), stride)
     return best
 
 
@@ -92,15 +94,15 @@ def _widened(fit: Filled, rank: int, generator: torch.Generator) -> Filled:
     return replace(fit, coefficients=coefficients, vectors=torch.cat([fit.vectors, fresh], dim=1))
 
 
-def _sweep(fit: Filled, hidden: Hidden) -> Filled:
-    """Refit each factor to the filled table in turn, which is a projection once the other is orthonormal."""
+def _sweep(fit: Filled, hidden: Hidden, stride: float) -> Filled:
+    """A gradient step on each factor in turn, with the other made orthonormal, so that all modes move alike."""
     vectors, triangle = torch.linalg.qr(fit.vectors)
     coefficients = fit.coefficients @ triangle.T
     for rows, misfit in fit.misfits(hidden):
-        coefficients[rows] += misfit @ vectors
+        coefficients[rows].addmm_(misfit, vectors, alpha=stride)
     fit = replace(fit, coefficients=coefficients, vectors=vectors)
     coefficients, triangle = torch.linalg.qr(coefficients)
     vectors = vectors @ triangle.T
     for rows, misfit in fit.misfits(hidden):
-        vectors.addmm_(misfit.T, coefficients[rows])
+        vectors.addmm_(misfit.T, coefficients[rows], alpha=stride)
     return replace(fit, coefficients=coefficients, vectors=vectors)

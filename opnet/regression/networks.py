@@ -52,8 +52,11 @@ def network(
         torch.nn.init.zeros_(weights)
     spread = coefficients.std(0)
     branch = Rescaled(layers, coefficients.mean(0).float(), (spread * spread.max()).sqrt().float())
-    recipe = {"optimizer": "soap", "options": {}, "lr": 2e-2, "steps": 3000, "halvings": 6}
-    return _operator(encoder, branch, basis), recipe | _batch(train, 128)
+    batch = _batch(train, 128)
+    # Few cases are soon learnt: 500 passes over them, within limits.
+    steps = min(max(500 * len(train) // batch["batch"], 1500), 3000)
+    recipe = {"optimizer": "soap", "options": {}, "lr": 2e-2, "steps": steps, "halvings": 6}
+    return _operator(encoder, branch, basis), recipe | batch
 
 
 def convolution(

@@ -16,8 +16,8 @@ from opnet.model.operator import Operator
 from opnet.model.part import Part
 from opnet.planning.choices import Choices
 from opnet.regression import networks
-from opnet.regression.decomposition import blocks
 from opnet.regression.encoding import Encoding, encode
+from opnet.regression.projection import can_project, project
 from opnet.regression.ridge import MOST_CENTRES, Targets, fit_kernel, fit_linear
 from opnet.regression.snapshots import Basis, deforms, fixed_basis, moving_basis
 from opnet.results.metrics import errors
@@ -140,19 +140,11 @@ def select(
 
 def _left_out(basis: Basis, cases: Observations) -> float:
     """The relative error that no branch can get below on these modes; 0 where it cannot be told."""
-    if not cases.points.shared or any(values.amax().isnan() for values in cases.values.values()):
+    if not can_project(cases):
         return 0.0
-    shares = []
-    for name, values in cases.values.items():
-        trunk, offset = basis.trunks[name], basis.offsets[name]
-        modes = trunk.nodes.interpolate(
-            trunk.modes.double(), cases.points.to(torch.float64), (0,) * len(cases.points.coords)
-        )
-        span = torch.linalg.qr(modes).Q
-        for rows in blocks(values, offset):
-            shares.append((rows - rows @ span @ span.T).norm(dim=1) / (rows + offset).norm(dim=1))
+    parts = [project(basis.trunks[name], own, cases.points).values for name, own in cases.values.items()]
     # A case of zeros has no size to measure by.
-    return float(torch.cat(shares).nan_to_num(0, 0).mean())
+    return float(torch.cat([part[:, -1] / part.norm(dim=1) for part in parts]).nan_to_num(0).mean())
 
 
 def _note(choices: Choices, operator: Operator, branch: str, why: str) -> None:

@@ -11,28 +11,28 @@ from typing import Any
 
 import torch
 
+from opnet.config.choices import Choices
 from opnet.data.cases import Cases, Observations
 from opnet.errors import RunFailed, UserError
-from opnet.planning.choices import Choices
 from opnet.planning.description import description
-from opnet.planning.plan import Plan
 from opnet.planning.recipes import find_device
 from opnet.planning.resolve import read_stored, resolve
 from opnet.results.board import Board
 from opnet.results.metrics import even_grid
 from opnet.results.painter import painter
 from opnet.results.records import METRICS, write_metrics
-from opnet.results.residuals import problem_of
 from opnet.results.summary import print_summary
 from opnet.runs import folder as files
 from opnet.runs import verdict
 from opnet.runs.folder import StoredRun
 from opnet.runs.guard import Guard
 from opnet.runs.lock import locked, resume_command
+from opnet.runs.residuals import problem_of
 from opnet.runs.session import carry_on
 from opnet.solvers.reference import is_built_in
 from opnet.training import distributed
 from opnet.training.optimizers import is_own
+from opnet.training.plan import Plan
 
 LAYOUT_POINTS = {1: 101, 2: 101, 3: 25, 4: 11}
 

@@ -26,11 +26,11 @@ from opnet.errors import UserError
 from opnet.fields import Points
 from opnet.results.chunks import count_cases
 from opnet.results.metrics import answer
-from opnet.results.residuals import problem_of
 from opnet.results.wording import aligned, duration, percent
 from opnet.runs.folder import StoredRun, read_metrics
 from opnet.runs.guard import NOISE
 from opnet.runs.refusals import cases_outside
+from opnet.runs.residuals import problem_of
 from opnet.runs.surrogate import Surrogate
 from opnet.solvers.reference import Reference
 

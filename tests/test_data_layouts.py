@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
+from opnet.config.choices import Choices
 from opnet.config.schema import Settings
 from opnet.data import split, stored
 from opnet.data.cases import Signature
 from opnet.errors import UserError
-from opnet.planning.choices import Choices
 
 A, X, T = np.linspace(1, 2, 12), np.linspace(0, 2, 7), np.linspace(0.1, 0.5, 5)
 XX, TT = np.meshgrid(X, T, indexing="ij")

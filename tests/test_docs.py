@@ -1,15 +1,16 @@
-"""The manual's commands plan a run, and its examples are true."""
+"""The manual's commands run, at a reduced size, and its examples are true."""
 
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from serving_runs import STRING, cli
 
 import opnet
-from opnet import job
 from opnet.config import problem_file
 from opnet.config.compose import compose
 from opnet.config.schema import Settings
@@ -19,42 +20,74 @@ from opnet.problem.problem import read_problem
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "scripts" / "problems" / "first"
-PAGES = [
-    "README.md",
-    "docs/equations.md",
-    "docs/tutorial.md",
-    "docs/configuration.md",
-    "docs/architecture.md",
-]
-MANUAL = "\n".join((ROOT / page).read_text(encoding="utf-8") for page in PAGES)
+MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
 
-BLOCKS = re.findall(r"^```\w+\n(.*?)^```", MANUAL, re.M | re.S)
+BLOCKS = sorted(re.findall(r"^```\w*\n(.*?)^```", MANUAL.replace("\\\n", ""), re.M | re.S))
 # A block that opens with a file's name is one that the reader is to save.
 FILES = {found[1]: block for block in BLOCKS if (found := re.match(r"# ([\w/]+\.(?:yaml|py))\b", block))}
-COMMAND = re.compile(r"^(?:opnet|python scripts/run\.py) (?:train|check) (.*)", re.M)
+COMMAND = re.compile(r"^(?:opnet|python scripts/run\.py(?= train)) (.*)", re.M)
 COMMANDS = sorted(
     {tuple(shlex.split(line, comments=True)) for block in BLOCKS for line in COMMAND.findall(block)}
 )
+SMALL = ["steps=2", "data.test_cases=2"]
+
+
+def save_readers_files(folder):
+    """What the manual supposes the reader to have: strings, each plucked in its first mode."""
+    for name, text in FILES.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    generator, x, t = np.random.default_rng(0), np.linspace(0, 1, 128), np.linspace(0, 0.5, 5)
+    heights = generator.normal(size=(20, 1))
+    a = heights * np.sin(np.pi * x)
+    for name in ("runs.npz", "solved.npz"):
+        np.savez(folder / name, a=a, u=a[..., None] * np.cos(np.pi * t), x=x, t=t)
+    np.savez(folder / "new.npz", a=a[:2] / 2)
+    (folder / "where.csv").write_text("x,t\n0.5,0.1\n0.2,0.4\n")
+    (folder / "measured").mkdir()
+    np.savetxt(folder / "measured" / "a.csv", a, delimiter=",")
+    case, x, t = np.arange(400) % 20, generator.uniform(0, 1, 400), generator.uniform(0, 0.5, 400)
+    rows = np.column_stack([case, x, t, heights[case, 0] * np.sin(np.pi * x) * np.cos(np.pi * t)])
+    np.savetxt(folder / "measured" / "readings.csv", rows, delimiter=",", header="case,x,t,u", comments="")
 
 
 @pytest.fixture
 def readers_folder(tmp_path, monkeypatch):
-    for name, text in FILES.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    x, t, a = np.linspace(0, 1, 9), np.linspace(0, 1, 5), np.random.default_rng(0).normal(size=(20, 9))
-    np.savez(tmp_path / "runs.npz", a=a, u=a[..., None] * np.exp(-t), x=x, t=t)
+    save_readers_files(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A run and a sweep, under the names that the manual gives them."""
+    folder = tmp_path_factory.mktemp("trained")
+    cli("train", *STRING, *SMALL, f"hydra.run.dir={folder / 'RUN'}")
+    cli("train", "-m", "problem=conduction", "seed=0,1", *SMALL, f"hydra.sweep.dir={folder / 'DIR'}")
+    shutil.copytree(folder / "RUN", folder / "run")
+    shutil.copytree(folder / "DIR", folder / "outputs" / "study")
+    return folder
+
+
+def reduced(command):
+    words = [word.replace("=scripts/", f"={ROOT}/scripts/") for word in command]
+    words = [re.sub(r"^steps=\d+", "steps=4", re.sub(r"n_trials=\d+", "n_trials=2", word)) for word in words]
+    if "-m" in words:
+        words = [re.sub(r"^(\w+=[\d.]+),.*", r"\1", word) for word in words]
+    if any(word.startswith("hydra/launcher=") for word in words):
+        # The launchers have tests of their own. Here Hydra only has to accept their settings.
+        return [*(word for word in words if word != "-m"), "--cfg", "hydra"]
+    return [*words[:1], *SMALL, *words[1:]] if words[0] == "train" else words
+
+
 @pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
-def test_a_command_plans_a_run_in_which_every_setting_counts(command, readers_folder):
-    typed = [setting.replace("=scripts/", f"={ROOT}/scripts/") for setting in command]
-    described = job.check(compose(typed), typed)
-    assert "Decisions" in described
-    assert "does nothing" not in described
-    assert "No error can be measured" not in described
+def test_a_command_runs_and_each_of_its_settings_counts(command, readers_folder, request):
+    if command[0] not in ("train", "check", "list"):
+        shutil.copytree(request.getfixturevalue("trained"), ".", dirs_exist_ok=True)
+    result = cli(*reduced(command))
+    assert result.exit_code == 0, result.output
+    assert set(re.findall(r"setting (\S+) does nothing", result.output)) <= {"steps", "data.test_cases"}
+    assert "No error can be measured" not in result.output
 
 
 def test_the_example_feature_map_and_optimizer_plug_in(readers_folder):

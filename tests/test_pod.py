@@ -5,6 +5,7 @@ from dataclasses import asdict
 import pytest
 import torch
 
+from opnet.config.choices import Choices
 from opnet.config.schema import Settings
 from opnet.data.cases import Observations, Signature
 from opnet.errors import UserError
@@ -12,7 +13,6 @@ from opnet.fields import Field, Points
 from opnet.model.nodes import Lattice, Mesh
 from opnet.model.part import build, describe
 from opnet.model.pod import PodTrunk
-from opnet.planning.choices import Choices
 from opnet.regression import ridge
 from opnet.regression.decomposition import leading_modes
 from opnet.regression.gaps import fill_gaps

@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from opnet.config.choices import Choices
 from opnet.config.compose import compose
 from opnet.data.cases import Observations
 from opnet.fields import Points
-from opnet.planning.choices import Choices
 from opnet.planning.generated import Generator
 from opnet.planning.knowledge import Knowledge
 from opnet.problem.problem import read_problem

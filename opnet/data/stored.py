@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opnet.config.choices import Choices
 from opnet.data import files
 from opnet.data.arrays import Arrays
 from opnet.data.axes import squeezed
@@ -18,7 +19,6 @@ from opnet.data.naming import Naming, Reading, name_arrays
 from opnet.data.rows import in_rows, read_rows
 from opnet.data.split import distinct_cases, observed, partition, recorded_times, until
 from opnet.errors import UserError
-from opnet.planning.choices import Choices
 
 FEWEST_TO_TRAIN = 3
 MOST_HELD_OUT = 500

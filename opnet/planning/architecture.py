@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from opnet.config.choices import Choices
 from opnet.errors import UserError
 from opnet.fields import midpoints
 from opnet.model import branches, trunks
@@ -20,7 +21,6 @@ from opnet.model.part import Part
 from opnet.model.waves import Spline
 from opnet.planning.axes import axes_of, choose_feature_map, enveloped
 from opnet.planning.brief import Brief
-from opnet.planning.choices import Choices
 from opnet.problem import structure
 
 NETWORKS = {"network": branches.Network, "gated": branches.Gated, "plain": branches.Plain}

@@ -8,6 +8,7 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from opnet.config.choices import Choices
 from opnet.errors import UserError, suggest
 from opnet.model.envelope import Envelope, Enveloped
 from opnet.model.features import Axis, Correlation
@@ -15,7 +16,6 @@ from opnet.model.operator import Trunk
 from opnet.model.polynomials import Piecewise
 from opnet.model.waves import Features
 from opnet.planning.brief import Brief
-from opnet.planning.choices import Choices
 from opnet.problem import structure
 
 FEATURES = "opnet.model.features."

@@ -9,7 +9,7 @@ import torch
 
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
-from opnet.planning.plan import Plan
+from opnet.training.plan import Plan
 from opnet.training.whitening import spectral_weights
 
 #: What dispatching one step costs, and what a run may spend, in floating-point operations.

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opnet.config.choices import Choices
 from opnet.data.cases import Observations
 from opnet.errors import UserError
 from opnet.fields import Points
 from opnet.planning import stations
-from opnet.planning.choices import Choices
 from opnet.planning.knowledge import Knowledge
 from opnet.problem.entries import blaming, listed, mapping, whole
 from opnet.problem.inputs import Sample

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from opnet.config.choices import Choices
 from opnet.errors import UserError, suggest
-from opnet.planning.choices import Choices
 from opnet.planning.generated import Generator
 from opnet.problem.problem import Problem
 

@@ -13,10 +13,10 @@ from opnet.planning.architecture import Design, design
 from opnet.planning.brief import Brief, write_brief
 from opnet.planning.knowledge import Knowledge
 from opnet.planning.physics import with_equations
-from opnet.planning.plan import DataFit, Plan
 from opnet.planning.situation import Situation
 from opnet.solvers.discretisation import MOST_UNKNOWNS
 from opnet.training import lstsq
+from opnet.training.plan import DataFit, Plan
 
 
 def plan_network(situation: Situation, describe_only: bool) -> tuple[Plan, Operator]:

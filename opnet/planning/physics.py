@@ -10,11 +10,11 @@ from opnet.planning import effort
 from opnet.planning.architecture import Design
 from opnet.planning.brief import Brief
 from opnet.planning.knowledge import Knowledge
-from opnet.planning.plan import PhysicsFit, Plan
 from opnet.planning.situation import Situation
 from opnet.planning.sizing import term_sizes
 from opnet.planning.unknowns import starting_constants
 from opnet.problem.scales import typical_size
+from opnet.training.plan import PhysicsFit, Plan
 
 #: Cases and points a step, for each layout. A jittered grid has that many points an axis.
 BATCHES = {"gauss": (32, 0), "jittered": (32, 32), "shared": (32, 256), "per_case": (64, 32)}

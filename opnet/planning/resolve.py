@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opnet.config.choices import Choices
 from opnet.data.cases import Cases, Signature
 from opnet.errors import UserError
 from opnet.model.operator import Operator
 from opnet.model.part import describe
 from opnet.planning import recipes
-from opnet.planning.choices import Choices
 from opnet.planning.generated import Generator
 from opnet.planning.knowledge import Knowledge
 from opnet.planning.losses import choose_loss, choose_weights
 from opnet.planning.networks import plan_network
-from opnet.planning.plan import Plan
 from opnet.planning.situation import Situation
 from opnet.planning.sizing import refuse_contradiction
 from opnet.planning.suitability import wants_lstsq
 from opnet.problem.problem import read_problem
 from opnet.results.wording import percent
+from opnet.training.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from opnet.config.choices import Choices
 from opnet.data.cases import Cases, Signature
 from opnet.model.branches import principal_axes
-from opnet.planning.choices import Choices
 from opnet.planning.generated import Generator
 from opnet.planning.knowledge import Knowledge
 from opnet.planning.losses import Weights

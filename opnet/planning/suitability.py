@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from opnet.config.choices import Choices
 from opnet.errors import UserError
 from opnet.model.aligned import Alignment
-from opnet.planning.choices import Choices
 from opnet.planning.constraints import Constraints
 from opnet.planning.knowledge import Knowledge
 from opnet.planning.situation import Situation

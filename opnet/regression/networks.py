@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opnet.config.choices import Choices
 from opnet.data.cases import Observations, Signature
 from opnet.fields import Points
 from opnet.model.branches import Network
@@ -16,7 +17,6 @@ from opnet.model.operator import Operator
 from opnet.model.part import Part, build, describe
 from opnet.model.pod import PodTrunk
 from opnet.model.regressors import Rescaled
-from opnet.planning.choices import Choices
 from opnet.regression.decomposition import moments
 from opnet.regression.encoding import Encoding, encode
 from opnet.regression.snapshots import Basis
@@ -55,7 +55,7 @@ def network(
     batch = _batch(train, 128)
     # Few cases are soon learnt: 500 passes over them, within limits.
     steps = min(max(500 * len(train) // batch["batch"], 1500), 3000)
-    recipe = {"optimizer": "soap", "options": {}, "lr": 2e-2, "steps": steps, "halvings": 6}
+    recipe = {"optimizer": "soap", "options": {"refresh": 30}, "lr": 2e-2, "steps": steps, "halvings": 6}
     return _operator(encoder, branch, basis), recipe | batch
 
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from opnet.config.choices import Choices
 from opnet.data.cases import Observations, Signature
 from opnet.errors import UserError
 from opnet.fields import Points
 from opnet.model.operator import Operator
 from opnet.model.part import Part
-from opnet.planning.choices import Choices
 from opnet.regression import networks
 from opnet.regression.encoding import Encoding, encode
 from opnet.regression.projection import can_project, project

@@ -13,11 +13,11 @@ from opnet.errors import UserError
 from opnet.results.export import EXPORTERS
 from opnet.results.metrics import errors, spread_of
 from opnet.results.predictions import WRITERS, Predictions
-from opnet.results.residuals import case_residuals, problem_of, sample_residuals
 from opnet.results.wording import aligned, counted, percent
 from opnet.runs.folder import open_cases
 from opnet.runs.questions import as_points, read_coordinates, read_inputs
 from opnet.runs.refusals import cases_outside
+from opnet.runs.residuals import case_residuals, problem_of, sample_residuals
 from opnet.runs.surrogate import load
 from opnet.runs.verdict import unseen
 

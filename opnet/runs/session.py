@@ -12,14 +12,14 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from opnet.data.cases import Cases
-from opnet.planning.plan import Plan, Recipe
 from opnet.results.board import Board
 from opnet.results.metrics import errors
 from opnet.results.progress import ProgressDisplay
-from opnet.results.residuals import problem_of
 from opnet.runs.folder import StoredRun, save
+from opnet.runs.residuals import problem_of
 from opnet.training import distributed
 from opnet.training.loop import STRIDE, Loop, arithmetic
+from opnet.training.plan import Plan, Recipe
 from opnet.training.terms import Objective
 
 CHECKPOINT_SECONDS = 5.0

@@ -11,14 +11,14 @@ import torch
 from opnet.data.cases import Cases, Observations
 from opnet.errors import RunFailed
 from opnet.model.part import build
-from opnet.planning.plan import Plan
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source, seeded
 from opnet.results.metrics import answer, errors
-from opnet.results.residuals import problem_of, sample_residuals, scaled_residuals, sites_of
 from opnet.results.wording import percent
 from opnet.runs.folder import StoredRun, save
+from opnet.runs.residuals import problem_of, sample_residuals, scaled_residuals, sites_of
+from opnet.training.plan import Plan
 
 UNSEEN_CASES = 32
 #: A scaled residual above this means that the equations are not met in any useful sense.

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from opnet.errors import RunFailed
 from opnet.model.operator import Operator
-from opnet.planning.plan import Recipe
 from opnet.training import distributed
 from opnet.training.optimizers import make_optimizer
+from opnet.training.plan import Recipe
 from opnet.training.terms import Objective
 from opnet.training.whitening import Whitening
 

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from opnet.data.cases import Observations
 from opnet.model.operator import Operator
-from opnet.planning.plan import Plan
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
 from opnet.problem.source import Source, seeded
 from opnet.solvers.collocation import Rows
 from opnet.solvers.iteration import solve
+from opnet.training.plan import Plan
 from opnet.training.whitening import data_rows, equation_rows, space_of, spectral_weights
 
 

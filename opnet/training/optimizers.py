@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opnet.errors import UserError
-from opnet.planning.plan import Recipe
+from opnet.training.plan import Recipe
 from opnet.training.soap import Soap
 
 

@@ -13,7 +13,6 @@ from opnet.data.cases import Observations
 from opnet.fields import Field, Points
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
-from opnet.planning.plan import DataFit, PhysicsFit, Plan
 from opnet.problem import sites
 from opnet.problem.equations import Equation
 from opnet.problem.expression import FORGIVING, Call, evaluate, leaves, walk
@@ -21,6 +20,7 @@ from opnet.problem.problem import Problem
 from opnet.problem.source import Source
 from opnet.problem.symmetry import aligned
 from opnet.training import distributed
+from opnet.training.plan import DataFit, PhysicsFit, Plan
 
 #: On the CPU a larger table keeps its own dtype, since a converted copy would double the memory.
 MOST_CONVERTED_VALUES = 2**24

@@ -18,7 +18,6 @@ from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
 from opnet.model.part import build, describe
 from opnet.model.trunks import Spectral
-from opnet.planning.plan import Plan
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
 from opnet.problem.sites import gauss_sites
@@ -27,6 +26,7 @@ from opnet.problem.structure import nonlinear_term
 from opnet.problem.symmetry import aligned
 from opnet.solvers.algebra import cholesky
 from opnet.solvers.collocation import Linearised, Rows, Space, observed_rows, thinned
+from opnet.training.plan import Plan
 
 ANCHOR_CASES, MOST_SCATTERED = 16, 4096
 WARM_UP, FULL_PACE_SIZE = 60, 900

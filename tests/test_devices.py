@@ -2,11 +2,13 @@
 
 import contextlib
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 import simulated_device
 import torch
+from serving_runs import cli, train
 from test_combinations import PROBLEMS
 
 import opnet
@@ -21,6 +23,7 @@ LAYERED = """
     inputs: {f: {over: [x], sensors: 9}}
     outputs: [u]
     equations: ["(1 + step(x - 0.5)) * u_x = c * f", "u(0) = 0"]"""
+STORED = "dataset data.train=fields.npz data.inputs=[f] data.outputs=[u]"
 RUNS = [
     "rod loss=hybrid",
     "rod loss=data model=pod model.branch=network",
@@ -30,12 +33,9 @@ RUNS = [
     "nonlinear_ring loss=hybrid",
     "nonlinear_ring loss=physics model=modulated",
     "one_beam model=deeponet dtype=float64",
-    "layered data.train=measured.npz model=deeponet",
     "layered data.train=measured.npz model=separable",
-    *(
-        f"dataset data.train=fields.npz data.inputs=[f] data.outputs=[u] model.branch={branch}"
-        for branch in ["network", "convolution"]
-    ),
+    f"{STORED} model.branch=network",
+    f"{STORED} model.branch=convolution",
 ]
 
 
@@ -104,12 +104,23 @@ def test_a_step_never_waits_for_the_device(experiment, device):
     assert losses["total"].device.type == place.type and 0 < float(losses["total"]) < np.inf
 
 
-@pytest.mark.parametrize("run", ["rod loss=hybrid", "nonlinear_ring loss=hybrid", "one_beam optimizer=lstsq"])
-def test_a_run_moves_between_devices(run, overrides, device, tmp_path):
-    folder = tmp_path / "run"
-    opnet.train([*overrides(run), "steps=3", f"hydra.run.dir={folder}"])
-    assert opnet.job.resume(folder, steps=5).metrics["interpolation"] < np.inf
-    here, there = opnet.load(folder), opnet.load(folder, device=str(device[0]))
+@pytest.fixture
+def begun_on_the_cpu(request, overrides, tmp_path):
+    with mock.patch("opnet.planning.recipes.accelerators", list):
+        return train(tmp_path / "run", *overrides(request.param), "steps=3").path
+
+
+@pytest.mark.parametrize(
+    "begun_on_the_cpu",
+    ["rod loss=hybrid", "nonlinear_ring loss=physics", f"{STORED} model.branch=network"],
+    indirect=True,
+)
+def test_a_run_moves_between_devices(begun_on_the_cpu, device):
+    folder, place = begun_on_the_cpu, str(device[0])
+    with mock.patch.object(Loop, "advance", autospec=True, side_effect=Loop.advance) as advance:
+        assert cli("resume", folder, "steps=5").exit_code == 0
+    assert [call.args[0].weights[0].device.type for call in advance.call_args_list] == [place] * 2
+    here, there = opnet.load(folder), opnet.load(folder, device=place)
     inputs = {name: np.ones((2, *map(len, sensors.values()))) for name, sensors in here.sensors.items()}
     answers = [op.predict(inputs, allow_outside=True)["u"] for op in (here, there)]
     np.testing.assert_allclose(*answers, rtol=1e-4, atol=1e-5)

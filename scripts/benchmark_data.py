@@ -1,7 +1,7 @@
 """opnet on stored data, beside ridge, kernel regression and a plain DeepONet; and its growth with size.
 
     python scripts/benchmark_data.py FOLDER              the real sets whose subfolders are in FOLDER
-    python scripts/benchmark_data.py --size              10,000 cases of 16,384 points, and a tenth of that
+    python scripts/benchmark_data.py --size              large sets: on a grid, with gaps, and in rows
 
 Every method gets the same training and test cases. opnet runs as a whole command, with no settings. The
 baselines share no code with it; they regress the values node by node.
@@ -183,28 +183,37 @@ def compare(folder: Path, scratch: Path, steps: int) -> None:
         print(f"| {name} | {errors} | {own / min(others[:2]):.2f} | {seconds:.1f} |", flush=True)
 
 
-def write_large(folder: Path, cases: int) -> int:
-    """A nonlinear map from 64 sensors to a 128 x 128 grid, in float32. Returns its bytes."""
-    folder.mkdir()
+def write_large(folder: Path, cases: int, layout: str) -> int:
+    """A nonlinear map from 64 sensors to a 128 x 128 grid (16 x 16 in rows), as float32. Gives its bytes."""
     generator, modes = np.random.default_rng(0), np.arange(1, 9)
-    weights = generator.normal(size=(cases, 8)) / modes
-    np.save(folder / "a.npy", (weights @ np.sin(np.pi * np.outer(modes, np.linspace(0, 1, 64)))).astype("f"))
-    x = np.linspace(0, 1, 128)
+    weights = (generator.normal(size=(cases, 8)) / modes).astype("f")
+    a = weights @ np.sin(np.pi * np.outer(modes, np.linspace(0, 1, 64))).astype("f")
+    x = np.linspace(0, 1, 16 if layout == "rows" else 128)
     shapes = np.sin(np.pi * modes[:, None, None] * x[:, None]) * np.exp(-modes[:, None, None] * x)
-    np.save(folder / "u.npy", np.tanh(np.tensordot(weights.astype("f"), shapes.astype("f"), 1)))
+    u = np.tanh(np.tensordot(weights, shapes.astype("f"), 1))
+    arrays = {"a": a, "u": u, "x": x, "y": x}
+    if layout == "gaps":
+        u[generator.random(u.shape, dtype="f") < 0.2] = np.nan
+    if layout == "rows":
+        along, across = (np.tile(own.ravel(), cases) for own in np.meshgrid(x, x, indexing="ij"))
+        arrays = {"a": a.repeat(u[0].size, axis=0), "u": u.ravel(), "x": along, "y": across}
+    folder.mkdir()
+    for name, values in arrays.items():
+        np.save(folder / name, values)
     return sum(file.stat().st_size for file in folder.iterdir())
 
 
 def size(scratch: Path) -> None:
-    print("| Cases | Data, MB | Peak, MB | Peak less the libraries, over the data | Seconds | Error |")
-    print("|---|---|---|---|---|---|")
+    print("| Layout | Cases | Data, MB | Peak, MB | Less the libraries, over the data | Seconds | Error |")
+    print("|---|---|---|---|---|---|---|")
     libraries = peak_bytes(["-c", "import opnet.job, opnet.cli, hydra, matplotlib.pyplot"])
-    for cases in (1000, 10_000):
-        stored = write_large(scratch / str(cases), cases)
-        overrides = [f"data.train={scratch / str(cases)}", "data.inputs=[a]", "data.outputs=[u]"]
-        missed, seconds, peak = opnet(scratch, overrides)
+    roles = ["data.inputs=[a]", "data.outputs=[u]", "data.coords=[x,y]"]
+    for layout, cases in [("grid", 1000), ("grid", 10_000), ("gaps", 10_000), ("rows", 10_000)]:
+        folder = scratch / f"{layout}{cases}"
+        stored = write_large(folder, cases, layout)
+        missed, seconds, peak = opnet(scratch, [f"data.train={folder}", *roles])
         memory = f"{stored / 1e6:.0f} | {peak / 1e6:.0f} | {(peak - libraries) / stored:.2f}"
-        print(f"| {cases:,} | {memory} | {seconds:.1f} | {100 * missed:.3g}% |", flush=True)
+        print(f"| {layout} | {cases:,} | {memory} | {seconds:.1f} | {100 * missed:.3g}% |", flush=True)
     print(f"\nThe libraries alone take {libraries / 1e6:.0f} MB. Cores: {os.cpu_count()}.")
 
 
@@ -214,7 +223,7 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path, nargs="?", help=f"holds any of {', '.join(SETS)}")
     parser.add_argument("--size", action="store_true", help="measure time and peak memory on large data")
-    parser.add_argument("--steps", type=int, default=5000, help="Adam steps of the plain DeepONet")
+    parser.add_argument("--steps", type=int, default=2000, help="Adam steps of the plain DeepONet")
     arguments = parser.parse_args()
     if arguments.folder is None and not arguments.size:
         parser.error("give the folder of the real sets, or --size")

@@ -29,24 +29,25 @@ def signature_of(reading: Reading, naming: Naming) -> Signature:
     order = sorted(grid, key=lambda name: name == "t")
     sensors = {}
     for name, values in reading.inputs.items():
-        labels = [label for label in stated(naming.axes, name, naming.inputs[name]) if label != "case"]
-        unused = [axis for axis in order if axis not in labels]
+        labels = _sensor_labels(naming, name)
         spare = (f"i{index or ''}" for index in itertools.count() if f"i{index or ''}" not in domain)
-        own: dict[str, list[float]] = {}
+        own: dict[str, np.ndarray] = {}
         for axis, size in enumerate(values.shape[1:]):
-            fitting = [
-                label for label in labels[axis : axis + 1] or unused if len(grid.get(label, ())) == size
-            ]
-            fitting = [label for label in fitting if label not in own and (labels or size >= FEWEST_SENSORS)]
-            own[fitting[0] if fitting else next(spare)] = (
-                grid[fitting[0]] if fitting else np.arange(size)
-            ).tolist()
-        sensors[name] = {axis: [float(position) for position in at] for axis, at in own.items()}
-        if on_grid := [axis for axis in own if axis in grid]:
-            reading.notes.append(
-                f"The sensors of {name} are taken to lie at the outputs' {', '.join(on_grid)}."
-            )
+            options = labels[axis : axis + 1] or (order if size >= FEWEST_SENSORS else [])
+            if fitting := [
+                label for label in options if label not in own and len(grid.get(label, ())) == size
+            ]:
+                own[fitting[0]] = grid[fitting[0]]
+            else:
+                own[next(spare)] = np.arange(size)
+        sensors[name] = {axis: at.astype(float).tolist() for axis, at in own.items()}
+        if on_grid := ", ".join(axis for axis in own if axis in grid):
+            reading.notes.append(f"The sensors of {name} are taken to lie at the outputs' {on_grid}.")
     return Signature(domain, sensors, list(reading.values))
+
+
+def _sensor_labels(naming: Naming, name: str) -> list[str]:
+    return [label for label in stated(naming.axes, name, naming.inputs[name]) if label != "case"]
 
 
 def extent(coordinate: np.ndarray, grid: bool) -> list[float]:
@@ -110,7 +111,7 @@ def _at_sensors(name: str, reading: Reading, naming: Naming, sensors: dict[str, 
     """An input with another number of sensors is interpolated, if it lies on the file's own grid."""
     values, array = reading.inputs[name], naming.inputs[name]
     expected = (len(values), *map(len, sensors.values()))
-    labels = [label for label in stated(naming.axes, name, array) if label != "case"]
+    labels = _sensor_labels(naming, name)
     if sorted(labels) == sorted(sensors):
         values = values.transpose(0, *(1 + labels.index(axis) for axis in sensors))
     if values.ndim == len(expected) and reading.grid:

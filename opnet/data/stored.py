@@ -132,11 +132,10 @@ def _observations(reading: Reading, naming: Naming, signature: Signature, bounde
                 )
             del reading.values[name]
     cases = reading.observations()
-    filled = observed(cases)[0]
-    if filled.all():
-        return cases
-    reading.notes.append(f"{int((~filled).sum())} case(s) without any output value are left out.")
-    return cases.take(filled)
+    kept = _with_values(cases)
+    if len(kept) < len(cases):
+        reading.notes.append(f"{len(cases) - len(kept)} case(s) without any output value are left out.")
+    return kept
 
 
 def _summary(cases: Observations, signature: Signature) -> str:
@@ -193,16 +192,17 @@ def _record(
         if not times.size:
             raise UserError(f"data.record_end is {end:g}, before anything that {path} has recorded.")
     last = float(times[-1])
-    train, validation = (part and _with_values(until(part, axis, last)) for part in (train, validation))
+    train = _with_values(until(train, axis, last))
+    if validation:
+        validation = _with_values(until(validation, axis, last)) or None
     if not train:
         raise UserError(f"No training case in {path} has a value up to data.record_end, {end:g}.")
-    reached = end is not None and last < end <= last + np.diff(times).max(initial=0)
-    rounded = min(
-        extent(times, train.points.grid)[1], signature.domain["t"][1], np.inf if end is None else end
-    )
-    return train, validation, end if reached else max(last, rounded)
+    if end is not None and last < end <= last + np.diff(times).max(initial=0):
+        return train, validation, end  # The readings go on right up to it.
+    limit = min(signature.domain["t"][1], np.inf if end is None else end)
+    return train, validation, max(last, min(extent(times, train.points.grid)[1], limit))
 
 
-def _with_values(cases: Observations) -> Observations | None:
+def _with_values(cases: Observations) -> Observations:
     filled = observed(cases)[0]
-    return cases if filled.all() else cases.take(filled) if filled.any() else None
+    return cases if filled.all() else cases.take(filled)

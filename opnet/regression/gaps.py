@@ -95,7 +95,7 @@ def _widened(fit: Filled, rank: int, generator: torch.Generator) -> Filled:
 
 
 def _sweep(fit: Filled, hidden: Hidden, stride: float) -> Filled:
-    """A gradient step on each factor in turn, with the other made orthonormal, so that all modes move alike."""
+    """A gradient step on each factor in turn. The other is made orthonormal, so all modes move alike."""
     vectors, triangle = torch.linalg.qr(fit.vectors)
     coefficients = fit.coefficients @ triangle.T
     for rows, misfit in fit.misfits(hidden):

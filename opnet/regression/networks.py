@@ -63,31 +63,15 @@ def convolution(
     signature: Signature, train: Observations, encoding: Encoding, basis: Basis, choices: Choices
 ) -> tuple[Operator, Recipe]:
     layouts = image_layouts(signature)
-    means, spreads = [], []
-    for name, layout in layouts.items():
-        values = train.inputs[name]
-        mean, variance = (own.view(1, *values.shape[1:]).permute(0, *layout) for own in moments(values))
-        means.append(mean.mean((-2, -1)).flatten())
-        spreads.append((variance.mean((-2, -1)) + mean.var((-2, -1))).sqrt().flatten())
-    rest = {name: values for name, values in train.inputs.items() if name not in layouts}
-    others = encode(rest, signature).for_network(16) if rest else None
-    extra = torch.zeros(others.size if others else 0)
-    centre, spread = (
-        torch.cat(parts).float()[:, None, None] for parts in ([*means, extra], [*spreads, extra + 1])
-    )
-    images = Images(layouts, centre, torch.where(spread > 0, spread, 1), others)
-
+    images = _images(signature, train, layouts)
     name, layout = next(iter(layouts.items()))
-    grid = {
-        axis: at
-        for place, (axis, at) in enumerate(signature.sensors[name].items(), 1)
-        if place in layout[-2:]
-    }
+    sensors = enumerate(signature.sensors[name].items(), start=1)
+    grid = {axis: at for place, (axis, at) in sensors if place in layout[-2:]}
     rows, columns = map(len, grid.values())
     coefficients = torch.cat(basis.coefficients, dim=1)
     width = choices.pick("model.branch_width", 16, "the channels of the U-Net's finest level")
     projections = _projections(signature, train, basis, grid)
-    layers = ConvolutionBranch([len(centre), rows, columns], projections, coefficients.shape[1], width)
+    layers = ConvolutionBranch([len(images.mean), rows, columns], projections, coefficients.shape[1], width)
     size = coefficients.var(0).sum().sqrt() / len(basis.trunks) ** 0.5 if projections else coefficients.std(0)
     branch = Rescaled(layers, coefficients.mean(0).float(), size.float())
     # The work of a step grows with the patches, so the steps shrink to match.
@@ -96,6 +80,23 @@ def convolution(
     steps = min(math.ceil(60 * len(train) / batch), int(8e6 / (batch * max(patches, 256))))
     recipe = {"optimizer": "adam", "options": {}, "lr": 3e-3, "steps": max(steps, 500), "halvings": 5}
     return _operator(images, branch, basis), recipe | _batch(train, batch)
+
+
+def _images(signature: Signature, train: Observations, layouts: dict[str, list[int]]) -> Images:
+    """The encoder that gives each channel a mean of zero and a spread of one."""
+    means, spreads = [], []
+    for name, layout in layouts.items():
+        values = train.inputs[name]
+        mean, variance = (own.view(1, *values.shape[1:]).permute(0, *layout) for own in moments(values))
+        means.append(mean.mean((-2, -1)).flatten())
+        spreads.append((variance.mean((-2, -1)) + mean.var((-2, -1))).sqrt().flatten())
+    others = None
+    if rest := {name: values for name, values in train.inputs.items() if name not in layouts}:
+        others = encode(rest, signature).for_network(16)
+        means.append(torch.zeros(others.size))
+        spreads.append(torch.ones(others.size))
+    centre, spread = (torch.cat(parts).float()[:, None, None] for parts in (means, spreads))
+    return Images(layouts, centre, torch.where(spread > 0, spread, 1), others)
 
 
 def _projections(

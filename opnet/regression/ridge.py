@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -35,9 +35,8 @@ class Targets:
     eps: float
 
     def take(self, cases: Tensor) -> Targets:
-        return Targets(
-            [own[cases] for own in self.coefficients], [own[cases] for own in self.sizes], self.eps
-        )
+        coefficients, sizes = ([own[cases] for own in part] for part in (self.coefficients, self.sizes))
+        return Targets(coefficients, sizes, self.eps)
 
 
 class Trial(NamedTuple):
@@ -143,29 +142,30 @@ def _solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, 
     matrix = kernel(centres, centres)
     path = RidgePath(matrix, targets.take(some))
     wanted = torch.cat(list(targets.coefficients), dim=1)
-    ridges = torch.cat(
-        [own.new_full(own.shape[1:], r) for own, r in zip(targets.coefficients, path.ridges, strict=True)]
-    )
-    mean = wanted.mean(0)
+    widths = torch.tensor([own.shape[1] for own in targets.coefficients])
+    ridges, mean = wanted.new_tensor(path.ridges).repeat_interleave(widths), wanted.mean(0)
     wanted -= mean
     if len(some) == len(features):
-        weights = path.vectors @ (path.vectors.T @ wanted / (path.values[:, None] + ridges))
+        weights = _damped(path.values, path.vectors, ridges, wanted)
         return centres, weights, mean - matrix.mean(0) @ weights
-    # Nyström: the same functions, fitted to every case.
+    # Nyström: the same functions, made orthonormal, and fitted to every case.
     usable = path.values > path.floor
     whiten = path.vectors[:, usable] / path.values[usable].sqrt()
     del matrix, path
-    typical = torch.stack([kernel(rows, centres).sum(0) for rows in features.split(512)]).sum(0) / len(
-        features
+    typical = reduce(Tensor.add_, (kernel(rows, centres).sum(0) for rows in features.split(512))) / len(
+        wanted
     )
-    normal, right = (
-        whiten.new_zeros(whiten.shape[1], whiten.shape[1]),
-        whiten.new_zeros(whiten.shape[1], len(mean)),
-    )
+    count = whiten.shape[1]
+    normal, right = whiten.new_zeros(count, count), whiten.new_zeros(count, len(mean))
     for rows, own in zip(features.split(512), wanted.split(512), strict=True):
         basis = (kernel(rows, centres) - typical) @ whiten
         normal.addmm_(basis.T, basis)
         right.addmm_(basis.T, own)
     values, vectors = torch.linalg.eigh(normal)
-    weights = whiten @ (vectors @ (vectors.T @ right / (values[:, None] + ridges)))
+    weights = whiten @ _damped(values, vectors, ridges, right)
     return centres, weights, mean - typical @ weights
+
+
+def _damped(values: Tensor, vectors: Tensor, ridges: Tensor, right: Tensor) -> Tensor:
+    """Solve (matrix + ridge) x = right, given the matrix's eigenpairs and a ridge for each column."""
+    return vectors @ (vectors.T @ right / (values[:, None] + ridges))

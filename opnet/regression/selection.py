@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations, Signature
@@ -74,9 +75,7 @@ def describe(signature: Signature, train: Observations, choices: Choices) -> lis
             f"model.branch=convolution needs an input on a 2-D grid, {networks.SHORTEST_SIDE} or more wide, "
             f"but the inputs' shapes are {shapes}. Use model.branch=network."
         )
-    choices.note(
-        "p", modes or "all that the data holds", "as set" if modes else "the POD modes above rounding"
-    )
+    choices.note("p", modes or "all that the data holds", "as set" if modes else "POD modes above rounding")
     if branch is not None:
         choices.note("model.branch", branch, "as set")
         return [branch]
@@ -84,9 +83,7 @@ def describe(signature: Signature, train: Observations, choices: Choices) -> lis
     names = [*CLOSED_FORMS, *network]
     choices.note("model.branch", ", ".join(names), f"the validation cases choose; {why}")
     if len(train) > MOST_CENTRES:
-        choices.note(
-            "kernel", f"{MOST_CENTRES} centres", "one for each case would cost the cube of the cases"
-        )
+        choices.note("kernel", f"{MOST_CENTRES} centres", "one a case would cost the cube of the cases")
     return names
 
 
@@ -114,19 +111,20 @@ def select(
     if validation is None:
         train, validation = train.take(slice(-1)), train.take(slice(-1, None))
     encoding, insisted = encode(train.inputs, signature), _asks_for_gradients(choices)
-    fits, candidates = {}, {}
-    for kind in [MOVING, FIXED] if names[0] in CLOSED_FORMS and deforms(train) else [FIXED]:
-        if min(candidates.values(), default=1) <= GOOD_ENOUGH and not insisted:
-            break  # Resampling a moving mesh on common nodes would take longer than all the rest.
+    closed_forms, fits, candidates = [name for name in names if name in CLOSED_FORMS], {}, {}
+    # A moving mesh goes first: resampling it on fixed nodes is slow, and often not needed.
+    for kind in [MOVING, FIXED] if closed_forms and deforms(train) else [FIXED]:
         basis = BASES[kind](train, encoding, modes)
-        for name in (name for name in names if name in CLOSED_FORMS):
+        for name in closed_forms:
             fits[name + kind] = fit = _fit(name, encoding, basis, dtype)
             candidates[name + kind] = errors(fit, signature, validation, None)["interpolation"] or 0.0
+        error = min(candidates.values(), default=math.inf)
+        if settled := error <= GOOD_ENOUGH and not insisted:
+            break
     best = min(candidates, key=candidates.__getitem__, default="")
-    error = candidates.get(best, math.inf)
     refitted = _refit(best, signature, train, validation, modes, dtype) if best else None
     why = "the best on the validation cases" if len(fits) > 1 else "as set"
-    if names[-1] in NETWORKS and (error > GOOD_ENOUGH or insisted):
+    if names[-1] in NETWORKS and not settled:
         basis = networks.leading(basis, 0 if modes else min(error / 20, 1e-3), modes or NETWORK_MODES)
         if insisted or _left_out(basis, validation) < WORTH_TRAINING * error:
             operator, recipe = NETWORKS[names[-1]](signature, train, encoding, basis, choices)
@@ -134,7 +132,9 @@ def select(
             _note(choices, operator, names[-1], f"to be compared with {best}" if best else "as set")
             return Start(operator, recipe, fits.get(best), candidates, refitted)
         why += "; what it misses, such as noise, lies outside the modes that a network could use"
-    _note(choices, refitted or fits[best], best, why + "; fitted again with those cases" * bool(refitted))
+    if refitted:
+        why += "; fitted again with the validation cases"
+    _note(choices, refitted or fits[best], best, why)
     return Start(refitted or fits[best], None, None, candidates)
 
 
@@ -149,10 +149,9 @@ def _left_out(basis: Basis, cases: Observations) -> float:
 
 def _note(choices: Choices, operator: Operator, branch: str, why: str) -> None:
     choices.note("model.branch", branch, why)
-    modes = max(len(trunk.get_buffer("modes").T) for trunk in operator.trunk_of.values())
-    choices.note(
-        "p", modes, "as set" if modes == choices.peek("p") else "the data has no more modes that matter"
-    )
+    modes = max(trunk.get_buffer("modes").shape[1] for trunk in operator.trunk_of.values())
+    as_set = modes == choices.peek("p")
+    choices.note("p", modes, "as set" if as_set else "the data has no more modes that matter")
 
 
 def _fit(name: str, encoding: Encoding, basis: Basis, dtype: torch.dtype) -> Operator:
@@ -182,18 +181,16 @@ def _refit(
 
 
 def _join(first: Observations, second: Observations) -> Observations:
-    inputs = {name: torch.cat([values, second.inputs[name]]) for name, values in first.inputs.items()}
+    """Cases with points of their own are padded to one length, with points that have no value."""
+
+    def stacked(upper: Tensor, lower: Tensor, fill: float) -> Tensor:
+        return pad_sequence([*upper, *lower], batch_first=True, padding_value=fill)
+
+    inputs = {name: torch.cat([own, second.inputs[name]]) for name, own in first.inputs.items()}
     if first.points.shared:
         values = {name: torch.cat([own, second.values[name]]) for name, own in first.values.items()}
         return Observations(inputs, first.points, values)
-    width = max(first.points.count, second.points.count)
-
-    def stacked(pair: tuple[Tensor, Tensor], fill: float) -> Tensor:
-        return torch.cat(
-            [torch.nn.functional.pad(own, (0, width - own.shape[1]), value=fill) for own in pair]
-        )
-
-    places = [c.expand(len(second), -1) for c in second.points.coords]
-    coords = [stacked(pair, float(pair[0][0, 0])) for pair in zip(first.points.coords, places, strict=True)]
-    values = {name: stacked((own, second.values[name]), math.nan) for name, own in first.values.items()}
+    pairs = zip(first.points.coords, second.points.coords, strict=True)
+    coords = [stacked(own, other.expand(len(second), -1), float(own[0, 0])) for own, other in pairs]
+    values = {name: stacked(own, second.values[name], math.nan) for name, own in first.values.items()}
     return Observations(inputs, Points(tuple(coords), grid=False), values)

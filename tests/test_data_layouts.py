@@ -104,6 +104,11 @@ def test_a_table_of_runs_with_and_without_coordinates(tmp_path):
     torch.testing.assert_close(cases.test.values["u"], 2 * cases.test.inputs["a"])
 
 
+def test_equal_rows_share_a_number_whatever_the_sign_of_their_zeros():
+    first, second = np.array([[2.0, 0.0], [1, 1], [2, -0.0], [1, 1]], order="F"), np.array([5.0, 5, 5, 6])
+    np.testing.assert_equal(split.group_rows([first, second]), ([0, 1, 0, 2], [0, 1, 3]))
+
+
 def test_ambiguous_axes_take_cases_first_and_say_so(tmp_path):
     arrays = {"a": A, "u": A[None] + np.zeros((12, 1))}
     _, cases = load_arrays(tmp_path, arrays)

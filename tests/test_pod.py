@@ -110,6 +110,13 @@ def test_an_error_has_the_same_size_on_the_modes_as_at_the_points():
     torch.testing.assert_close(on_modes.square().sum(1), at_points.square().mean((1, 2)))
 
 
+def test_dense_readings_at_own_points_are_projected_like_shared_ones():
+    trunk, own = PodTrunk(Lattice([even(9)]), torch.stack([even(9), even(9) ** 2], dim=1)), uniform(3, 600)
+    coefficients = uniform(3, 2, seed=1)
+    projected = project(trunk, trunk(coefficients, Points((own,), False), [(0,)])[0], Points((own,), False))
+    torch.testing.assert_close(coefficients @ projected.modes, projected.values, rtol=0, atol=1e-4)
+
+
 def test_no_network_is_trained_where_only_noise_is_left():
     points = Points((even(40), even(50)), True)
     noisy = observe(lambda a, b, x, y: a * x + b * y + 0.1 * uniform(160, 40, 50), points, 160)

@@ -116,7 +116,7 @@ def _table(naming: Naming, outputs: dict[str, Stored], own_coords: bool, notes: 
     blocks = {name: _by_row(array, rows, "coordinate").reshape(rows, -1).T for name, array in coords.items()}
     names = naming.coordinate_names({name: len(block) for name, block in blocks.items()})
     points = dict(zip(names, itertools.chain(*blocks.values()), strict=True))
-    values = {}
+    values: dict[str, np.ndarray] = {}
     for name, array in outputs.items():
         columns = _by_row(array, rows, "output").reshape(rows, -1).T
         values |= {name if len(columns) == 1 else f"{name}.{k}": column for k, column in enumerate(columns)}

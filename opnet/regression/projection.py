@@ -12,6 +12,7 @@ from opnet.data.cases import Observations
 from opnet.fields import Points
 from opnet.model.pod import PodTrunk
 from opnet.regression.decomposition import blocks
+from opnet.regression.resampling import MOST_KRIGED, common_points, resample
 
 
 class Projection(NamedTuple):
@@ -27,11 +28,15 @@ class Projection(NamedTuple):
 
 
 def can_project(cases: Observations) -> bool:
-    return cases.points.shared and not any(values.amax().isnan() for values in cases.values.values())
+    """Whether every case is known everywhere: at shared points, or densely enough to interpolate."""
+    gaps = any(values.amax().isnan() for values in cases.values.values())
+    return not gaps and (cases.points.shared or cases.points.count > MOST_KRIGED)
 
 
 def project(trunk: PodTrunk, values: Tensor, points: Points) -> Projection:
-    """For (cases, *points.shape) values at shared points, without gaps."""
+    if not points.shared:
+        common = common_points(points)
+        values, points = resample(points, values, common), common
     at_points = trunk.nodes.interpolate(trunk.modes, points.to(trunk.modes), (0,) * len(points.coords))
     span, triangle = torch.linalg.qr(torch.nn.functional.pad(at_points.cpu(), (0, 1), value=1).double())
     projected = []

@@ -42,7 +42,7 @@ def common_points(points: Points) -> Points:
     return Points(tuple(axes), grid=True)
 
 
-def resample(points: Points, values: Tensor, features: Tensor, common: Points) -> Tensor:
+def resample(points: Points, values: Tensor, common: Points, features: Tensor | None = None) -> Tensor:
     """(cases, count) values at each case's own points, as (cases, the common points).
 
     A few readings say little about their case. So all cases together give a trend that is linear in their
@@ -56,7 +56,7 @@ def resample(points: Points, values: Tensor, features: Tensor, common: Points) -
     nodes, mean = in_unit_box(common)[0], float(values.nanmean())
     table = values.new_full((len(values), len(nodes)), mean)
     rest = values - mean
-    if points.count <= MOST_KRIGED:
+    if features is not None and points.count <= MOST_KRIGED:
         places = in_unit_box(points)
         if trend := _useful_trend(places, rest.double(), features, nodes):
             rest = trend.missed(torch.arange(len(values)))

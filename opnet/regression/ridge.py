@@ -73,7 +73,11 @@ class RidgePath:
 
 
 def fit_linear(encoding: Encoding, targets: Targets) -> LinearBranch:
-    centres, weights, bias = _solve(lambda left, right: left @ right.T, encoding.features, targets)
+    features, most = encoding.features, MOST_CENTRES
+    if len(features) > most:
+        # Several times as many cases as features are enough to span them.
+        most = min(most, max(TUNING_CASES, 8 * features.shape[1]))
+    centres, weights, bias = _solve(lambda left, right: left @ right.T, features, targets, most)
     return LinearBranch(centres.T @ weights, bias)
 
 
@@ -81,7 +85,8 @@ def fit_kernel(encoding: Encoding, targets: Targets) -> KernelBranch:
     features = encoding.features
     some = _some(len(features), TUNING_CASES)
     lengths, smoothness = _tune(encoding.take(some), targets.take(some))
-    centres, weights, bias = _solve(partial(matern, smoothness=smoothness), features / lengths, targets)
+    kernel = partial(matern, smoothness=smoothness)
+    centres, weights, bias = _solve(kernel, features / lengths, targets, MOST_CENTRES)
     return KernelBranch(centres * lengths, lengths, smoothness, LinearBranch(weights, bias))
 
 
@@ -135,9 +140,9 @@ def _stretches(encoding: Encoding, targets: Targets) -> Iterator[Tensor]:
         yield from (slopes.sqrt(), slopes)
 
 
-def _solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
+def _solve(kernel: Kernel, features: Tensor, targets: Targets, most: int) -> tuple[Tensor, Tensor, Tensor]:
     """Centres, weights and bias, such that coefficients = kernel(features, centres) @ weights + bias."""
-    some = _some(len(features), MOST_CENTRES)
+    some = _some(len(features), most)
     centres = features[some]
     matrix = kernel(centres, centres)
     path = RidgePath(matrix, targets.take(some))

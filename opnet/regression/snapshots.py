@@ -48,7 +48,7 @@ def fixed_basis(cases: Observations, encoding: Encoding, modes: int | None) -> B
         own = slice(None) if present.all() else present
         table: Table = (values := values[own])
         if not points.shared:
-            table = resample(points.take(own), values, encoding.features[own], common)
+            table = resample(points.take(own), values, common, encoding.features[own])
         elif values.amax().isnan():
             table = fill_gaps(values)
         vectors = _decompose(basis, name, table, modes)

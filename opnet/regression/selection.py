@@ -36,8 +36,8 @@ GOOD_ENOUGH, FEWEST_FOR_NETWORK = 2e-3, 150
 #: Nor is one trained unless its modes leave out less than this share of the closed-form fit's error.
 WORTH_TRAINING, NETWORK_MODES = 0.85, 256
 #: Beyond this many values, the validation cases add too little to be worth a copy and a second fit.
-#: Readings at each case's own points cost far more, since they are resampled.
-MOST_REFITTED, MOST_RESAMPLED = 2**23, 2**17
+#: Resampling takes far longer, so it is done again only where the cases are few.
+MOST_REFITTED, MOST_RESAMPLED_CASES = 2**23, 150
 
 
 @dataclass(frozen=True)
@@ -170,8 +170,8 @@ def _refit(
     """The candidate `name` on the training and validation cases together, where that is worth it."""
     size = sum(values.numel() for values in (*train.inputs.values(), *train.values.values()))
     kind = MOVING if name.endswith(MOVING) else FIXED
-    most = MOST_REFITTED if train.points.shared or kind == MOVING else MOST_RESAMPLED
-    if size > most or len(train) > MOST_CENTRES:
+    most_cases = MOST_CENTRES if train.points.shared or kind == MOVING else MOST_RESAMPLED_CASES
+    if size > MOST_REFITTED or len(train) > most_cases:
         return None
     cases = _join(train, validation)
     if kind == MOVING and not deforms(cases):

@@ -69,6 +69,15 @@ class Points:
         return Points(tuple(c.to(*where) for c in self.coords), self.grid)
 
 
+def shrunk(shape: Sequence[int], most: int) -> list[int]:
+    """A shape of at most so many points, got by halving the longest axis again and again."""
+    counts = [max(count, 1) for count in shape]
+    while (excess := math.prod(counts) / most) > 1:
+        longest = counts.index(max(counts))
+        counts[longest] = int(counts[longest] / min(2, excess))
+    return counts
+
+
 def midpoints(ends: Sequence[float], count: int) -> Tensor:
     low, high = ends
     return low + (high - low) * (torch.arange(count, dtype=torch.float64) + 0.5) / count

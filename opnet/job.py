@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
@@ -15,7 +14,7 @@ from opnet.config.choices import Choices
 from opnet.data.cases import Cases, Observations
 from opnet.errors import RunFailed, UserError
 from opnet.planning.description import description
-from opnet.planning.recipes import find_device
+from opnet.planning.recipes import devices, find_device
 from opnet.planning.resolve import read_stored, resolve
 from opnet.results.board import Board
 from opnet.results.metrics import even_grid
@@ -117,15 +116,12 @@ def _refuse_foreign_code(config: Mapping[str, Any]) -> None:
 
 
 def _prepare(config: Mapping[str, Any], folder: Path) -> tuple[StoredRun, Cases]:
-    began = time.perf_counter()
     experiment = resolve(config, config.get("overrides", []))
     plan, signature, cases = experiment.plan, experiment.situation.signature, experiment.situation.cases
-    # All that it took to get a model counts as training; making the test cases does not.
-    seconds = time.perf_counter() - began - (plan.solver_seconds or 0) * len(cases.test or ())
     training = {
         "step": 0,
         "steps": plan.recipe.steps if plan.recipe else 0,
-        "seconds": seconds,
+        "seconds": experiment.seconds,
         "constants": plan.constants,
         "rival": experiment.rival,
     }
@@ -137,7 +133,8 @@ def _prepare(config: Mapping[str, Any], folder: Path) -> tuple[StoredRun, Cases]
 
 def _see_through(run: StoredRun, cases: Cases, fresh: bool, trust: bool) -> Run:
     recipe = Plan.read(run.plan).recipe
-    run.operator.to(find_device(run.config["device"] if fresh or run.config["device"] == "cpu" else None))
+    # A run that has come to a machine without its device carries on with the best one there.
+    run.operator.to(find_device(run.config["device"] if run.config["device"] in devices() else None))
     if distributed.rank():
         if recipe:
             carry_on(run, recipe, cases, None, trust)

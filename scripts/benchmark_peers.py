@@ -21,16 +21,17 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from peers.contests import CONTESTS, Contest, OutOfTime, Race
+import torch
+from peers.contests import CONTESTS, OutOfTime, Race
 
+EQUAL_STEPS = 500
 RIVALS = {"opnet": "opnet", "deepxde": "DeepXDE", "textbook": "Textbook"}
 #: DeepXDE's networks, functions and points for diffusion_reaction, with all conditions as penalties.
 EQUAL_SETTINGS = (
     "model=deeponet model.branch=plain model.width=128 model.depth=3 model.branch_width=128 "
     "model.branch_depth=2 p=128 features=identity model.scaled=false constraint=soft optimizer=adam "
-    "loss.cases=50 loss.points=200 loss.face_points=20"
+    f"loss.cases=50 loss.points=200 loss.face_points=20 steps={EQUAL_STEPS}"
 )
-EQUAL_STEPS = 500
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -42,8 +43,11 @@ def prepare(name: str, file: Path) -> None:
     file.write_bytes(pickle.dumps(importlib.import_module("peers.with_opnet").material_of(CONTESTS[name])))
 
 
-def compete(rival: str, name: str, file: Path, steps: int, seconds: float, settings: str = "") -> dict:
-    contest: Contest = replace(CONTESTS[name], overrides=f"{CONTESTS[name].overrides} {settings}")
+def compete(rival: str, name: str, file: Path, steps: int, seconds: float, equal: bool = False) -> dict:
+    contest = CONTESTS[name]
+    if equal:
+        contest = replace(contest, overrides=f"{contest.overrides} {EQUAL_SETTINGS}", as_documented=True)
+    torch.set_flush_denormal(True)  # as opnet does for itself
     material = pickle.loads(file.read_bytes())
     race = Race(material.test, steps, seconds)
     with contextlib.suppress(OutOfTime):
@@ -68,7 +72,7 @@ def report(name: str, runs: dict[str, dict]) -> None:
     for rival, run in runs.items():
         steps, seconds, error = run["curve"][-1]
         reached = seconds_to(run["curve"], their_error)
-        verdict = f"{reached:.2f} s, 1/{their_seconds / reached:.0f} (1/50)" if rival == "opnet" else ""
+        verdict = f"{reached:.2f} s, 1/{their_seconds / reached:.0f} " if rival == "opnet" else ""
         cells = [name, RIVALS[rival], steps, f"{seconds:.1f} s", f"{100 * error:.2g}%"]
         cells += [f"{run['step_ms']:.1f} ms", f"{run['peak_mb']:.0f} MB", verdict]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
@@ -94,7 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("contests", nargs="*", default=list(CONTESTS), help=f"any of {', '.join(CONTESTS)}")
     parser.add_argument("--steps", type=int, default=20_000, help="for DeepXDE and the textbook recipe")
-    parser.add_argument("--textbook-seconds", type=float, default=120, help="its full run takes far longer")
+    parser.add_argument("--textbook-seconds", type=float, default=60, help="its full run takes far longer")
     parser.add_argument("--out", type=Path, default=Path("outputs/peers"))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -110,9 +114,10 @@ def main() -> None:
     plot(results, arguments.out / "peers.png")
     if "diffusion_reaction" in results:
         race = "diffusion_reaction", arguments.out / "diffusion_reaction.pickle", EQUAL_STEPS, math.inf
-        ours = apart(compete, "opnet", *race, f"{EQUAL_SETTINGS} steps={EQUAL_STEPS}")["step_ms"]
-        theirs = apart(compete, "deepxde", *race)["step_ms"]
-        print(f"\nEqual networks: {ours:.2f} ms a step, ZCS {theirs:.2f} ms: {theirs / ours:.1f} times (2).")
+        ours, theirs = (apart(compete, rival, *race, True)["step_ms"] for rival in ("opnet", "deepxde"))
+        print(
+            f"\nEqual networks: opnet {ours:.2f} ms a step, ZCS {theirs:.2f} ms, ratio {theirs / ours:.2f}."
+        )
 
 
 if __name__ == "__main__":

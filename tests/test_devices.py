@@ -23,6 +23,11 @@ LAYERED = """
     inputs: {f: {over: [x], sensors: 9}}
     outputs: [u]
     equations: ["(1 + step(x - 0.5)) * u_x = c * f", "u(0) = 0"]"""
+TRANSFORMED = """
+    domain: {x: [0, 1]}
+    inputs: {k: {over: [x], sensors: 9, family: gaussian_process, length: 0.5, transform: v - min(v) + 1}}
+    outputs: [u]
+    equations: ["k * u_x = 1", "u(0) = 0"]"""
 STORED = "dataset data.train=fields.npz data.inputs=[f] data.outputs=[u]"
 RUNS = [
     "rod loss=hybrid",
@@ -32,6 +37,7 @@ RUNS = [
     "rod loss=physics model=fused constraint=soft",
     "nonlinear_ring loss=hybrid",
     "nonlinear_ring loss=physics model=modulated",
+    "transformed loss=physics",
     "one_beam model=deeponet dtype=float64",
     "layered data.train=measured.npz model=separable",
     f"{STORED} model.branch=network",
@@ -72,7 +78,7 @@ def device(request, monkeypatch):
 @pytest.fixture
 def overrides(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, text in {**PROBLEMS, "layered": LAYERED}.items():
+    for name, text in {**PROBLEMS, "layered": LAYERED, "transformed": TRANSFORMED}.items():
         (tmp_path / f"{name}.yaml").write_text(text)
     x, levels = np.linspace(0, 1, 9), np.random.default_rng(0).uniform(1, 2, (12, 1))
     np.savez("measured.npz", x=x, f=levels + 0 * x, u=2 * levels * np.minimum(x, 0.25 + x / 2))

@@ -117,10 +117,6 @@ class Piecewise(Features):
                 values = values * (x != end)
         return values @ self.tables[order].to(x)
 
-    def mixed(self, matrix: Tensor) -> Piecewise:
-        """New functions, each a combination of these."""
-        return Piecewise(self.arguments["breaks"], self.coefficients @ matrix, self.periodic, self.vanishing)
-
 
 def through(functions: Callable[[Tensor], Tensor], mesh: Mesh) -> Piecewise:
     """The polynomials that interpolate `functions`, which map (n,) to (n, size)."""

@@ -28,8 +28,12 @@ def accelerators() -> list[str]:
     return ["cuda", *gpus] if torch.cuda.is_available() else []
 
 
+def devices() -> list[str]:
+    return [*accelerators(), "cpu", *["mps"] * torch.backends.mps.is_available()]
+
+
 def find_device(name: str | None) -> torch.device:
-    present = [*accelerators(), "cpu", *["mps"] * torch.backends.mps.is_available()]
+    present = devices()
     if name not in (None, "auto", *present):
         raise UserError(f"There is no device '{name}' here. Choose from: auto, {', '.join(present)}.")
     return torch.device(name if name in present else present[0])

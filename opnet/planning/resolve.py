@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,12 +32,14 @@ class Experiment:
     """`operator` is None when only a description was asked of a POD model, which fitting chooses.
 
     `rival` describes a finished operator that the trained one has to beat on the validation cases.
+    `seconds` is what it took to get the operator, which counts as training. Making test cases does not.
     """
 
     situation: Situation
     plan: Plan
     operator: Operator | None
-    rival: dict[str, Any] | None = None
+    rival: dict[str, Any] | None
+    seconds: float
 
     @property
     def covered(self) -> tuple[Mapping[str, Tensor], bool]:
@@ -45,7 +48,7 @@ class Experiment:
 
 
 def resolve(config: Mapping[str, Any], typed: Sequence[str], describe_only: bool = False) -> Experiment:
-    choices = Choices(config, typed)
+    began, choices = time.perf_counter(), Choices(config, typed)
     device = recipes.find_device(choices.given("device"))
     choices.note("device", str(device), "as set" if choices.peek("device") else "the best here")
     with torch.random.fork_rng(devices=[]):
@@ -55,6 +58,7 @@ def resolve(config: Mapping[str, Any], typed: Sequence[str], describe_only: bool
             plan, operator, rival = plan_pod(situation, describe_only)
         else:
             (plan, operator), rival = plan_network(situation, describe_only), None
+    seconds = time.perf_counter() - began
     notes, generator = [*plan.notes, *situation.cases.guesses], situation.generator
     if generator and describe_only:
         choices.read |= {"data.test_cases", "data.test_at"}
@@ -67,7 +71,7 @@ def resolve(config: Mapping[str, Any], typed: Sequence[str], describe_only: bool
         notes.append("There are too few cases to hold any out, so no error can be measured. Give data.test.")
     notes += [f"The setting {key} does nothing in this run." for key in choices.idle()]
     decisions = {topic: [value, why] for topic, (value, why) in choices.decisions.items()}
-    return Experiment(situation, replace(plan, decisions=decisions, notes=notes), operator, rival)
+    return Experiment(situation, replace(plan, decisions=decisions, notes=notes), operator, rival, seconds)
 
 
 def read_stored(choices: Choices, signature: Signature | None) -> tuple[Signature, Cases]:

@@ -79,10 +79,14 @@ class Input:
         series = None
         if (spread := self.placed(like).spread) is not None:
             series = like.new_empty(count, *spread.shape).normal_(generator=generator) * spread
-        if self.untransformed is not None:
-            raw = Functions(replace(self, expression=self.untransformed), count, like, numbers, series)
+        if self._before_transform:
+            raw = Functions(self._before_transform, count, like, numbers, series)
             numbers[LOWEST], numbers[HIGHEST] = raw.at_sensors().flatten(1).aminmax(dim=1)
         return Functions(self, count, like, numbers, series)
+
+    @cached_property
+    def _before_transform(self) -> Input | None:
+        return None if self.untransformed is None else replace(self, expression=self.untransformed)
 
     def on(self, bases: tuple[Features, ...]) -> Input:
         """The same input as a plain series of other functions."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from opnet.fields import Field, Points
+from opnet.fields import Field, Points, shrunk
 from opnet.model.operator import Operator
 
 MOST_CASES = 512
@@ -73,10 +73,7 @@ def _limits(operator: Operator, points: Points) -> tuple[int, int]:
 
 def _blocks(points: Points, most: int) -> Iterator[tuple[tuple[slice, ...], Points]]:
     """Pieces of at most `most` points, each with its place in the whole. A grid is cut into grids."""
-    sizes = [max(size, 1) for size in points.shape]
-    while torch.Size(sizes).numel() > most:
-        longest = sizes.index(max(sizes))
-        sizes[longest] = -(-sizes[longest] // 2)
+    sizes = shrunk(points.shape, most)
     cuts = [
         [slice(start, start + size) for start in range(0, length, size)]
         for length, size in zip(points.shape, sizes, strict=True)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from opnet.data.cases import Observations
-from opnet.fields import Field, Points
+from opnet.fields import Field, Points, shrunk
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
 from opnet.problem import sites
@@ -27,15 +26,6 @@ MOST_CONVERTED_VALUES = 2**24
 
 Losses = dict[str, tuple[float, Tensor]]
 """Each term's weight and value, by name."""
-
-
-def _shrunk(shape: Sequence[int], most: int) -> list[int]:
-    """A shape of at most so many points, got by shortening the longest axis again and again."""
-    counts = list(shape)
-    while (excess := math.prod(counts) / most) > 1:
-        longest = counts.index(max(counts))
-        counts[longest] = int(counts[longest] / min(2, excess))
-    return counts
 
 
 class DataTerm:
@@ -64,7 +54,7 @@ class DataTerm:
         inputs, points = {name: own[cases] for name, own in inputs.items()}, points.take(cases)
         if self.fit.points is not None:
             # Random lines of a grid make a grid again, which costs a trunk far less than loose points.
-            counts = _shrunk(points.shape, self.fit.points)
+            counts = shrunk(points.shape, self.fit.points)
             lines = [some(*pair) for pair in zip(points.shape, counts, strict=True)]
             along = lines if points.grid else lines * len(points.coords)
             points = Points(

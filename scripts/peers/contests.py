@@ -26,7 +26,10 @@ def periodic(points: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Contest:
-    """Without a `residual`, the rivals fit the record. With `walls`, the output is zero at both ends."""
+    """Without a `residual`, the rivals fit the record. With `walls`, the output is zero at both ends.
+
+    `points` and `as_documented` are for DeepXDE.
+    """
 
     overrides: str
     end: float
@@ -35,6 +38,8 @@ class Contest:
     walls: bool = True
     starts_at_input: bool = True
     at_rest: bool = False
+    points: int = 200
+    as_documented: bool = False
 
     @property
     def feature_count(self) -> int:
@@ -46,9 +51,10 @@ CONTESTS = {
     "string": Contest(
         "problem=wave loss=physics",
         0.5,
-        lambda u, _: (u(0, 2) - u(2, 0)) / (10 * pi) ** 2,
+        lambda u, _: (u(0, 2) - u(2, 0)) / (10 * pi),  # better than its square, or 100
         fourier_time,
         at_rest=True,
+        points=500,
     ),
     "diffusion_reaction": Contest(
         "problem=diffusion_reaction",
@@ -57,7 +63,12 @@ CONTESTS = {
         starts_at_input=False,
     ),
     "burgers": Contest(
-        "problem=burgers", 1, lambda u, _: u(0, 1) + u(0, 0) * u(1, 0) - 0.01 * u(2, 0), periodic, walls=False
+        "problem=burgers",
+        1,
+        lambda u, _: u(0, 1) + u(0, 0) * u(1, 0) - 0.01 * u(2, 0),
+        periodic,
+        walls=False,
+        points=500,
     ),
 }
 

@@ -1,4 +1,9 @@
-"""DeepXDE in its fastest modes, with the networks, rate, functions and points of its own ZCS example."""
+"""DeepXDE with ZCS for physics and its Cartesian-product DeepONet for data.
+
+The networks, functions and points are those of its own ZCS example. `as_documented` is that example as it
+stands. Otherwise it gets what makes it faster or more accurate: exact walls, a decaying rate, and conditions
+written as residuals, since DeepXDE's own classes for them loop over the functions in Python.
+"""
 
 import os
 
@@ -9,7 +14,7 @@ from peers.contests import Contest, Material, Race
 os.environ["DDE_BACKEND"] = "pytorch"
 import deepxde as dde
 
-LAYERS, RATE, FUNCTIONS_A_STEP = [128, 128, 128], 5e-4, 50
+LAYERS, RATE, FUNCTIONS_A_STEP = [128, 128, 128], 1e-3, 50
 
 
 class Family(dde.data.function_spaces.FunctionSpace):
@@ -28,22 +33,24 @@ class Family(dde.data.function_spaces.FunctionSpace):
         return np.stack([self.eval_one(feature, xs[:, 0]) for feature in features])
 
 
-def physics(contest: Contest, material: Material, built_in_walls: bool) -> dde.data.Data:
+def physics(contest: Contest, material: Material) -> dde.data.Data:
     def residuals(shift: dict, u: torch.Tensor, f: torch.Tensor) -> list[torch.Tensor]:
         lazy = dde.zcs.LazyGrad(shift, u)
-        found = [contest.residual(lambda *orders: lazy.compute(orders) if any(orders) else u, f)]
-        # ZCS has no condition on a derivative, so rest is a residual that counts only at the start.
-        return [*found, lazy.compute((0, 1)) * at_start] if contest.at_rest else found
+        inside = contest.residual(lambda *orders: lazy.compute(orders) if any(orders) else u, f)
+        if contest.as_documented:
+            return [inside]
+        starts = [u - f * contest.starts_at_input, *([lazy.compute((0, 1))] if contest.at_rest else [])]
+        return [inside, *(miss * at_start for miss in starts)]
 
     domain = dde.geometry.GeometryXTime(dde.geometry.Interval(0, 1), dde.geometry.TimeDomain(0, contest.end))
-    start = (lambda _, f: f) if contest.starts_at_input else (lambda _: 0)
-    conditions = [dde.icbc.IC(domain, start, lambda _, on: on)]
-    if penalised_walls := contest.walls and not built_in_walls:
-        conditions.append(dde.icbc.DirichletBC(domain, lambda _: 0, lambda _, on: on))
-    # 260 points in all. Where the walls need none, the start gets theirs.
-    on_walls = 40 * penalised_walls
-    pde = dde.data.TimePDE(domain, residuals, conditions, 200, on_walls, 60 - on_walls)
-    at_start = torch.from_numpy(pde.train_x[:, 1] == 0) / (10 * np.pi)
+    if contest.as_documented:
+        zeros = [kind(domain, lambda _: 0, lambda _, on: on) for kind in (dde.icbc.DirichletBC, dde.icbc.IC)]
+        pde = dde.data.TimePDE(domain, residuals, zeros, num_domain=200, num_boundary=40, num_initial=20)
+    else:
+        pde = dde.data.TimePDE(domain, residuals, [], num_domain=contest.points, num_initial=60)
+    # Weighted so that a mean over all points is a mean over those at the start.
+    at_start = torch.from_numpy(pde.train_x[:, 1] == 0).float()
+    at_start /= at_start.mean().sqrt()
     sensors = np.linspace(0, 1, material.functions.shape[1])[:, None]
     family = Family(material.fine.numpy())
     return dde.zcs.PDEOperatorCartesianProd(pde, family, sensors, len(family.fine), [0], 1, FUNCTIONS_A_STEP)
@@ -54,15 +61,14 @@ def train(contest: Contest, material: Material, race: Race) -> None:
     sizes = [material.functions.shape[1], *LAYERS], [contest.feature_count, *LAYERS]
     net = dde.nn.DeepONetCartesianProd(*sizes, "tanh", "Glorot normal")
     net.apply_feature_transform(contest.features)
-    # The string gets the textbook's help. diffusion_reaction stays as DeepXDE's example has it.
-    if built_in_walls := contest.walls and contest.starts_at_input:
+    if contest.walls and not contest.as_documented:
         net.apply_output_transform(lambda given, u: u * 4 * given[1][:, 0] * (1 - given[1][:, 0]))
     if record := material.record:
         cases = (record.inputs.numpy(), record.points.numpy()), record.values.float().numpy()
         model = dde.Model(dde.data.TripleCartesianProd(*cases, *cases), net)
     else:
-        model = dde.zcs.Model(physics(contest, material, built_in_walls), net)
-    model.compile("adam", lr=RATE, verbose=0)
+        model = dde.zcs.Model(physics(contest, material), net)
+    model.compile("adam", lr=RATE, decay=("step", race.steps // 4, 0.5), verbose=0)
 
     class Timing(dde.callbacks.Callback):
         def on_train_begin(self) -> None:

@@ -41,7 +41,7 @@ def train(contest: Contest, material: Material, race: Race) -> None:
         coefficients = branch(material.functions)
         u, f = pairs(coefficients, 0)
         found = [contest.residual(*pairs(coefficients, contest.end)), u(0, 0) - f * contest.starts_at_input]
-        return [*found, u(0, 1) / (10 * torch.pi)] if contest.at_rest else found
+        return [*found, u(0, 1)] if contest.at_rest else found
 
     optimizer = torch.optim.Adam([*branch.parameters(), *trunk.parameters()], lr=1e-3)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, step_size=5000, gamma=0.5)

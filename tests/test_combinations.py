@@ -94,8 +94,8 @@ def test_a_combination_trains(plan, settings):
     experiment = plan(settings)
     operator, situation = experiment.operator, experiment.situation
     before = torch.nn.utils.parameters_to_vector(operator.parameters()).clone()
-    objective = Objective(experiment.plan, situation.known.problem, situation.cases.train, operator.like)
-    (progress,) = Loop(operator, objective, experiment.plan.recipe, 0, trust=False).run(2)
+    objective = Objective(experiment.plan, situation.known.problem, situation.cases.train, operator)
+    (progress,) = Loop(objective, experiment.plan.recipe, 0, trust=False).run(2)
     assert 0 < progress.losses["total"] < math.inf and math.isfinite(error_of(experiment))
     assert not torch.equal(before, torch.nn.utils.parameters_to_vector(operator.parameters()))
     assert "dtype" not in settings or settings.endswith(str(operator.like.dtype).removeprefix("torch."))

@@ -42,6 +42,7 @@ RUNS = [
     "layered data.train=measured.npz model=separable",
     f"{STORED} model.branch=network",
     f"{STORED} model.branch=convolution",
+    "dataset data.train=mesh.npz data.inputs=[f] data.outputs=[u] data.coords=[X] model.branch=network",
 ]
 
 
@@ -85,6 +86,8 @@ def overrides(tmp_path, monkeypatch):
     fields = np.random.default_rng(0).normal(size=(24, 8, 8))
     np.savez("fields.npz", f=fields, u=np.tanh(fields.cumsum(1)))
 
+    np.savez("mesh.npz", f=fields[:, 0], u=np.tanh(fields[:, :3].reshape(24, -1)), X=fields[:, 7, :2])
+
     def overrides(run):
         problem, *typed = run.split()
         return [f"problem={problem}{'.yaml' * (problem != 'dataset')}", *typed, "data.test_cases=2"]
@@ -102,8 +105,8 @@ def experiment(request, overrides):
 def test_a_step_never_waits_for_the_device(experiment, device):
     (place, waiting_forbidden), situation = device, experiment.situation
     operator, problem = experiment.operator.to(place), situation.known and situation.known.problem
-    objective = Objective(experiment.plan, problem, situation.cases.train, operator.like)
-    loop = Loop(operator, objective, experiment.plan.recipe, 0, trust=False)
+    objective = Objective(experiment.plan, problem, situation.cases.train, operator)
+    loop = Loop(objective, experiment.plan.recipe, 0, trust=False)
     loop.advance()  # the first step copies the fixed tables over
     with waiting_forbidden():
         losses = loop.advance()

@@ -1,10 +1,12 @@
 """What training achieves, and what it must never see."""
 
 import math
+import re
 
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import curve_fit
 
 import opnet
 from opnet.config.compose import compose
@@ -26,7 +28,10 @@ equations:
 """
 
 BLIND = """
+import re
+
 import numpy as np
+from scipy.optimize import curve_fit
 from opnet.solvers.references.modal import string
 
 def solve(inputs, grid, constants):
@@ -137,3 +142,24 @@ def test_an_exponential_law_does_not_blow_up_early_in_training(tmp_path):
     )
     run = train(tmp_path / "run", f"problem={tmp_path / 'diode.yaml'}", "steps=200", "data.cases=32")
     assert run.metrics["interpolation"] < 0.02
+
+
+def test_a_fitted_constant_and_its_uncertainty_are_those_of_least_squares(tmp_path):
+    def cooling(where, alpha):
+        x, t = where
+        return np.sin(np.pi * x) * np.exp(-alpha * np.pi**2 * t)
+
+    where = np.reshape(np.meshgrid([0.2, 0.5, 0.7], np.linspace(0, 1, 31)), (2, -1))
+    readings = cooling(where, 0.24) + np.random.default_rng(0).normal(0, 0.01, 93)
+    np.savetxt(
+        tmp_path / "T.csv", np.column_stack([*where, readings]), delimiter=",", header="x,t,T", comments=""
+    )
+    (tmp_path / "rod.yaml").write_text(
+        "domain: {x: [0, 1], t: [0, 1]}\nconstants: {alpha: {guess: 0.06}}\noutputs: [T]\n"
+        'equations: ["T_t = alpha * T_xx", "T(0, t) = 0", "T(1, t) = 0", "T(x, 0) = sin(pi * x)"]\n'
+    )
+    run = train(tmp_path / "run", f"problem={tmp_path / 'rod.yaml'}", f"data.train={tmp_path / 'T.csv'}")
+    (best,), ((variance,),) = curve_fit(cooling, where, readings, [0.2])
+    assert run.metrics["constants"]["alpha"] == pytest.approx(best, abs=0.5 * variance**0.5)
+    stated = re.search(r"alpha uncertain by about ([\d.]+)%", " ".join(run.metrics["notes"]))
+    assert float(stated[1]) / 100 == pytest.approx(variance**0.5 / best, rel=0.2)

@@ -69,3 +69,25 @@ def test_a_nonlinear_operator_refuses_values_below_its_familys_floor():
     guard = Guard.fit({"c": speeds}, from_family=True, affine=False)
     assert refused(guard, {"c": speeds - 0.3}).all() and not refused(guard, {"c": speeds}).any()
     assert "minimum of 0.7" in guard.explain("c", speeds[0] - 0.3)
+
+
+@pytest.mark.parametrize("offset", [0, 288, 101_325])
+def test_an_offset_neither_hides_strange_shapes_nor_turns_noise_away(offset):
+    entry = {
+        "over": ["t"],
+        "sensors": 48,
+        "family": "gaussian_process",
+        "length": 0.15,
+        "std": 6,
+        "mean": offset,
+    }
+    problem = read_problem(
+        {"domain": {"t": [0, 1]}, "inputs": {"f": entry}, "outputs": ["u"], "equations": ["u = f"]}
+    )
+    generator, t = torch.Generator().manual_seed(0), torch.linspace(0, 1, 48)
+    guard = Guard.fit(problem.draw(20_000, generator).sensors, from_family=True, affine=True)
+    clean = problem.draw(10_000, generator).sensors["f"]
+    noise = 0.01 * clean.square().mean(1, keepdim=True).sqrt() * torch.randn(clean.shape, generator=generator)
+    assert not refused(guard, {"f": torch.cat([clean, clean + noise, clean + noise / 30])}).any()
+    shapes = torch.stack([10 * (t > 0.4), 10 * ((t - 0.5).abs() < 0.02), 2 * torch.sin(40 * t)])
+    assert refused(guard, {"f": clean[:3] + shapes}).all()

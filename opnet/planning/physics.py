@@ -24,10 +24,15 @@ def with_equations(plan: Plan, situation: Situation, known: Knowledge, brief: Br
     """Even equations without weight get their scales, so that the run can report their residual."""
     choices, problem, train = situation.choices, known.problem, situation.cases.train
     if problem.unknowns and train:
-        constants = starting_constants(problem, situation.weights.equations, brief.sizing, train)
+        constants, shares = starting_constants(problem, situation.weights.equations, brief.sizing, train)
         choices.note("constants", constants, "starting values, from a scan against the measurements")
         noise = {name: record.noise * record.spread for name, record in situation.records.items()}
-        plan = replace(plan, constants=constants, noise=noise)
+        notes = [
+            f"The scatter of the measurements leaves {name} uncertain by about {100 * share:.2g}% "
+            "(one standard deviation)."
+            for name, share in shares.items()
+        ]
+        plan = replace(plan, constants=constants, noise=noise, notes=notes)
     plan = replace(plan, term_sizes=term_sizes(brief.sizing, known.source, plan.constants))
     met = [e for e in problem.equations if brief.constraints.meets(e, problem, made.wrapped)]
     names = ", ".join(dict.fromkeys(equation.name for equation in met))

@@ -10,6 +10,7 @@ from opnet.model.operator import Operator
 from opnet.model.part import describe
 from opnet.planning import recipes
 from opnet.planning.situation import Situation
+from opnet.regression.projection import can_project
 from opnet.results.wording import percent
 from opnet.training.plan import Plan
 
@@ -63,6 +64,8 @@ def plan_pod(
         start.recipe["batch"],
         start.recipe["relative"],
     )
+    if can_project(cases.train):
+        data = replace(data, cases=start.recipe["batch"], points=None, on_modes=True)
     recipe = recipes.recipe(choices, start.operator, start.recipe, heavy=True)
     rival = None
     if finished := start.refitted or start.rival:

@@ -10,7 +10,9 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
+import numpy as np
 import torch
 
 from opnet.data.cases import Observations
@@ -21,8 +23,8 @@ from opnet.solvers.collocation import observed_rows, thinned
 from opnet.solvers.discretisation import MOST_UNKNOWNS, Discretisation
 from opnet.solvers.refinement import coarsened
 
-STRIDE, STRIDES, MOST_STRIDES = 1.4, 7, 28
-MOST_POINTS, DATA_GAIN = 400, 0.1
+STRIDE, STRIDES, MOST_STRIDES, NUDGE = 1.4, 7, 28, 0.005
+MOST_CASES, MOST_POINTS, DATA_GAIN = 16, 400, 0.1
 
 
 def _misfit(problem: Problem, sizing: Sizing, cases: Observations) -> Callable[..., float]:
@@ -49,11 +51,12 @@ def _misfit(problem: Problem, sizing: Sizing, cases: Observations) -> Callable[.
 
 def starting_constants(
     problem: Problem, weights: list[float], sizing: Sizing, train: Observations
-) -> dict[str, float]:
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Each constant's value, and its standard deviation as a share of that."""
     from scipy.optimize import minimize  # slow to import
 
     problem = replace(problem, equations=[e for e, w in zip(problem.equations, weights, strict=True) if w])
-    rough, fine = (_misfit(problem, sizing, train.take(slice(count))) for count in (3, 16))
+    rough, fine = (_misfit(problem, sizing, train.take(slice(count))) for count in (3, MOST_CASES))
     values = [guess or 1.0 for guess in problem.unknowns.values()]
 
     def rough_at(place: int, value: float) -> float:
@@ -68,9 +71,29 @@ def starting_constants(
     def moved(logs: list[float]) -> list[float]:
         return [value * math.exp(log) for value, log in zip(values, logs, strict=True)]
 
-    options = {"initial_simplex": simplex, "xatol": 1e-3, "fatol": math.inf, "maxfev": 40 * len(values)}
+    options = {"initial_simplex": simplex, "xatol": 2e-4, "fatol": math.inf, "maxfev": 40 * len(values)}
     best = minimize(lambda logs: fine(*moved(logs)), simplex[0], method="Nelder-Mead", options=options)
-    return dict(zip(problem.unknowns, moved(best.x), strict=True))
+    used = thinned(train.take(slice(MOST_CASES)), MOST_POINTS)
+    readings = sum(int(own.isfinite().sum()) for own in used.values.values())
+    shares = _deviations(lambda logs: fine(*moved(logs)), best.x, readings)
+    return dict(zip(problem.unknowns, moved(best.x), strict=True)), dict(
+        zip(problem.unknowns, shares, strict=True)
+    )
+
+
+def _deviations(cost: Callable[[Any], float], best: np.ndarray, readings: int) -> list[float]:
+    """From the curvature of a mean square at its least, taking what remains of it for independent noise."""
+    steps = NUDGE * np.eye(len(best))
+
+    def curvature(a: np.ndarray, b: np.ndarray) -> float:
+        return (cost(best + a + b) - cost(best + a - b) - cost(best - a + b) + cost(best - a - b)) / (
+            2 * NUDGE
+        ) ** 2
+
+    hessian = np.array([[curvature(a, b) for a in steps] for b in steps])
+    if not np.isfinite(hessian).all() or np.linalg.eigvalsh(hessian)[0] <= 0:
+        return [math.inf] * len(best)
+    return np.sqrt(2 * cost(best) / readings * np.linalg.inv(hessian).diagonal()).tolist()
 
 
 def _scan(name: str, guess: float, either_sign: bool, misfit: Callable[[float], float]) -> float:

@@ -13,7 +13,7 @@ from torch import Tensor
 NOISE = 0.01
 """Sensor noise that must never cause a refusal, as a fraction of a case's own root mean square."""
 
-MOST_MODES, MOST_FITTED, FOLDS = 256, 4096, 8
+MOST_MODES, MOST_FITTED, FOLDS, FEWEST_TO_TELL_NOISE = 256, 4096, 8, 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,8 @@ class Interval:
         return (values[:, 0] - (self.low + half)).abs() / max(half, torch.finfo(values.dtype).tiny)
 
     def explain(self, case: Tensor) -> str:
-        return f"is {case.item():.4g}, outside the {self.low:.4g} to {self.high:.4g} that training covers"
+        limits = f"{self.low:.4g} to {self.high:.4g}"
+        return f"is {case.item():.4g}, outside the range of training and its margin, {limits}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,13 +57,15 @@ class Ellipsoid:
     most_strange: float = math.inf
     most_far: float = math.inf
     bounds: Tensor | None = None
+    #: The offset on which all cases ride, as temperatures in kelvin do, if it is far larger than their swing.
+    level: float | None = None
 
     @classmethod
     def fit(cls, values: Tensor, from_family: bool, affine: bool) -> Ellipsoid:
         generator = torch.Generator().manual_seed(0)
         if from_family:
             shape = cls._around(values[:MOST_FITTED], generator)
-            strange, far = shape.distances(values, generator)
+            strange, far = shape._extents(values, generator)
         else:
             # Cases always fit components of their own, so the limits come from cases that were left out.
             most = max(64, min(MOST_FITTED, 2**22 // values.shape[1]))
@@ -70,7 +73,7 @@ class Ellipsoid:
             shape = cls._around(values, generator)
             fold = torch.arange(len(values)) % FOLDS
             held_out = [
-                cls._around(values[fold != k] if len(values) > 1 else values, generator).distances(
+                cls._around(values[fold != k] if len(values) > 1 else values, generator)._extents(
                     values[fold == k], generator
                 )
                 for k in range(min(len(values), FOLDS if len(values) < 500 and values.numel() < 2**21 else 2))
@@ -104,7 +107,22 @@ class Ellipsoid:
         # The components left out do not shrink with a case, so a small case must not be judged by its size.
         typical, left_out = variances.sum().sqrt().item(), variances[~kept].sum().abs().sqrt().item()
         least_size = min(typical, max(1e-2 * typical, 3 * left_out / NOISE)) + 1e-12
-        return cls(unit, mean, span @ turn[:, kept].float(), variances[kept].float(), least_size)
+        riding = len(mean) >= FEWEST_TO_TELL_NOISE and mean.mean().abs() * math.sqrt(len(mean)) > 3 * typical
+        modes, level = span @ turn[:, kept].float(), mean.mean().item() if riding else None
+        return cls(unit, mean, modes, variances[kept].float(), least_size, level=level)
+
+    def _size(self, cases: Tensor, noisy: bool) -> Tensor:
+        """What noise and strange shapes are measured against.
+
+        1% of an offset may be much of the swing, so the offset counts only as far as a case shows white
+        noise. A median of fourth differences tells that from steps, spikes and waves.
+        """
+        size = cases.norm(dim=1)
+        if self.level is not None and not noisy:
+            noise = cases.diff(4).abs().median(1).values / 5.64  # the median for noise of size one
+            shown = 3 * noise * math.sqrt(cases.shape[1]) / NOISE
+            size = size.minimum(shown.maximum((cases - self.level).norm(dim=1)))
+        return size.clamp(min=self.least_size)
 
     def distances(self, values: Tensor, noise: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
         """(strange, far) for each case; given a generator, as if the sensors were noisy."""
@@ -112,7 +130,7 @@ class Ellipsoid:
         strange, far = [], []
         for part in values.split(max(1, 2**18 // sensors)):
             part = (part / self.unit).float()
-            size = part.norm(dim=1).clamp(min=self.least_size)
+            size = self._size(part, noisy=noise is not None)
             weights = part.sub_(self.mean) @ self.modes
             rest = part.addmm_(weights, self.modes.T, alpha=-1).norm(dim=1) / size
             jitter = NOISE / math.sqrt(sensors) * size[:, None]
@@ -123,6 +141,14 @@ class Ellipsoid:
             strange.append(rest)
             far.append((weights**2 / (self.variances + jitter**2)).sum(1).sqrt())
         return torch.cat(strange), torch.cat(far)
+
+    def _extents(self, values: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """The distances that must be allowed to these cases, clean or noisy."""
+        noisy = self.distances(values, generator)
+        if self.level is None:
+            return noisy
+        strange, far = map(torch.maximum, noisy, self.distances(values))
+        return strange, far
 
     def excess(self, values: Tensor) -> Tensor:
         strange, far = self.distances(values)

@@ -62,8 +62,8 @@ def _watched_errors(run: StoredRun, cases: Cases) -> dict[str, float | None]:
 
 def carry_on(run: StoredRun, recipe: Recipe, cases: Cases, board: Board | None, trust: bool) -> None:
     """Train to the run's `steps`. `board` is None in the processes that write nothing."""
-    objective = Objective(Plan.read(run.plan), problem_of(run), cases.train, run.operator.like)
-    loop = Loop(run.operator, objective, recipe, run.config["seed"], trust)
+    objective = Objective(Plan.read(run.plan), problem_of(run), cases.train, run.operator)
+    loop = Loop(objective, recipe, run.config["seed"], trust)
     steps, seconds = run.training["steps"], run.training["seconds"]
     loss_stride, error_stride = (
         STRIDE * max(1, steps // (STRIDE * count)) for count in (LOSS_REPORTS, ERROR_REPORTS)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from opnet.errors import RunFailed
-from opnet.model.operator import Operator
 from opnet.training import distributed
 from opnet.training.optimizers import make_optimizer
 from opnet.training.plan import Recipe
@@ -23,6 +22,9 @@ from opnet.training.whitening import Whitening
 STRIDE = 20
 #: When a nonlinear problem's whitening is renewed, as shares of the schedule.
 RENEWALS = (0.03, 0.1, 0.3)
+#: For this share of the schedule the unknown constants keep their scanned values. An operator that is still
+#: far off would drag them along a flat valley, from which they hardly come back.
+HELD = 0.4
 
 
 @contextmanager
@@ -50,10 +52,9 @@ class Progress:
 class Loop:
     """Each step's random numbers follow from the seed and the step alone, so a resumed run is exact."""
 
-    def __init__(
-        self, operator: Operator, objective: Objective, recipe: Recipe, seed: int, trust: bool
-    ) -> None:
-        self.operator, self.objective, self.recipe, self.seed = operator, objective, recipe, seed
+    def __init__(self, objective: Objective, recipe: Recipe, seed: int, trust: bool) -> None:
+        self.objective, self.recipe, self.seed = objective, recipe, seed
+        operator = objective.operator
         self.weights: list[Tensor] = [*operator.parameters(), *objective.constants.parameters()]
         self.moved, self.whitening = self.weights, None
         self.renewals = {0}
@@ -83,13 +84,16 @@ class Loop:
 
     def advance(self) -> dict[str, Tensor]:
         self.generator.manual_seed(hash((self.seed, self.step, distributed.rank())) % 2**32)
-        terms = self.objective(self.operator, self.generator)
+        terms = self.objective(self.generator)
         first, *rest = (weight * value for weight, value in terms.values())
         total = sum(rest, first)
         gradients = torch.autograd.grad(total, self.weights, materialize_grads=True)
         losses = {"total": total.detach(), **{name: value.detach() for name, (_, value) in terms.items()}}
         distributed.average([*gradients, *losses.values()])
         by_weight = dict(zip(self.weights, gradients, strict=True))
+        if self.step < HELD * self.recipe.steps:
+            for change in self.objective.constants.changes:
+                by_weight[change].zero_()
         if whitening := self.whitening:
             if self.step in self.renewals:
                 whitening.renew()

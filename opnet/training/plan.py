@@ -18,6 +18,8 @@ class DataFit:
     cases: int | None
     points: int | None
     relative: bool
+    #: Whether errors are measured in the coordinates of a POD trunk's modes.
+    on_modes: bool = False
 
 
 @dataclass(frozen=True)

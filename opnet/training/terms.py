@@ -1,4 +1,4 @@
-"""The terms of the loss: one for the data, and one for each equation."""
+"""The loss: a term for each equation, and the data's."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from opnet.data.cases import Observations
-from opnet.fields import Field, Points, shrunk
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
 from opnet.problem import sites
@@ -18,78 +17,8 @@ from opnet.problem.expression import FORGIVING, Call, evaluate, leaves, walk
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
 from opnet.problem.symmetry import aligned
-from opnet.training import distributed
-from opnet.training.plan import DataFit, PhysicsFit, Plan
-
-#: On the CPU a larger table keeps its own dtype, since a converted copy would double the memory.
-MOST_CONVERTED_VALUES = 2**24
-
-Losses = dict[str, tuple[float, Tensor]]
-"""Each term's weight and value, by name."""
-
-
-class DataTerm:
-    def __init__(self, fit: DataFit, train: Observations, like: Tensor) -> None:
-        self.fit, self.like = fit, like
-        if distributed.size() > 1 and len(train) >= distributed.size():
-            train = train.take(slice(distributed.rank(), None, distributed.size()))
-        size = sum(values.numel() for values in (*train.values.values(), *train.inputs.values()))
-        self.train = train if like.is_cpu and size > MOST_CONVERTED_VALUES else train.to(like)
-        self.points = train.points.to(like)
-        self.cases = min(len(train), -(-(fit.cases or len(train) * distributed.size()) // distributed.size()))
-        self.gaps = any(
-            bool(rows.isnan().any()) for values in train.values.values() for rows in values.split(256)
-        )
-        self.wanted = [Field(name, (0,) * len(train.points.coords)) for name in train.values]
-
-    def _batch(self, generator: torch.Generator) -> Observations:
-        inputs, points, values = self.train.inputs, self.points, self.train.values
-        if self.cases == len(self.train) and self.fit.points is None:
-            return Observations(inputs, points, values)
-
-        def some(count: int, wanted: int) -> Tensor:
-            return torch.randperm(count, generator=generator, device=self.like.device)[:wanted]
-
-        cases, lines = some(len(self.train), self.cases), []
-        inputs, points = {name: own[cases] for name, own in inputs.items()}, points.take(cases)
-        if self.fit.points is not None:
-            # Random lines of a grid make a grid again, which costs a trunk far less than loose points.
-            counts = shrunk(points.shape, self.fit.points)
-            lines = [some(*pair) for pair in zip(points.shape, counts, strict=True)]
-            along = lines if points.grid else lines * len(points.coords)
-            points = Points(
-                tuple(x[..., kept] for x, kept in zip(points.coords, along, strict=True)), points.grid
-            )
-        index = torch.meshgrid(cases, *lines, indexing="ij")
-        return Observations(inputs, points, {name: own[index] for name, own in values.items()})
-
-    def __call__(self, operator: Operator, generator: torch.Generator) -> Losses:
-        batch = self._batch(generator)
-        found = operator({name: own.to(self.like) for name, own in batch.inputs.items()})(
-            batch.points, self.wanted
-        )
-        losses = []
-        for field in self.wanted:
-            truth, answer = batch.values[field.name].to(self.like), found[field]
-            seen: Tensor | float = 1.0
-            if self.gaps:
-                mask = truth.isfinite()
-                answer, truth, seen = (
-                    answer * mask,
-                    truth.nan_to_num(0),
-                    mask.to(truth.dtype).mean().clamp(min=1e-9),
-                )
-            if self.fit.relative:
-                misses, sizes = (
-                    (own / self.fit.scales[field.name]).reshape(len(own), -1).norm(dim=1)
-                    for own in (answer - truth, truth)
-                )
-                losses.append((misses / sizes.maximum(0.05 * sizes.mean() + 1e-12)).mean())
-            else:
-                losses.append(
-                    nn.functional.mse_loss(answer, truth) / (seen * self.fit.scales[field.name] ** 2)
-                )
-        return {"data": (self.fit.weight, sum(losses[1:], losses[0]) / len(losses))}
+from opnet.training.data_terms import DataTerm, Losses, ModalTerm
+from opnet.training.plan import PhysicsFit, Plan
 
 
 class Constants(nn.Module):
@@ -126,9 +55,10 @@ class PhysicsTerms:
         problem: Problem,
         train: Observations | None,
         constants: Constants,
-        like: Tensor,
+        operator: Operator,
     ) -> None:
-        self.fit, self.meshes, self.constants, self.like = fit, plan.resolution, constants, like
+        self.fit, self.meshes, self.constants, self.operator = fit, plan.resolution, constants, operator
+        self.like = like = operator.like
         self.terms = plan.terms(problem)
         self.equations = [equation for equation, _ in self.terms]
         self.explosive = {equation for equation in self.equations if _grows_exponentially(equation)}
@@ -148,8 +78,8 @@ class PhysicsTerms:
             for e, n in zip(self.equations, counts, strict=True)
         ]
 
-    def __call__(self, operator: Operator, generator: torch.Generator) -> Losses:
-        sample = self.source.draw(self.fit.cases, generator, self.like)
+    def __call__(self, generator: torch.Generator) -> Losses:
+        operator, sample = self.operator, self.source.draw(self.fit.cases, generator, self.like)
         if isinstance(operator, Aligned):
             sample = aligned(sample, operator.alignment)
             fields = operator.unmoved(sample.sensors)
@@ -170,16 +100,18 @@ class PhysicsTerms:
 
 
 class Objective:
-    """All terms of a plan's loss."""
+    """All terms of a plan's loss, for an operator that is on its device."""
 
-    def __init__(self, plan: Plan, problem: Problem | None, train: Observations | None, like: Tensor) -> None:
-        self.constants = Constants(plan.constants).to(like)
-        self.plan, self.problem, self.train = plan, problem, train
+    def __init__(
+        self, plan: Plan, problem: Problem | None, train: Observations | None, operator: Operator
+    ) -> None:
+        self.plan, self.problem, self.train, self.operator = plan, problem, train, operator
+        self.constants = Constants(plan.constants).to(operator.like)
         self.parts: list[DataTerm | PhysicsTerms] = []
         if plan.data and train:
-            self.parts.append(DataTerm(plan.data, train, like))
+            self.parts.append((ModalTerm if plan.data.on_modes else DataTerm)(plan.data, train, operator))
         if plan.equations and problem and any(plan.equations.weights):
-            self.parts.append(PhysicsTerms(plan, plan.equations, problem, train, self.constants, like))
+            self.parts.append(PhysicsTerms(plan, plan.equations, problem, train, self.constants, operator))
 
-    def __call__(self, operator: Operator, generator: torch.Generator) -> Losses:
-        return {name: term for part in self.parts for name, term in part(operator, generator).items()}
+    def __call__(self, generator: torch.Generator) -> Losses:
+        return {name: term for part in self.parts for name, term in part(generator).items()}

@@ -36,8 +36,8 @@ def train(contest: Contest, material: Material, race: Race) -> None:
     race.start()
     experiment = resolve(config, typed)
     operator, plan, situation = experiment.operator, experiment.plan, experiment.situation
-    objective = Objective(plan, situation.known.problem, situation.cases.train, operator.like)
-    loop = Loop(operator, objective, plan.recipe, config["seed"], trust=False)
+    objective = Objective(plan, situation.known.problem, situation.cases.train, operator)
+    loop = Loop(objective, plan.recipe, config["seed"], trust=False)
     (name,) = situation.signature.sensors
 
     def on_grid(inputs: Tensor, points: Tensor) -> Tensor:

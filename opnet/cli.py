@@ -74,8 +74,11 @@ def list_options() -> None:
 @app.command()
 def predict(
     run: RunFolder,
-    inputs: Annotated[Path, Argument(metavar="INPUTS", help="New inputs, in any data format.")],
     output: Annotated[Path, Option("--output", "-o", help="The .npz or .csv file to write.")],
+    inputs: Annotated[
+        Path | None,
+        Argument(metavar="INPUTS", help="New inputs, in any data format. A run without inputs needs none."),
+    ] = None,
     grid: Annotated[list[str] | None, Option(help="One axis: x=0:1:101 or t=0.3,0.4. Repeat it.")] = None,
     points: Annotated[Path | None, Option(help="A file of points, in place of a grid.")] = None,
     field: Annotated[list[str] | None, Option(help="An output or a derivative, as u_xx. Repeat it.")] = None,
@@ -102,7 +105,7 @@ def evaluate(
         commands.evaluate(run, data, trust)
 
 
-@app.command()
+@app.command(context_settings=FOR_HYDRA)
 def resume(
     folder: RunOrSweep,
     steps: Annotated[list[str] | None, Argument(metavar="steps=N", help="A new total of steps.")] = None,

@@ -72,10 +72,12 @@ def test_the_summary_gives_the_errors_and_a_command_that_a_shell_reads_back(tmp_
         by_time=curve,
         constants={"c": 1.37},
         notes=["A note."],
+        physical={"T": {"range": [280.5, 300], "rms_error": 0.25, "max_error": None}},
     )
     expected = [
         "Interpolation error 0.01%",
         "Error beyond the record not measured",
+        "RMS error of T 0.25 largest inf, where T ranges from 280.5 to 300",
         "Fitted c 1.37",
         "A note.",
     ]

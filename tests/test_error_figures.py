@@ -81,3 +81,35 @@ def test_a_zero_case_gives_no_nan_and_a_broken_operator_no_good_figure():
     figures = errors(operator(), SIGNATURE, cases, None)
     assert figures["interpolation"] == pytest.approx(0.0075) and figures["extrapolation"] is None
     assert errors(operator(offset=np.nan), SIGNATURE, cases, None)["interpolation"] == np.inf
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_physical_errors_are_in_the_outputs_units_however_the_cases_are_cut(layout, monkeypatch):
+    points = LAYOUTS[layout]
+    monkeypatch.setattr("opnet.results.metrics.VALUES_AT_ONCE", 2 * points.count)
+    monkeypatch.setattr("opnet.results.chunks.MOST_CASES", 3)
+    found = answer(operator(offset=300), INPUTS, points)["u"]
+    truth = 300 + 1.1 * (found - 300)
+    truth[0, 0] = torch.nan
+    own = errors(operator(offset=300), SIGNATURE, Observations(INPUTS, points, {"u": truth}), None)
+    misses = (found - truth).abs().numpy()
+    assert own["physical"]["u"] == {
+        "range": [np.nanmin(truth.numpy()), np.nanmax(truth.numpy())],
+        "rms_error": pytest.approx(np.nanmean(misses**2) ** 0.5),
+        "max_error": pytest.approx(np.nanmax(misses)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("layout", "readings", "pooled"),
+    [("own", 3, True), ("own", 16, False), ("shared", 3, True), ("shared", 12, False)],
+)
+def test_a_few_scattered_readings_are_measured_against_all_cases(layout, readings, pooled):
+    """Each case is constant, one of them nearly zero, and the operator answers 0.1 everywhere."""
+    points, sizes, model = LAYOUTS[layout], np.array([1e-3, 1, 2, 3]), operator(offset=0.1)
+    model.scales["u"] = 0.0
+    truth = torch.tensor(sizes)[:, None].repeat(1, points.count)
+    truth[:, readings:] = torch.nan
+    figures = errors(model, SIGNATURE, Observations(INPUTS, points, {"u": truth}), None)
+    yardstick = np.mean(sizes**2) ** 0.5 if pooled else sizes
+    assert figures["interpolation"] == pytest.approx(np.mean(abs(sizes - 0.1) / yardstick))

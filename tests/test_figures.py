@@ -15,6 +15,8 @@ from opnet.fields import Points
 from opnet.model.operator import Operator, Trunk
 from opnet.model.part import Part
 from opnet.results.board import Board
+from opnet.results.figures import stills
+from opnet.results.figures.sheet import Sheet
 from opnet.results.figures.staging import stage
 from opnet.results.metrics import answer, errors
 from opnet.results.painter import painter
@@ -125,6 +127,17 @@ def test_the_median_and_the_worst_case_are_shown_with_their_errors():
     assert median.caption == "median case (no. 4), overall error 0.5%"
     assert worst.caption == "worst of 9 (no. 8), overall error 0.9%"
     np.testing.assert_allclose(worst.error.values, worst.prediction.values - worst.truth.values, atol=1e-12)
+
+
+@pytest.mark.parametrize("names", ["", "x", "xt"])
+def test_long_headings_stay_apart_and_on_the_sheet(names, monkeypatch):
+    monkeypatch.setattr(Sheet, "png", lambda sheet: sheet.figure)
+    outputs = ("Deflection (mm)", "VON MISES STRESS AT THE ROOT OF THE WEB (MPA)")
+    figure = stills.prediction(stage(*example(names, outputs=outputs)).views, None)
+    boxes = [text.get_window_extent() for text in figure.texts if text.get_weight() == "bold"]
+    assert len(boxes) >= 2
+    for box in boxes:
+        assert box.count_overlaps(boxes) == 1 and figure.bbox.contains(box.x1, box.y1)
 
 
 def test_singular_values_count_only_the_basis_functions_that_the_inputs_use():

@@ -188,6 +188,7 @@ def test_the_command_writes_answers_and_residuals(run, tmp_path, monkeypatch):
         ["-o", "u.npz", "--grid", "x=0:1"],
     ):
         assert cli(*ask, *mistake).exit_code == 2
+    assert "a file with the inputs (a)" in cli("predict", run, "-o", "u.npz").output
 
 
 def test_evaluate_gives_the_spread_over_cases(run, tmp_path):
@@ -197,6 +198,8 @@ def test_evaluate_gives_the_spread_over_cases(run, tmp_path):
     assert [line.split() for line in lines[2:4]] == [
         [span, "2%", "2%", "2.9%", "3%"] for span in ("interpolation", "extrapolation")
     ]
+    assert lines[4].split()[0] == "centered" and len(lines[4].split()) == 5
+    assert any(line.startswith("RMS error of u") for line in lines)
     assert re.search(r"6 cases from the test set.*residual", cli("evaluate", run).output, re.DOTALL)
 
 
@@ -205,6 +208,22 @@ def test_a_problem_without_inputs_is_one_case(tmp_path):
     problem.write_text("domain: {t: [0, 2]}\noutputs: [y]\nequations: [y_t = -y, y(0) = 1]\n")
     found = opnet.load(train(tmp_path / "run", f"problem={problem}", "optimizer=lstsq").path).predict({})
     assert np.allclose(found["y"], np.exp(-np.linspace(0, 2, 101))[None], atol=1e-6)
+    assert cli("predict", tmp_path / "run", "-o", tmp_path / "y.csv").exit_code == 0
+    assert np.allclose(pd.read_csv(tmp_path / "y.csv").y, found["y"][0])
+
+
+def test_a_plain_number_serves_for_every_case(tmp_path):
+    problem = tmp_path / "line.yaml"
+    problem.write_text(
+        "domain: {t: [0, 1]}\ninputs: {k: {range: [1, 2]}, c: {range: [1, 2]}}\n"
+        "outputs: [y]\nequations: [y_t = k, y(0) = c]\n"
+    )
+    op, end = opnet.load(train(tmp_path / "run", f"problem={problem}", "optimizer=lstsq").path), {"t": [1]}
+    assert op.predict({"k": 1.5, "c": 2}, end)["y"] == pytest.approx(np.array([[3.5]]))
+    k = torch.tensor(1.5, requires_grad=True)
+    y = op.predict({"k": k, "c": [1, 2]}, end)["y"]
+    y.sum().backward()
+    assert y[:, 0].tolist() == pytest.approx([2.5, 3.5]) and float(k.grad) == pytest.approx(2)
 
 
 def test_the_manuals_design_loop_reaches_its_target(tmp_path, monkeypatch):

@@ -16,6 +16,8 @@ from opnet.training import distributed
 
 
 def resume(folder: Path, overrides: list[str], trust: bool) -> None:
+    if flags := [word for word in (str(folder), *overrides) if word.startswith("--")]:
+        raise UserError(f"Unknown flag '{flags[0]}'. Resuming takes steps=N, with no dashes, and --trust.")
     steps = new_total(overrides)
     if (folder / SWEEP).exists():
         resume_sweep(folder, steps, trust)

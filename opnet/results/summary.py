@@ -12,7 +12,7 @@ from opnet.results.wording import NOT_MEASURED, aligned, duration, percent, wrap
 
 Metrics = Mapping[str, Any]
 
-TIMES_SHOWN = 6
+TIMES_SHOWN, OUTPUTS_SHOWN = 6, 4
 #: Each side is timed once, so a smaller ratio may be chance.
 CLEARLY_FASTER = 2
 
@@ -42,6 +42,7 @@ def findings(metrics: Metrics) -> list[tuple[str, str, str]]:
     plain = max(metrics.get("interpolation") or 0, metrics.get("extrapolation") or 0)
     if (metrics.get("centered") or 0) > 2 * plain:
         rows.append(("Centered error", percent(metrics["centered"]), "relative to the truth less its mean"))
+    rows += physical_errors(metrics)[:OUTPUTS_SHOWN]
     if metrics.get("residual") is None:
         rows.append(("Residual", NOT_MEASURED, ""))
     else:
@@ -52,6 +53,17 @@ def findings(metrics: Metrics) -> list[tuple[str, str, str]]:
     if metrics.get("train_seconds") is not None:
         steps = metrics.get("steps") or 0
         rows.append(("Training", duration(metrics["train_seconds"]), f"{steps:,} steps" if steps > 1 else ""))
+    return rows
+
+
+def physical_errors(metrics: Metrics) -> list[tuple[str, str, str]]:
+    """Each output's errors in its own units, beside the range of its true values."""
+    rows = []
+    for name, own in (metrics.get("physical") or {}).items():
+        rms, largest = (math.inf if own[key] is None else own[key] for key in ("rms_error", "max_error"))
+        low, high = own["range"]
+        remark = f"largest {largest:.3g}, where {name} ranges from {low:.5g} to {high:.5g}"
+        rows.append((f"RMS error of {name}", f"{rms:.3g}", remark))
     return rows
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from opnet.errors import UserError
 from opnet.results.export import EXPORTERS
 from opnet.results.metrics import errors, spread_of
 from opnet.results.predictions import WRITERS, Predictions
+from opnet.results.summary import physical_errors
 from opnet.results.wording import aligned, counted, percent
 from opnet.runs.folder import open_cases
 from opnet.runs.questions import as_points, read_coordinates, read_inputs
@@ -26,7 +28,7 @@ COLUMNS = {"mean": "mean", "median": "median", "p95": "95th percentile", "worst"
 
 def predict(
     run: Path,
-    inputs: Path,
+    inputs: Path | None,
     output: Path,
     grid: Sequence[str] | None,
     points: Path | None,
@@ -38,7 +40,9 @@ def predict(
     axes = _parse_grid(grid) if grid else None
     operator = load(run, trust)
     signature = operator.run.signature
-    given, stations = stored.read_inputs(inputs, signature) if signature.sensors else ({}, {})
+    if signature.sensors and not inputs:
+        raise UserError(f"Name a file with the inputs ({', '.join(signature.sensors)}) after {run}.")
+    given, stations = stored.read_inputs(inputs, signature) if inputs and signature.sensors else ({}, {})
     values = read_inputs({**given, **stations}, signature, allow_outside)
     listed = stored.read_points(points, signature) if points else None
     arrays = {name: own.numpy() for name, own in values.items()}
@@ -64,10 +68,9 @@ def evaluate(run: Path, data: Path | None = None, trust: bool = False) -> None:
         cases = Cases(test=stored.read_cases(data, opened.signature, opened.config["data"]))
     else:
         cases = open_cases(opened.path)
-    rows: dict[str, dict[str, float] | None] = {}
+    found: dict[str, Any] = {"spread": {}}
     if cases.test:
         found = errors(opened.operator, opened.signature, cases.test, opened.plan["record_end"])
-        rows = {**found["spread"], "centered": found["centered"] and {"mean": found["centered"]}}
         residuals = case_residuals(opened, cases.test.inputs)
         print(f"Relative errors of {counted(len(cases.test), 'case')} from {data or 'the test set'}:")
     elif (problem := problem_of(opened)) and opened.plan["residual_scales"]:
@@ -75,12 +78,12 @@ def evaluate(run: Path, data: Path | None = None, trust: bool = False) -> None:
         print("This run has no solved cases, so only residuals are known. For errors, add --data PATH.")
     else:
         raise UserError(f"{run} has neither test cases nor equations. Give it solved cases with --data PATH.")
-    table = [
-        [name, *(percent(row[k]) if k in row else "" for k in COLUMNS)] for name, row in rows.items() if row
-    ]
+    table = [[name, *(percent(row[key]) for key in COLUMNS)] for name, row in found["spread"].items() if row]
     if residuals is not None and (spread := spread_of(residuals[None])):
         table.append(["residual", *(f"{spread[key]:.2e}" for key in COLUMNS)])
     print("\n".join(aligned([["", *COLUMNS.values()], *table])))
+    if cases.test:
+        print("", *aligned(physical_errors(found)), sep="\n")
     if cases.test and (outside := int(cases_outside(opened, cases.test.inputs).sum())):
         print(f"{outside:,} of these cases lie outside what was trained on; `opnet predict` refuses them.")
 

@@ -37,15 +37,17 @@ def read_inputs(given: Mapping[str, Any], signature: Signature, allow_outside: b
             if measured is not None and values.shape[axis : axis + 1] == measured.shape:
                 values = interpolate(values, axis, measured, positions, coordinate, allow_outside)
                 unused.pop(coordinate, None)
-        _check_input(name, values, sensors)
+        _check_input(name, values if sensors else torch.atleast_1d(values), sensors)
         inputs[name] = values
     for coordinate, measured in unused.items():
         raise UserError(f"{coordinate} lists {len(measured)} stations, but no input has that many values.")
-    counts = {name: len(values) for name, values in inputs.items()}
+    counts = {name: len(values) for name, values in inputs.items() if values.ndim}
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{name} has {count}" for name, count in counts.items())
         raise UserError(f"Every input needs the same number of cases, but {found}.")
-    return inputs
+    # A plain number serves for every case.
+    cases = max(counts.values(), default=1)
+    return {name: values if values.ndim else values.repeat(cases) for name, values in inputs.items()}
 
 
 def read_coordinates(given: Mapping[str, Any], signature: Signature, grid: bool) -> list[np.ndarray]:

@@ -6,6 +6,7 @@ Panels are placed by arithmetic and pyplot is never imported: layout engines wou
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -69,8 +70,15 @@ class Sheet:
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
         return axes
 
-    def heading(self, left: float, top: float, text: str) -> Artist:
-        return self.figure.text(left / self.width, 1 - top / self.height, text, size=10.5, weight="bold")
+    def heading(self, left: float, top: float, text: str, room: float = math.inf) -> Artist:
+        """One that would pass `room` inches, or the sheet's edge, is broken at a comma, and set smaller."""
+        label = self.figure.text(left / self.width, 1 - top / self.height, text, size=10.5, weight="bold")
+        pixels = min(room, self.width - left - 0.05) * self.figure.dpi
+        if label.get_window_extent().width > pixels:
+            cut = text.rfind(", ", 0, round(0.75 * len(text)))
+            label.set(text=text if cut < 0 else f"{text[:cut]},\n{text[cut + 2 :]}", size=9)
+            label.set_fontsize(9 * min(1, 0.95 * pixels / label.get_window_extent().width))
+        return label
 
     def colour_bar(self, left: float, top: float, height: float, colours: ScalarMappable) -> None:
         """A strip of pixels with a few labels, which costs a fraction of what a panel would."""

@@ -27,7 +27,7 @@ def prediction(views: list[list[View]], record_end: float | None) -> bytes:
 def _parity(views: list[list[View]], record_end: float | None) -> Sheet:
     sheet = Sheet(4.2 * len(views), 3.9)
     for column, (view,) in enumerate(views):
-        sheet.heading(0.9 + 4.2 * column, 0.3, f"{view.output}, {view.caption}")
+        sheet.heading(0.9 + 4.2 * column, 0.3, f"{view.output}, {view.caption}", room=3.25)
         axes = sheet.panel(0.9 + 4.2 * column, 0.55, 3, 2.8)
         predicted = view.prediction.values
         across = view.truth.values if view.truth else np.arange(len(predicted))
@@ -46,7 +46,7 @@ def _curves(views: list[list[View]], record_end: float | None) -> Sheet:
         for column, view in enumerate(cases):
             left, top = 1 + 5.2 * column, pitch * row
             (coordinate,) = view.prediction.coords
-            sheet.heading(left, top + 0.3, f"{view.output}, {view.caption}")
+            sheet.heading(left, top + 0.3, f"{view.output}, {view.caption}", room=4.35)
             panels = [sheet.panel(left, top + 0.55, 4.2, 2)]
             draw_comparison(panels[0], view)
             panels[0].set_ylabel(view.output)

@@ -47,7 +47,11 @@ def test_help_and_list_import_nothing_heavy():
     [
         ("train stpes=3", "'steps'"),
         ("train --mulitrun", "'--multirun'"),
-        ("train --steps=3", "no dashes"),
+        ("train --steps=3", "no dashes: steps=3"),
+        ("train --steps 200 p=4", "no dashes: steps=200"),
+        ("train --p 32", "no dashes: p=32"),
+        ("train --confg-dir mine", "'--config-dir'"),
+        ("resume nowhere --steps 200", "steps=N"),
         ("train --config-dir nowhere", "nowhere"),
         ("train problem=conduction device=cuda:99", "cuda:99"),
         ("train -m p=8,many", "'many'"),
@@ -67,6 +71,11 @@ def test_a_mistake_exits_with_2_and_leaves_nothing(arguments, told, tmp_path):
     assert result.exit_code == 2
     assert told in result.stderr and len(result.stderr.splitlines()) <= 4
     assert not list(tmp_path.iterdir())
+
+
+def test_planning_is_announced_before_it_can_be_slow_or_fail():
+    for command in ("check", "train"):
+        assert cli(command, "device=cuda:99").stderr.startswith("Planning and solving...\nError")
 
 
 def test_flags_may_stand_between_overrides():

@@ -82,9 +82,18 @@ WELL_POSED = {
 }
 
 
+CAUSES = {
+    "no initial value": "u is of order 1 in t, and has no condition at a fixed t",
+    "no initial velocity": "u is of order 2 in t, and has 1 condition at a fixed t",
+    "one end forgotten": "u is of order 2 in x, and has 1 condition at a fixed x",
+    "predators with no start": "u, v are together of order 2 in t, and have 1 condition",
+    "slopes alone": "Each axis has conditions enough",
+}
+
+
 @pytest.mark.parametrize("name", UNDETERMINED)
 def test_an_answer_left_open_is_refused(check, name):
-    with pytest.raises(UserError, match="do not determine"):
+    with pytest.raises(UserError, match=f"do not determine.*\n{CAUSES.get(name, '')}"):
         check(*UNDETERMINED[name], "loss=physics")
 
 
@@ -115,5 +124,5 @@ def test_growth_beyond_rounding_is_refused_as_that(check, problem):
 
 
 def test_a_weight_of_zero_counts_as_leaving_the_equation_out(check):
-    with pytest.raises(UserError, match="do not determine u"):
+    with pytest.raises(UserError, match=r"do not determine u.*\n.*no condition at a fixed t"):
         check("xt", "f", f"{HEAT}; u(x, 0) = f", "loss=physics", "loss.w_ic=0")

@@ -4,6 +4,8 @@ import os
 import re
 from argparse import Namespace
 from contextlib import suppress
+from difflib import get_close_matches
+from itertools import pairwise
 
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
@@ -16,6 +18,7 @@ from opnet.config.loader import Loader
 from opnet.config.overrides import task_overrides
 from opnet.errors import UserError, suggest
 from opnet.launch import single, sweep
+from opnet.launch.process import announce_planning
 
 
 def train(arguments: list[str]) -> None:
@@ -40,6 +43,7 @@ def check(arguments: list[str]) -> None:
         if show(flags, loader):
             return
         settings = resolved(loader.load_configuration(flags.config_name, flags.overrides, RunMode.RUN))
+    announce_planning()
 
     from opnet import job
 
@@ -61,10 +65,10 @@ def read(arguments: list[str]) -> tuple[Namespace, Loader]:
     parser.set_defaults(config_name="config")
     flags, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
-        name, _, value = unknown[0].partition("=")
         known = [flag for flag in parser._option_string_actions if flag.startswith("--")]
-        fix = f"Settings take no dashes: {unknown[0].lstrip('-')}" if value else suggest(name, known)
-        raise UserError(f"Unknown flag '{name}'. {fix}")
+        raise unknown_flag(unknown[0], arguments, known)
+    if flags.package and not flags.cfg:  # -p and --p are short for it.
+        raise UserError(f"--package goes with --cfg. Settings take no dashes: p={flags.package}")
     if sum(map(bool, (flags.run, flags.multirun, flags.cfg, flags.info, flags.shell_completion))) > 1:
         raise UserError("Give only one of --run, --multirun, --cfg, --info and --shell-completion.")
     if flags.resolve and not (flags.cfg or flags.help):
@@ -74,6 +78,16 @@ def read(arguments: list[str]) -> tuple[Namespace, Loader]:
         _get_rerun_conf(flags.experimental_rerun, [])
         flags.overrides = [*HydraConfig.get().overrides.task, *flags.overrides]
     return flags, loader
+
+
+def unknown_flag(word: str, arguments: list[str], known: list[str]) -> UserError:
+    """Either one of Hydra's flags misspelt, or a setting written as --steps=200 or --steps 200."""
+    name, _, value = word.partition("=")
+    following = dict(pairwise(arguments)).get(word, "")
+    value = value or ("" if "=" in following or following.startswith("--") else following)
+    if value and not get_close_matches(name, known, cutoff=0.8):
+        return UserError(f"Unknown flag '{name}'. Settings take no dashes: {name.lstrip('-')}={value}")
+    return UserError(f"Unknown flag '{name}'. {suggest(name, known)}")
 
 
 def show(flags: Namespace, loader: Loader) -> bool:

@@ -115,6 +115,11 @@ def let_workers_save(number: int) -> None:
         time.sleep(SECONDS_TO_SAVE)
 
 
+def announce_planning() -> None:
+    """A hard problem takes minutes to plan, with nothing else to show for them."""
+    print("Planning and solving...", file=sys.stderr, flush=True)
+
+
 def describe(error: Exception) -> str:
     """opnet's own messages stand alone; any other error is named, with the way to its traceback."""
     if isinstance(error, UserError | RunFailed):

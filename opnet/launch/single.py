@@ -16,6 +16,7 @@ from opnet.config.loader import Loader
 from opnet.config.overrides import task_overrides
 from opnet.config.problem_file import literal
 from opnet.launch.folders import reserved
+from opnet.launch.process import announce_planning
 from opnet.results.painter import painter
 from opnet.training import distributed
 
@@ -35,6 +36,7 @@ def run(loader: Loader, config_name: str, overrides: list[str]) -> Run:
     typed = task_overrides(overrides)
     config.hydra.mode = RunMode.RUN
     if distributed.rank() == 0:
+        announce_planning()
         painter.start()
 
     from opnet import job

@@ -22,6 +22,7 @@ from opnet.problem.sites import gauss_sites
 from opnet.problem.source import Source, seeded
 from opnet.solvers.adaptive import Solver
 from opnet.solvers.discretisation import first_meshes
+from opnet.solvers.posedness import short_of_conditions
 
 UNSOLVED_TERMS, MOST_RECORD_TERMS = 32, 96
 
@@ -57,10 +58,18 @@ def weighted_solver(known: Knowledge, weights: Weights, tolerance: float = TOLER
             f"{free} grows so steeply in time that rounding errors swamp it: its start no longer fixes its "
             "end. Shorten the span of t, or take the growth out, as by solving for the logarithm."
         )
+    if free not in read:
+        cause = f"No equation that has weight mentions {free}."
+    elif short := short_of_conditions(replace(problem, equations=kept)):
+        cause = f"{' '.join(short)} Look for a missing condition, or one whose weight is 0."
+    else:
+        cause = (
+            "Each axis has conditions enough, so look for a wrong sign (as in heat that flows backward), "
+            "a resonance, or conditions on slopes alone."
+        )
     raise UserError(
-        f"The equations do not determine {free}: many functions meet them all. "
-        "Look for a missing initial or boundary condition, or one whose weight is 0, or a resonance. "
-        "Where measurements stand in for it, use loss=hybrid with data.train=FILE."
+        f"The equations do not determine {free}: many functions meet them all.\n{cause}\n"
+        "Where measurements stand in for a condition, use loss=hybrid with data.train=FILE."
     )
 
 

@@ -34,6 +34,11 @@ WORD = re.compile(rf"{NUMBER}|[^\W\d]\w*")
 OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 # The caret, and the signs that come along when an equation is copied from a document.
 TYPESET = str.maketrans({"^": "**", "\u2212": "-", "\u00b7": "*", "\u00d7": "*"})
+# Derivatives as books write them: dT/dt, d2T/dx2, d^2T/dx^2 and x''.
+QUOTIENT = re.compile(
+    r"(?<!\w)[d\u2202](?:\^|\*\*)?(?P<order>[2-4]?) ?(?P<name>\w+) ?/ ?[d\u2202](?P<along>\w)"
+)
+PRIMED = re.compile(r"\b(?P<name>\w+)(?P<primes>'+)")
 GRAMMAR = "Expressions have numbers, names, + - * / ** and brackets; write every product with *."
 
 
@@ -94,6 +99,7 @@ class _Reader:
             raise UserError(f"Its brackets are nested more than {MAX_BRACKETS} deep.")
         if self.text.count("(") != self.text.count(")"):
             raise UserError("Its brackets do not match.")
+        self.refuse_other_notation()
         # Every word becomes a placeholder, so that `lambda` is a name and Python sees no keyword or literal.
         code = " ".join(WORD.sub(self.placeholder, self.text.translate(TYPESET)).split())
         if stray := re.search(r"[^w0-9 +\-*/(),]", code):
@@ -104,6 +110,18 @@ class _Reader:
             raise UserError(f"It is not arithmetic. {GRAMMAR}") from None
         except (RecursionError, MemoryError):
             raise UserError(f"It has more than {MAX_DEPTH} operations inside one another.") from None
+
+    def refuse_other_notation(self) -> None:
+        scope, meant = self.scope, {}
+        for found in QUOTIENT.finditer(self.text):
+            declared = found[0].partition("/")[0].strip() in {*scope.values, *scope.axes_of}
+            if found["name"] in scope.axes_of and found["along"] in scope.domain and not declared:
+                meant[found["name"]] = found["along"] * int(found["order"] or 1)
+        for found in PRIMED.finditer(self.text):
+            if axes := scope.axes_of.get(found["name"]):
+                meant[found["name"]] = list(scope.domain)[axes[0]] * len(found["primes"])
+        for name, letters in meant.items():
+            raise UserError(f"A derivative is written with a subscript, as in {name}_{letters}.")
 
     def placeholder(self, word: re.Match[str]) -> str:
         self.words.append(word[0])

@@ -104,10 +104,20 @@ def spare_conditions(problem: Problem) -> list[Equation]:
     return spare
 
 
-def short_of_conditions(problem: Problem) -> bool:
-    """Whether some axis has fewer conditions than derivatives. That is cause for suspicion, but no proof."""
-    counts = (_orders_and_conditions(problem, axis) for axis in range(len(problem.domain)))
-    return any(len(conditions) < sum(orders.values()) for orders, conditions in counts)
+def short_of_conditions(problem: Problem) -> list[str]:
+    """A sentence for each axis with fewer conditions than derivatives: cause for suspicion, but no proof."""
+    sentences = []
+    for axis, letter in enumerate(problem.domain):
+        orders, conditions = _orders_and_conditions(problem, axis)
+        total, count = sum(orders.values()), len(conditions)
+        if count < total:
+            names = [name for name, order in orders.items() if order]
+            are, have = ("is", "has") if len(names) == 1 else ("are together", "have")
+            sentences.append(
+                f"{', '.join(names)} {are} of order {total} in {letter}, "
+                f"and {have} {count or 'no'} condition{'s' * (count > 1)} at a fixed {letter}."
+            )
+    return sentences
 
 
 def _orders_and_conditions(problem: Problem, axis: int) -> tuple[dict[str, int], list[Equation]]:

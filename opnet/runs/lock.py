@@ -18,12 +18,18 @@ class InUse(UserError):
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The operating system holds the lock, so it ends with its process, and a leftover file means nothing."""
+    """The operating system holds the lock, so it ends with its process.
+
+    On a file system without flock, the file's existence is the lock, and a killed process may leave it.
+    """
     lock = FileLock(folder / LOCK, timeout=0)
     try:
         lock.acquire()
     except Timeout:
-        raise InUse(f"Another process is still training in {folder}. Wait for it, or stop it.") from None
+        raise InUse(
+            f"Another process is still training in {folder}. Wait for it, or stop it. "
+            f"If there is none, delete {folder / LOCK}."
+        ) from None
     except OSError as error:
         raise UserError(f"Cannot write in {folder}: {error.strerror}. Use a writable folder.") from None
     try:

@@ -21,7 +21,7 @@ from opnet.solvers.refinement import inspect, rescaled
 from opnet.solvers.trial import Trial
 
 #: The finer mesh has twice the solver's unknowns, or more while those are cheap, up to a limit.
-CHEAP_UNKNOWNS, MOST_UNKNOWNS = 3000, 6000
+CHEAP_FINER_SIZE, LARGEST_FINER_SIZE = 3000, 6000
 #: The first of these that fits is taken. Small steps are worth their cost only where there is no other.
 LARGE_STEPS, SMALL_STEPS = (1.5, 1.4, 1.3), (1.2, 1.1, 1.01)
 ROUNDING = 1e-9
@@ -53,7 +53,7 @@ def solve_finer(
 def _finest(solver: Solver, sample: Sample, coefficients: Tensor) -> tuple[Trial | None, float]:
     """Lengthen all axes; then, while one factorisation does it, again those with the largest tails."""
     own = solver.trial
-    most = min(MOST_UNKNOWNS, max(2 * own.size, CHEAP_UNKNOWNS if own.direct else 0))
+    most = min(LARGEST_FINER_SIZE, max(2 * own.size, CHEAP_FINER_SIZE if own.direct else 0))
     meshes, fields = own.meshes, own.system.space.fields(coefficients)
     axes: Collection[int] = range(len(meshes))
     finest, moved = None, math.inf

@@ -210,3 +210,116 @@ def test_inputs_and_points_to_ask_about(tmp_path):
         np.testing.assert_equal(
             stored.read_points(tmp_path / name, STRING), {"x": MESH[:, 0], "t": MESH[:, 1]}
         )
+
+
+def sources(path, x, cases=range(1, 13)):
+    case, x = (own.ravel() for own in np.meshgrid(cases, x, indexing="ij"))
+    write_table(path, {"case": case, "x": x, "a": case + x, "u": case * x})
+    return path
+
+
+@pytest.mark.parametrize("x", [X[::-1], X**2 / 2])
+def test_an_input_column_reaches_its_sensors_from_any_order_and_spacing(tmp_path, x):
+    problem = Signature({"x": [0, 2]}, {"a": {"x": X.tolist()}}, ["u"])
+    other = sources(tmp_path / "other.csv", x, range(20, 32))
+    tested = load(sources(tmp_path / "f.csv", X), coords=["x"], test=str(other))[1].test
+    for a in (load(other, problem)[1].train.inputs["a"], tested.inputs["a"]):
+        torch.testing.assert_close(a - a[:, :1], torch.from_numpy(X).expand_as(a))
+    with pytest.raises(UserError, match="covers x = 0 to 1, but its sensors"):
+        load(sources(other, x / 2), problem)
+
+
+def test_an_input_on_a_descending_grid_is_turned_round(tmp_path):
+    problem = Signature(STRING.domain, {"a": {"x": X.tolist()}}, ["u"])
+    _, cases = load_arrays(
+        tmp_path, {"a": A[:, None] + X[::-1], "x": X[::-1], "t": T, "u": U[:, ::-1]}, problem
+    )
+    require_truth(cases, U.size)
+
+
+@pytest.mark.parametrize("columns", [ROWS, ROWS | {"case": ROWS["a"], "a": ROWS["u"]}])
+def test_the_order_of_rows_leaves_no_trace(tmp_path, columns):
+    write_table(tmp_path / "f.csv", columns)
+    write_table(tmp_path / "g.csv", {name: column[SHUFFLE] for name, column in columns.items()})
+    (signature, one), (_, other) = (load(tmp_path / name, coords=["x", "t"]) for name in ("f.csv", "g.csv"))
+    torch.testing.assert_close((one.train.inputs, one.train.values), (other.train.inputs, other.train.values))
+    if "case" in columns:
+        write_table(tmp_path / "new.csv", {name: column[34::-1] for name, column in columns.items()})
+        np.testing.assert_array_equal(
+            stored.read_inputs(tmp_path / "new.csv", signature)[0]["a"][0], U[0].ravel()
+        )
+
+
+def factorial(levels, third=X):
+    a, b, x = (own.ravel() for own in np.meshgrid(*[np.linspace(1, 2, levels)] * 2, third))
+    return {"a": a, "b": b, "x": x, "u": a * x**2 / b**3}
+
+
+def test_whole_inner_levels_are_held_out_where_enough_remain(tmp_path):
+    _, cases = load_arrays(tmp_path, factorial(6), inputs=["a", "b"], coords=["x"])
+    for part in (cases.test, cases.validation):
+        assert not (
+            torch.isin(part.inputs["a"], cases.train.inputs["a"])
+            & torch.isin(part.inputs["b"], cases.train.inputs["b"])
+        ).any()
+    assert [(own.min(), own.max(), len(own.unique())) for own in cases.train.inputs.values()] == [
+        (1, 2, 4)
+    ] * 2
+    assert "between levels" in cases.guesses[0]
+    _, cases = load_arrays(tmp_path, factorial(4), inputs=["a", "b"], coords=["x"])
+    assert len(cases.test) == 2 and "share the few levels of a, b" in cases.guesses[0]
+
+
+def test_test_cases_never_train(tmp_path):
+    np.savez(tmp_path / "some.npz", **GRID | {"a": A[:3].astype(np.float32), "u": U[:3]})
+    _, cases = load_arrays(tmp_path, GRID, coords=["x", "t"], test=str(tmp_path / "some.npz"))
+    assert all(part.inputs["a"].min() > A[2] for part in (cases.train, cases.validation))
+    assert "3 case(s)" in cases.guesses[0]
+    with pytest.raises(UserError, match="repeats every case"):
+        load_arrays(tmp_path, GRID, coords=["x", "t"], test=str(tmp_path / "f.npz"))
+
+
+@pytest.mark.parametrize(
+    ("levels", "inputs", "coords", "column"),
+    [(6, ["a"], ["x"], "b"), (2, ["a"], ["x"], "b"), (6, ["a", "b"], None, "x")],
+)
+def test_a_forgotten_column_is_named(tmp_path, levels, inputs, coords, column):
+    write_table(tmp_path / "f.csv", factorial(levels))
+    with pytest.raises(UserError, match=f"unused column '{column}'\\."):
+        load(tmp_path / "f.csv", inputs=inputs, coords=coords)
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.5])
+def test_repeated_noisy_measurements_train(tmp_path, noise):
+    rows = {name: np.tile(column, 3) for name, column in factorial(4).items()}
+    u = rows["u"] + noise * np.random.default_rng(0).normal(size=336)
+    unused = {"trial": np.arange(3).repeat(112), "row": np.arange(336), "inches": u / 25.4}
+    write_table(tmp_path / "f.csv", rows | unused | {"u": u})
+    assert len(load(tmp_path / "f.csv", inputs=["a", "b"], coords=["x"])[1].train) == 12
+
+
+def test_an_initial_state_tells_time_from_space_on_a_square_grid(tmp_path):
+    u = truth(A[:, None, None], X[:, None], X)
+    arrays = {"a": u[..., 0], "x": X, "t": X, "u": u}
+    for stored_as, guesses in [(arrays, 0), ({name: own.T for name, own in arrays.items()}, 1)]:
+        _, cases = load_arrays(tmp_path, stored_as, coords=["x", "t"])
+        require_truth(cases, u.size)
+        assert len(cases.guesses) == guesses
+    with pytest.raises(UserError, match=r"data.axes=\[case,t,x\] if an input is the state"):
+        load_arrays(tmp_path, arrays | {"u": u.swapaxes(1, 2)}, coords=["x", "t"])
+
+
+def test_other_names_are_explained_and_mapped(tmp_path):
+    write_table(
+        tmp_path / "f.csv", {"a": ROWS["a"], "Position (m)": ROWS["x"], "t": ROWS["t"], "temp": ROWS["u"]}
+    )
+    _, cases = load(tmp_path / "f.csv", outputs=["temp"], coords=["Position (m)", "t"])
+    assert cases.guesses == ["Ask for Position (m), t as x, t."]
+    problem = Signature(STRING.domain, {"a": {}}, ["u"])
+    with pytest.raises(UserError, match=r"data.outputs=\{u:NAME\}"):
+        load(tmp_path / "f.csv", problem)
+    with pytest.raises(UserError, match=r"data.coords=\{x:NAME\}"):
+        load(tmp_path / "f.csv", problem, outputs={"u": "temp"})
+    require_truth(
+        load(tmp_path / "f.csv", problem, outputs={"u": "temp"}, coords={"x": "Position (m)"})[1], U.size
+    )

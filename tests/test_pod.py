@@ -15,6 +15,7 @@ from opnet.model.part import build, describe
 from opnet.model.pod import PodTrunk
 from opnet.regression import ridge
 from opnet.regression.decomposition import leading_modes
+from opnet.regression.encoding import encode
 from opnet.regression.gaps import fill_gaps
 from opnet.regression.projection import project
 from opnet.regression.selection import select
@@ -251,3 +252,23 @@ def test_a_network_branch_learns_and_every_weight_takes_part(branch, side):
 def test_a_convolution_needs_a_grid():
     with pytest.raises(UserError, match="2-D grid"):
         fit(observe(nonlinear, GRID), branch="convolution")
+
+
+def test_the_linear_branch_keeps_inputs_that_vary_in_few_of_many_cases():
+    inputs = uniform(3000, 40) * (uniform(3000, 40, seed=1) < torch.tensor([1.0] * 4 + [0.004] * 36))
+    wanted = 1 + inputs @ uniform(40, 5, seed=2)
+    encoding = encode({"a": inputs}, Signature({}, {"a": {"i": list(range(40))}}, ["u"]))
+    branch = ridge.fit_linear(encoding, ridge.Targets([wanted], [wanted.norm(dim=1)], 2e-16))
+    torch.testing.assert_close(branch(encoding.features), wanted, rtol=1e-5, atol=0)
+
+
+def test_the_kernel_interpolates_between_the_levels_of_a_factorial_table():
+    def cases(drawn):
+        a, b = drawn.T
+        values = (a / b**3)[:, None] * even(6).square()
+        return Observations({"a": a, "b": b}, Points((even(6),), True), {"u": values})
+
+    table = cases(torch.cartesian_prod(1 + 5 * even(6)[[0, 1, 2, 3, 5]], 1 + even(6)[[0, 1, 3, 4, 5]]))
+    new = cases(1 + uniform(50, 2) * torch.tensor([5, 1]))
+    start = select(signature_of(table), table.take(slice(1, None)), table.take(slice(1)), choices("kernel"))
+    assert error(start.operator, new) < 0.02

@@ -45,8 +45,8 @@ class Cases:
     """Whole cases, split three ways. Fitting never receives `test`.
 
     `train` and `validation` stop at `record_end`, the last recorded time; `test` may go beyond it.
-    `notes` says, a line each, where the cases came from and how they were read. `guesses` says where the
-    file allowed another reading, which a run has to tell its user.
+    `notes` says, a line each, where the cases came from and how they were read. `guesses` says what a
+    run has to tell its user: where the file allowed another reading, and what its errors speak for.
     """
 
     train: Observations | None = None

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from opnet.data.axes import stated
 from opnet.data.cases import Signature
-from opnet.data.naming import Naming, Reading
+from opnet.data.naming import Naming, Reading, unnamed
 from opnet.errors import UserError
 
 #: A shorter input is a list of parameters, even where an axis of the outputs has its length.
 FEWEST_SENSORS = 5
 FEWEST_AT_RANDOM = 50
+#: The sensor axis of an input that is a table's column over several coordinates.
+SORTED_POINTS = "point"
 
 
 def signature_of(reading: Reading, naming: Naming) -> Signature:
@@ -29,17 +31,17 @@ def signature_of(reading: Reading, naming: Naming) -> Signature:
     order = sorted(grid, key=lambda name: name == "t")
     sensors = {}
     for name, values in reading.inputs.items():
-        labels = _sensor_labels(naming, name)
+        labels, column = _sensor_labels(naming, name), reading.at_points.get(name)
         spare = (f"i{index or ''}" for index in itertools.count() if f"i{index or ''}" not in domain)
         own: dict[str, np.ndarray] = {}
         for axis, size in enumerate(values.shape[1:]):
-            options = labels[axis : axis + 1] or (order if size >= FEWEST_SENSORS else [])
+            options = labels[axis : axis + 1] or (order if size >= FEWEST_SENSORS or column else [])
             if fitting := [
                 label for label in options if label not in own and len(grid.get(label, ())) == size
             ]:
                 own[fitting[0]] = grid[fitting[0]]
             else:
-                own[next(spare)] = np.arange(size)
+                own[SORTED_POINTS if column and not axis else next(spare)] = np.arange(size)
         sensors[name] = {axis: at.astype(float).tolist() for axis, at in own.items()}
         if on_grid := ", ".join(axis for axis in own if axis in grid):
             reading.notes.append(f"The sensors of {name} are taken to lie at the outputs' {on_grid}.")
@@ -79,7 +81,7 @@ def conform(reading: Reading, naming: Naming, signature: Signature) -> None:
                 f"{path} gives the {kind} '{unknown[0]}'; expected: {', '.join(known) or 'none'}."
             )
     if absent := [name for name in signature.domain if name not in reading.coords]:
-        raise UserError(f"{path} has no coordinate '{absent[0]}'. Add it as an array or a column.")
+        raise unnamed(naming.arrays, "coords", absent[0])
     for name in [name for name in reading.coords if name not in signature.domain]:
         if np.ptp(reading.coords[name]):
             raise UserError(f"{path} has a coordinate '{name}'; expected: {', '.join(signature.domain)}.")
@@ -108,7 +110,7 @@ def require_inside(reading: Reading, naming: Naming, signature: Signature) -> No
 
 
 def _at_sensors(name: str, reading: Reading, naming: Naming, sensors: dict[str, list[float]]) -> np.ndarray:
-    """An input with another number of sensors is interpolated, if it lies on the file's own grid."""
+    """An input that lies on the file's own grid is interpolated to the sensors."""
     values, array = reading.inputs[name], naming.inputs[name]
     expected = (len(values), *map(len, sensors.values()))
     labels = _sensor_labels(naming, name)
@@ -117,11 +119,26 @@ def _at_sensors(name: str, reading: Reading, naming: Naming, sensors: dict[str, 
     if values.ndim == len(expected) and reading.grid:
         for axis, (coordinate, positions) in enumerate(sensors.items(), start=1):
             stations = reading.coords.get(coordinate, np.empty(0))
-            if len(positions) != values.shape[axis] == len(stations) and _covers(stations, positions):
+            if len(stations) != values.shape[axis]:
+                continue
+            certain, rounding = reading.at_points.get(name), 1e-6 * np.ptp(stations)
+            if len(stations) == len(positions):
+                # With as many values as sensors, only a column, or the sensors in another order, must move.
+                reordered = np.allclose(np.sort(stations), np.sort(positions), 0, rounding)
+                if np.allclose(stations, positions, 0, rounding) or not reading.at_points.get(
+                    name, reordered
+                ):
+                    continue
+            if _covers(stations, positions):
                 values = interpolate(torch.from_numpy(values), axis, stations, positions, coordinate).numpy()
                 reading.notes.append(
                     f"{name} was interpolated from {len(stations)} values of {coordinate} to its "
                     f"{len(positions)} sensors."
+                )
+            elif certain:
+                raise UserError(
+                    f"The input {array} covers {coordinate} = {stations.min():g} to {stations.max():g}, but "
+                    f"its sensors reach from {min(positions):g} to {max(positions):g}. Give it over all that."
                 )
     if values.shape != expected:
         raise UserError(

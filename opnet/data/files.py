@@ -23,7 +23,7 @@ def read(path: Path | str) -> Arrays:
     """The arrays of a file, or of a folder's files, each under its file's name."""
     path = Path(path).expanduser()
     if not path.exists():
-        raise UserError(f"There is no file or folder {path} (looked for {path.resolve()}).")
+        raise UserError(f"There is no file or folder {path.absolute()}.")
     if path.is_dir():
         files = [file for file in sorted(path.iterdir()) if file.suffix.lower() in (".npy", ".pt", ".csv")]
         files = [file for file in files if not file.name.startswith(".")]

@@ -11,6 +11,8 @@ from opnet.data.axes import MOST_COMPONENTS, Axes, case_axis, readings, squeezed
 from opnet.data.naming import Naming, Reading
 from opnet.errors import UserError
 
+SOME_CASES = 32
+
 
 def read_arrays(naming: Naming, cases_last: bool = False) -> Reading:
     """`cases_last` settles an ambiguous order in the way that the training data was stored."""
@@ -19,11 +21,12 @@ def read_arrays(naming: Naming, cases_last: bool = False) -> Reading:
         math.prod(naming.inputs[name].shape) == math.prod(map(len, sensors.get(name, {}).values()))
         for name in naming.inputs
     )
-    axes, *others = readings(naming, single, cases_last)
+    guesses: list[str] = []
+    axes, *others = _by_first_time(naming, readings(naming, single, cases_last), cases_last, guesses)
     columns, roles = _coordinates(naming, axes)
     order = [axis for axis in roles if roles[axis] not in ("case", "component")]
     columns = {name: _arrange(values, axes.case, order) for name, values in columns.items()}
-    reading = Reading({}, {}, True, {}, cases_last=bool(axes.case))
+    reading = Reading({}, {}, True, {}, guesses=guesses, cases_last=bool(axes.case))
     for name, array in naming.inputs.items():
         reading.inputs[name] = _input(naming, name, array, axes, reading)
     for name, array in naming.outputs.items():
@@ -48,6 +51,44 @@ def describe(name: str, array: Stored, roles: list[str]) -> str:
     left = iter(roles)
     axes = ", ".join("dropped" if size == 1 else next(left) for size in array.shape)
     return f"{name}: shape {array.shape} read as ({axes})."
+
+
+def _by_first_time(naming: Naming, options: list[Axes], cases_last: bool, guesses: list[str]) -> list[Axes]:
+    """Of readings that put time on different axes, those in which the outputs start from an input.
+
+    The values on a boundary match in the same way. So that alone never overturns the order of data.coords;
+    it does together with cases that come last, as in an array whose axes were all reversed.
+    """
+    usual = options[0]
+    alike = [axes for axes in options if axes.case == usual.case and len(axes.placements.get("t", ())) == 1]
+    if len({axes.placements["t"] for axes in alike}) < 2:
+        return options
+    matching = [axes for axes in alike if _starts_from_input(naming, axes)]
+    if matching and usual not in matching:
+        found, other = (",".join(_coordinates(naming, axes)[1].values()) for axes in (matching[0], usual))
+        if not (usual.case or cases_last):
+            raise UserError(
+                f"The shapes in {naming.arrays.path} do not tell which axis is t. Add data.axes=[{found}] "
+                f"if an input is the state at the first time, or data.axes=[{other}] if it is the history "
+                "of a boundary."
+            )
+        guesses.append(
+            f"The outputs' axes were read as [{found}], which makes an input the state at the first time. "
+            f"If it is a boundary's history, add data.axes=[{other}]."
+        )
+    return matching or options
+
+
+def _starts_from_input(naming: Naming, axes: Axes) -> bool:
+    first, time = naming.coords["t"].read().argmin(), axes.placements["t"][0] or 0
+    inputs = [_input(naming, *item, axes, Reading({}, {}, True, {})) for item in naming.inputs.items()]
+    inputs = [given[:SOME_CASES] for given in inputs if given.ndim > 1]
+    for output in naming.outputs.values() if inputs else []:
+        start = _arrange(output.read().squeeze(), axes.case, [time])[:SOME_CASES, first].copy()
+        for given in (given for given in inputs if given.shape == start.shape):
+            if np.square(given - start).mean(where=~np.isnan(start)) < 0.05 * given.var():
+                return True
+    return False
 
 
 def _as_likely(axes: Axes, other: Axes) -> bool:

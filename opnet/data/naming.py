@@ -56,7 +56,10 @@ class Naming:
 
 @dataclass
 class Reading:
-    """Cases as a file has them, laid out like `Observations`."""
+    """Cases as a file has them, laid out like `Observations`.
+
+    `at_points` says whether an input was given at the outputs' points, where the layout tells.
+    """
 
     inputs: dict[str, np.ndarray]
     coords: dict[str, np.ndarray]
@@ -65,6 +68,7 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)
     cases_last: bool = False
+    at_points: dict[str, bool] = field(default_factory=dict)
 
     def observations(self) -> Observations:
         return Observations(
@@ -90,16 +94,22 @@ def name_arrays(
             f"data.coords=[x,t].\n{arrays.listing()}"
         )
     if signature is not None:
+        # By its own spelling, another letter case may be an input, an output or a coordinate.
+        taken = {*signature.sensors, *signature.domain, *signature.outputs}
+        if not (inputs and outputs) and set(coords) <= set(signature.domain):
+            own = [
+                name for name in signature.domain if name in arrays and not _is_another(arrays, name, taken)
+            ]
+            coords |= {name: name for name in own if name not in coords}
         if not inputs or set(inputs) < set(signature.sensors):
             inputs = {name: inputs.get(name, name) for name in signature.sensors}
         if not outputs:
             outputs = {name: name for name in signature.outputs if name in arrays}
             outputs = outputs or {name: name for name in signature.outputs}
-            # By its own spelling, another letter case may be an input, an output or a coordinate.
-            taken = {*signature.sensors, *signature.domain, *signature.outputs}
             outputs = {name: name for name in outputs if not _is_another(arrays, name, taken)} or outputs
-            present = [name for name in signature.domain if name in arrays]
-            coords = coords or {name: name for name in present if not _is_another(arrays, name, taken)}
+        for key, wanted in (("outputs", outputs), ("inputs", inputs)):
+            for name in (name for name, source in wanted.items() if source == name and name not in arrays):
+                raise unnamed(arrays, key, name)
     if clash := (inputs.keys() & outputs.keys()) | (coords.keys() & {*inputs, *outputs}):
         raise UserError(f"'{min(clash)}' is named in two of data.inputs, data.outputs and data.coords.")
     values = {name: arrays.find(source) for name, source in outputs.items()}
@@ -113,6 +123,13 @@ def name_arrays(
     require_memory(needed, f"The arrays of {arrays.path}")
     axes = _stated_axes(settings.get("axes"), [*inputs, *outputs, *coords], list(outputs))
     return Naming(arrays, found, values, where, axes, signature)
+
+
+def unnamed(arrays: Arrays, key: str, name: str) -> UserError:
+    return UserError(
+        f"{arrays.path} has no array or column '{name}'. Add it, or say what it is called there, as in "
+        f"'data.{key}={{{name}:NAME}}'.\n{arrays.listing()}"
+    )
 
 
 def _is_another(arrays: Arrays, name: str, taken: set[str]) -> bool:

@@ -49,13 +49,13 @@ def in_rows(naming: Naming) -> bool:
 
 
 def read_rows(naming: Naming) -> Reading:
-    reading = Reading({}, {}, False, {})
+    reading = Reading({}, {}, False, {}, at_points=dict.fromkeys(naming.inputs, False))
     table = _readings(naming, reading.notes)
     output = next(iter(naming.outputs.values()))
     rows = table.count
     if table.labels is None:
         by_row = {name: _by_row(array, rows, "input") for name, array in naming.inputs.items()}
-        case, first = group_rows(list(by_row.values()))
+        case, first = _ascending(list(by_row.values()), *group_rows(list(by_row.values())))
         reading.inputs = {name: given[first] for name, given in by_row.items()}
         _spread(reading, case, table)
         how = "those with the same inputs"
@@ -64,7 +64,7 @@ def read_rows(naming: Naming) -> Reading:
         slot = _spread(reading, case, table)
         for name, array in naming.inputs.items():
             if array.file == output.file and squeezed(array.shape)[:1] == (rows,) and rows > len(known):
-                reading.inputs[name] = _column_input(array, case, slot, reading)
+                reading.inputs[name] = _column_input(name, array, case, slot, reading)
             else:
                 reading.inputs[name] = _own_input(array, known, output, reading.notes)
         how = "by the column 'case'"
@@ -135,6 +135,7 @@ def _spread(reading: Reading, case: np.ndarray, table: Rows) -> np.ndarray:
         return np.bincount((case * len(first) + slot)[~np.isnan(given)]).max(initial=0) > 1
 
     if len(case) >= SHARED_FROM * cases * len(first) and not any(map(repeats, values.values())):
+        slot, first = _ascending(list(points.values()), slot, first)
         reading.grid, width = len(points) == 1, len(first)
         reading.coords = {name: at[first if reading.grid else first[None]] for name, at in points.items()}
     else:
@@ -152,7 +153,17 @@ def _spread(reading: Reading, case: np.ndarray, table: Rows) -> np.ndarray:
     return slot
 
 
-def _column_input(array: Stored, case: np.ndarray, slot: np.ndarray, reading: Reading) -> np.ndarray:
+def _ascending(
+    tables: list[np.ndarray], group: np.ndarray, first: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """What `group_rows` gave, numbered by value, so that the order of the rows leaves no trace."""
+    order = np.lexsort(np.hstack([table[first].reshape(len(first), -1) for table in tables]).T[::-1])
+    return order.argsort()[group], first[order]
+
+
+def _column_input(
+    name: str, array: Stored, case: np.ndarray, slot: np.ndarray, reading: Reading
+) -> np.ndarray:
     """An input that has a value in every row: the same throughout a case, or a function of the points."""
     values = _by_row(array, len(case), "input")
     once = values[np.unique(case, return_index=True)[1]]
@@ -168,6 +179,9 @@ def _column_input(array: Stored, case: np.ndarray, slot: np.ndarray, reading: Re
             f"The input {array} changes within a case, at {place}. Give one value a case, or else the same "
             "points in every case."
         )
+    reading.at_points[name] = True
+    if not reading.grid:
+        reading.guesses.append(f"Give {name} at the points in ascending {', then '.join(reading.coords)}.")
     return function
 
 

@@ -13,6 +13,9 @@ from opnet.fields import Points
 
 #: Values moved at a time. Larger arrays are reordered in place, so that splitting never doubles the memory.
 BLOCK = 2**22
+#: A parameter with this few values was set to levels. One is held out only if enough remain to interpolate.
+MOST_PARAMETERS, MOST_LEVELS, FEWEST_LEVELS_LEFT = 16, 10, 4
+TEST, VALIDATION, TRAIN, UNUSED = range(4)
 
 
 def group_rows(tables: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -20,9 +23,12 @@ def group_rows(tables: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
     Also, where each first comes. Rows are compared by their hashes, so that no table is copied.
     """
-    hashes = np.fromiter(map(hash, zip(*map(_row_bytes, tables), strict=True)), np.int64)
-    _, first, group = np.unique(hashes, return_index=True, return_inverse=True)
+    _, first, group = np.unique(_hashes(tables), return_index=True, return_inverse=True)
     return first.argsort().argsort()[group], np.sort(first)
+
+
+def _hashes(tables: Sequence[np.ndarray]) -> np.ndarray:
+    return np.fromiter(map(hash, zip(*map(_row_bytes, tables), strict=True)), np.int64)
 
 
 def _row_bytes(table: np.ndarray) -> Iterator[bytes]:
@@ -38,14 +44,73 @@ def distinct_cases(cases: Observations) -> np.ndarray:
     return group_rows(inputs)[0] if inputs else np.zeros(len(cases), dtype=int)
 
 
-def partition(
-    cases: Observations, groups: np.ndarray, sizes: list[int], seed: int
-) -> list[Observations | None]:
-    """Draw `sizes[k]` groups for each part, and leave the rest out. This uses `cases` up."""
-    ranks = np.random.default_rng(seed).permutation(groups.max() + 1)[groups]
-    part = np.searchsorted(np.cumsum(sizes), ranks, side="right")
-    order = part.argsort(kind="stable")
-    ends = np.searchsorted(part[order], range(len(sizes) + 1))
+def repeated_in(cases: Observations, others: Observations) -> np.ndarray:
+    """Which of `cases` have the inputs of one of `others`, in the lower of their two precisions."""
+    if not cases.inputs:
+        return np.ones(len(cases), dtype=bool)
+    pairs = [(values.numpy(), others.inputs[name].numpy()) for name, values in cases.inputs.items()]
+    alike = [[own.astype(min(a.dtype for a in pair), copy=False) for own in pair] for pair in pairs]
+    own, other = map(_hashes, zip(*alike, strict=True))
+    return np.isin(own, other)
+
+
+def has_levels(column: np.ndarray) -> bool:
+    """Whether a parameter repeats a few values. Two are a switch, with nothing between them."""
+    return 2 < len(np.unique(column)) <= min(MOST_LEVELS, len(column) // 2)
+
+
+def few_levels(cases: Observations, groups: np.ndarray) -> dict[str, np.ndarray]:
+    """Each group's value of the parameters that have levels."""
+    first, found = np.unique(groups, return_index=True)[1], {}
+    for name, values in cases.inputs.items():
+        if values[0].numel() <= MOST_PARAMETERS:
+            for k, column in enumerate(values.numpy()[first].reshape(len(first), -1).T):
+                if has_levels(column):
+                    found[name if values.ndim == 1 else f"{name}[{k}]"] = column
+    return found
+
+
+def draw(
+    count: int, sizes: list[int], levels: dict[str, np.ndarray], seed: int
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Each group's part, the training groups in random order, and notes. `sizes` are to be held out.
+
+    A case on the levels of training cases says little about inputs between them. So, where that leaves half
+    of the groups, a part is instead one whole inner level of each parameter in `levels`.
+    """
+    random = np.random.default_rng(seed)
+    order, parts, notes, untested = (
+        random.permutation(count).argsort(),
+        np.full(count, TRAIN),
+        [],
+        list(levels),
+    )
+    for part, purpose in ((TEST, "testing"), (VALIDATION, "validation")):
+        left = parts == TRAIN
+        options = {name: np.unique(column[left]) for name, column in levels.items() if sizes[part]}
+        out = {
+            name: random.choice(own[1:-1]) for name, own in options.items() if len(own) > FEWEST_LEVELS_LEFT
+        }
+        held = left & np.any([levels[name] == level for name, level in out.items()], axis=0)
+        if 0 < 2 * held.sum() <= left.sum():
+            parts[held] = part
+            untested = [name for name in untested if part != TEST or name not in out]
+            which = " or ".join(f"{name} = {level:g}" for name, level in out.items())
+            notes.append(f"To measure the error between levels, all cases with {which} are for {purpose}.")
+        else:
+            parts[order[left[order]][: sizes[part]]] = part
+    if sizes[TEST] and untested:
+        notes.append(
+            f"The test cases share the few levels of {', '.join(untested)} with training, since none can be "
+            "spared. The error between levels may be far larger: measure it with data.test."
+        )
+    return parts, order[parts[order] == TRAIN], notes
+
+
+def partition(cases: Observations, parts: np.ndarray) -> list[Observations | None]:
+    """The cases for testing, validation and training, given each one's part. This uses `cases` up."""
+    order = parts.argsort(kind="stable")
+    ends = np.searchsorted(parts[order], range(UNUSED + 1))
 
     def pieces(values: Tensor) -> list[Tensor]:
         # Cut in NumPy, so that each piece has a storage of its own and can be saved without the others.
@@ -62,7 +127,7 @@ def partition(
         )
         if size
         else None
-        for k, size in enumerate(sizes)
+        for k, size in enumerate(np.diff(ends))
     ]
 
 

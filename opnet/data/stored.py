@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from opnet.config.choices import Choices
-from opnet.data import files
+from opnet.data import files, split
 from opnet.data.arrays import Arrays
 from opnet.data.axes import squeezed
 from opnet.data.cases import Cases, Observations, Signature
-from opnet.data.conform import conform, extent, require_inside, signature_of
+from opnet.data.conform import SORTED_POINTS, conform, extent, require_inside, signature_of
+from opnet.data.forgotten import refuse_forgotten_column
 from opnet.data.layouts import read_arrays
 from opnet.data.naming import Naming, Reading, name_arrays
 from opnet.data.rows import in_rows, read_rows
-from opnet.data.split import distinct_cases, observed, partition, recorded_times, until
 from opnet.errors import UserError
 
 FEWEST_TO_TRAIN = 3
@@ -34,8 +35,11 @@ def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Case
     path, alone = Path(settings["train"]), signature is None
     naming = name_arrays(files.read(path), settings, signature)
     reading = _read(naming)
+    if not all(map(str.isidentifier, naming.coords)):
+        reading.guesses.append(f"Ask for {', '.join(naming.coords)} as {', '.join(reading.coords)}.")
     signature = signature or signature_of(reading, naming)
     cases = _observations(reading, naming, signature, bounded=not alone)
+    refuse_forgotten_column(naming)
     notes, test = [f"Read {path}: {_summary(cases, signature)}.", *reading.notes], None
     guesses = reading.guesses
     if settings["test"] is not None:
@@ -44,17 +48,21 @@ def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Case
         test = _observations(reading, naming, signature, bounded=not alone)
         notes += [f"Read {settings['test']}: {_summary(test, signature)}.", *reading.notes]
         guesses += [guess for guess in reading.guesses if guess not in guesses]
+        cases = _unseen(cases, test, guesses)
 
-    groups = distinct_cases(cases)
-    sizes = _sizes(int(groups.max()) + 1, test is None, alone, choices, path)
-    held_out, validation, train = partition(cases, groups, sizes, choices.given("data.seed"))
+    groups = split.distinct_cases(cases)
+    count = int(groups.max()) + 1
+    sizes, levels = _sizes(count, test is None, alone, path), split.few_levels(cases, groups)
+    parts, training, remarks = split.draw(count, sizes, levels, choices.given("data.seed"))
+    parts[training[_wanted(len(training), alone, choices, path) :]] = split.UNUSED
+    held_out, validation, train = split.partition(cases, parts[groups])
     train, validation, end = _record(train, validation, signature, choices, path)
     test = test or held_out
     counts = [len(part) if part else 0 for part in (train, validation, test)]
     notes.append("Cases: {:,} for training, {:,} for validation, {:,} for testing.".format(*counts))
-    if len(groups) > groups.max() + 1:
+    if len(groups) > count:
         notes.append("Some cases have the same inputs; those stay on one side of the split.")
-    return signature, Cases(train, validation, test, end, notes, guesses)
+    return signature, Cases(train, validation, test, end, notes, guesses + remarks)
 
 
 def read_cases(path: Path, signature: Signature, data_settings: Mapping[str, Any]) -> Observations:
@@ -74,6 +82,8 @@ def read_inputs(path: Path, signature: Signature) -> tuple[dict[str, np.ndarray]
     for name, sensors in signature.sensors.items():
         whole = _whole(arrays) if len(signature.sensors) == 1 and name not in arrays else None
         values = arrays.find(whole or name).read_finite("input")
+        if SORTED_POINTS in sensors and values.ndim == 1 and all(axis in arrays for axis in signature.domain):
+            values = values[np.lexsort([arrays[axis] for axis in reversed(signature.domain)])]
         shape = tuple(len(positions) for positions in sensors.values())
         measured = tuple(
             max(stations[axis].shape) if axis in stations else len(sensors[axis]) for axis in sensors
@@ -150,8 +160,30 @@ def _summary(cases: Observations, signature: Signature) -> str:
     return f"{len(cases):,} cases {where}"
 
 
-def _sizes(count: int, needs_test: bool, alone: bool, choices: Choices, path: Path) -> list[int]:
-    """How many cases go to test, validation and training. With equations, a few all go to training."""
+def _unseen(cases: Observations, test: Observations, notes: list[str]) -> Observations:
+    """The cases that data.test does not repeat. It may ask about all of them at other points."""
+    repeated = split.repeated_in(cases, test)
+    if not repeated.any():
+        return cases
+    if not repeated.all():
+        notes.append(
+            f"{repeated.sum():,} case(s) of data.train are in data.test too, and only serve for testing."
+        )
+        return cases.take(torch.from_numpy(~repeated))
+    if all(map(np.array_equal, map(np.unique, cases.points.coords), map(np.unique, test.points.coords))):
+        raise UserError(
+            "data.test repeats every case of data.train, so its error would say nothing about new cases. "
+            "Give other cases, or leave data.test out to have some held out."
+        )
+    if cases.inputs:
+        notes.append(
+            "data.test has the training inputs at other points: its error is not that of new inputs."
+        )
+    return cases
+
+
+def _sizes(count: int, needs_test: bool, alone: bool, path: Path) -> list[int]:
+    """How many cases go to test and to validation. With equations, a few all go to training."""
     fewest = FEWEST_TO_TRAIN if alone else 1
     if alone and count < fewest + 1 + needs_test:
         raise UserError(
@@ -162,14 +194,17 @@ def _sizes(count: int, needs_test: bool, alone: bool, choices: Choices, path: Pa
     test = min(max(least, count * 3 // 20), MOST_HELD_OUT) * needs_test
     # Closed-form fits win their validation cases back, so a small set can spare more of them.
     share = max((count - test) // 10, min((count - test) // 5, 16) * alone)
-    validation = min(max(least, share), MOST_HELD_OUT)
-    most, wanted = count - test - validation, choices.given("data.cases")
+    return [test, min(max(least, share), MOST_HELD_OUT)]
+
+
+def _wanted(most: int, alone: bool, choices: Choices, path: Path) -> int:
+    fewest, wanted = FEWEST_TO_TRAIN if alone else 1, choices.given("data.cases")
     if wanted is not None and not (isinstance(wanted, int) and fewest <= wanted <= most):
         raise UserError(
             f"data.cases is {wanted}; expected a count from {fewest} to {most}, which is what {path} has "
             "left for training after validation and test."
         )
-    return [test, validation, wanted or most]
+    return wanted or most
 
 
 def _record(
@@ -185,16 +220,18 @@ def _record(
             )
         return train, validation, None
     axis = list(signature.domain).index("t")
-    times = np.sort(np.concatenate([recorded_times(part, axis) for part in (train, validation) if part]))
+    times = np.sort(
+        np.concatenate([split.recorded_times(part, axis) for part in (train, validation) if part])
+    )
     if end is not None:
         # Single precision may have rounded the last recorded time to just past the end.
         times = times[times <= end + 2e-7 * abs(end)]
         if not times.size:
             raise UserError(f"data.record_end is {end:g}, before anything that {path} has recorded.")
     last = float(times[-1])
-    train = _with_values(until(train, axis, last))
+    train = _with_values(split.until(train, axis, last))
     if validation:
-        validation = _with_values(until(validation, axis, last)) or None
+        validation = _with_values(split.until(validation, axis, last)) or None
     if not train:
         raise UserError(f"No training case in {path} has a value up to data.record_end, {end:g}.")
     if end is not None and last < end <= last + np.diff(times).max(initial=0):
@@ -204,5 +241,5 @@ def _record(
 
 
 def _with_values(cases: Observations) -> Observations:
-    filled = observed(cases)[0]
+    filled = split.observed(cases)[0]
     return cases if filled.all() else cases.take(filled)

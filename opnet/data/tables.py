@@ -26,6 +26,9 @@ THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
 #: In place of a number: a missing value, or a spreadsheet's error.
 NO_NUMBER = re.compile(r"n/a|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)
+#: A quoted cell, and its closing quote if the text has it.
+QUOTED = re.compile(r'(?:^|[,;\t|]) *"(?:[^"]|"")*("|\Z)')
+MOST_LINES_IN_CELL = 200
 #: The parsed table, and the columns taken from it, are in memory together. The text is read in pieces.
 MEMORY_PER_BYTE, PIECE, TOP_LINES = 4, 2**22, 200
 
@@ -76,13 +79,31 @@ def _is_name(cell: str) -> bool:
 
 def _parse(stream: TextIO, file: Path) -> tuple[Layout, pd.DataFrame]:
     """The cells, indexed by their line in the file."""
-    lines = stream.readlines(PIECE)
+    lines = _next_lines(stream, 0, file)
     layout = _layout([line.rstrip("\n") for line in lines[:TOP_LINES]], _separator(lines), file)
     frames, done, lines = [], layout.start, lines[layout.start :]
     while lines:
         frames.append(_cells(dict(enumerate(lines, done + 1)), layout, file))
-        done, lines = done + len(lines), stream.readlines(PIECE)
+        done += len(lines)
+        lines = _next_lines(stream, done, file)
     return layout, pd.concat(frames)
+
+
+def _next_lines(stream: TextIO, done: int, file: Path) -> list[str]:
+    """A line break within quotes becomes a space. Blank lines after its row keep the lines' numbers."""
+    lines = stream.readlines(PIECE)
+    for at, line in enumerate(lines):
+        end = at
+        while '"' in line and not COMMENT.match(line) and "" in QUOTED.findall(lines[at]):
+            end += 1
+            if end == len(lines):
+                lines.append(stream.readline())
+            if not lines[end] or end - at > MOST_LINES_IN_CELL:
+                raise UserError(
+                    f"Line {done + at + 1} of {file} opens a quote that is not closed. Remove it."
+                )
+            lines[at], lines[end] = f"{lines[at].rstrip()} {lines[end]}", "\n"
+    return lines
 
 
 def _separator(lines: list[str]) -> str:
@@ -166,12 +187,17 @@ def _cells(lines: dict[int, str], layout: Layout, file: Path) -> pd.DataFrame:
     blank = f"{separator} \t\n" + '"' * (width > 1)
     lines = {number: line for number, line in lines.items() if line.strip(blank) and not COMMENT.match(line)}
     for number, line in lines.items():
-        if separator == " " or line.count(separator) == width - 1:
+        spaced = separator == " "
+        if (len(line.split()) if spaced else line.count(separator) + 1) == width:
             continue
-        cells = len(next(csv.reader([line], delimiter=separator)))
+        cells = len(_split(line.rstrip("\n"), separator))
         cut_off = cells < width and not line.endswith("\n")
-        if cut_off or cells > width:
-            cause = "The file looks truncated." if cut_off else "Is there a separator within a value?"
+        # Between spaces, nothing shows which cell a short row lacks.
+        if cut_off or cells > width or (spaced and cells < width):
+            cause = (
+                "Is there a separator within a value?" if cells > width else "Write nan for a missing value."
+            )
+            cause = "The file looks truncated." if cut_off else cause
             raise UserError(
                 f"Line {number} of {file} has {cells} cells, where the table has {width}. {cause}"
             )

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opnet.data.split import has_levels
 from opnet.model.regressors import KernelBranch, LinearBranch, matern
 from opnet.regression.encoding import Encoding
 
@@ -21,6 +22,8 @@ Kernel = Callable[[Tensor, Tensor], Tensor]
 TUNING_CASES, MOST_CENTRES = 512, 2048
 TUNING_MODES, MOST_LENGTHS = 48, 12
 SMOOTHNESS = (2.5, math.inf, 1.5)
+#: The weakest ridge, in rounding errors of the matrix's trace.
+FLOOR = 10
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,19 @@ ERROR = attrgetter("error")
 
 
 class RidgePath:
-    """Every strength of ridge on one kernel matrix, from one eigendecomposition. The constant is free."""
+    """Every strength of ridge on one kernel matrix, from one eigendecomposition. The constant is free.
 
-    def __init__(self, matrix: Tensor, targets: Targets) -> None:
+    `error` also counts what is missed when each of `levels`, a set of cases, is left out whole.
+    """
+
+    def __init__(self, matrix: Tensor, targets: Targets, levels: Sequence[Tensor] = ()) -> None:
         centred = matrix - matrix.mean(0) - matrix.mean(1, keepdim=True) + matrix.mean()
         size = float(matrix.trace()) or 1.0
         # Sending the constant's eigenvalue below zero keeps it apart from the null space.
         values, vectors = torch.linalg.eigh(centred.sub_(size / len(matrix)))
         self.values, self.vectors = values[1:].clamp(min=0), vectors[:, 1:]
-        self.floor = 10 * targets.eps * size
-        ridges = torch.logspace(math.log10(size), math.log10(self.floor), 30, dtype=torch.float64)
+        self.floor = FLOOR * targets.eps * size
+        ridges = _ridges(size, targets.eps)
         inverses = 1 / (self.values + ridges[:, None])
         diagonals = inverses @ self.vectors.T.square()
         self.ridges, self.error = [], 0.0
@@ -66,19 +72,53 @@ class RidgePath:
             rotated = self.vectors.T @ coefficients[:, :TUNING_MODES]
             missed = (self.vectors @ (inverses[..., None] * rotated)).norm(dim=2) / diagonals
             errors = (missed / sizes).mean(1)
-            # The strongest ridge that costs next to nothing amplifies the least noise in an input.
-            best = int((errors <= 1.002 * errors.min() + 1e-8).nonzero()[0])
+            best = _strongest(errors)
             self.ridges.append(float(ridges[best]))
-            self.error += float(errors[best]) / len(targets.sizes)
+            between = [self._missed(level, inverses[best], rotated) / sizes[level] for level in levels]
+            error = errors[best] + sum(own.mean() / len(levels) for own in between)
+            self.error += float(error) / len(targets.sizes)
+
+    def _missed(self, cases: Tensor, inverse: Tensor, rotated: Tensor) -> Tensor:
+        """The error of each of `cases` in a fit without any of them."""
+        rows = self.vectors[cases] * inverse
+        missed = torch.linalg.solve_ex(rows @ self.vectors[cases].T, rows @ rotated).result
+        return missed.norm(dim=1).nan_to_num(math.inf)
+
+
+def _ridges(size: float, eps: float) -> Tensor:
+    return torch.logspace(math.log10(size), math.log10(FLOOR * eps * size), 30, dtype=torch.float64)
+
+
+def _strongest(errors: Tensor) -> int:
+    """The strongest ridge that costs next to nothing amplifies the least noise in an input."""
+    return int((errors <= 1.002 * errors.min() + 1e-8).nonzero()[0])
 
 
 def fit_linear(encoding: Encoding, targets: Targets) -> LinearBranch:
-    features, most = encoding.features, MOST_CENTRES
-    if len(features) > most:
-        # Several times as many cases as features are enough to span them.
-        most = min(most, max(TUNING_CASES, 8 * features.shape[1]))
-    centres, weights, bias = _solve(lambda left, right: left @ right.T, features, targets, most)
+    features = encoding.features
+    if len(features) > MOST_CENTRES:
+        return _normal_equations(features, targets)
+    centres, weights, bias = _solve(lambda left, right: left @ right.T, features, targets)
     return LinearBranch(centres.T @ weights, bias)
+
+
+def _normal_equations(features: Tensor, targets: Targets) -> LinearBranch:
+    """Ridge regression on every case, since an input may vary in only a few. Some are left out in turn."""
+    centre, some = features.mean(0), _some(len(features), MOST_CENTRES)
+    centred = features - centre
+    values, vectors = torch.linalg.eigh(centred.T @ centred)
+    inverses = 1 / (values.clamp(min=0) + _ridges(float(values.sum()) or 1.0, targets.eps)[:, None])
+    rotated = centred[some] @ vectors
+    unexplained = (1 - 1 / len(features) - inverses @ rotated.T.square()).clamp(min=1e-9)
+    weights, biases = [], []
+    for wanted, sizes in zip(targets.coefficients, targets.sizes, strict=True):
+        mean = wanted.mean(0)
+        right = vectors.T @ (centred.T @ (wanted - mean))
+        fitted = rotated @ (inverses[..., None] * right[:, :TUNING_MODES])
+        missed = fitted.sub_((wanted[some] - mean)[:, :TUNING_MODES]).norm(dim=2) / unexplained
+        weights.append(vectors @ (inverses[_strongest((missed / sizes[some]).mean(1)), :, None] * right))
+        biases.append(mean - centre @ weights[-1])
+    return LinearBranch(torch.cat(weights, dim=1), torch.cat(biases))
 
 
 def fit_kernel(encoding: Encoding, targets: Targets) -> KernelBranch:
@@ -86,7 +126,7 @@ def fit_kernel(encoding: Encoding, targets: Targets) -> KernelBranch:
     some = _some(len(features), TUNING_CASES)
     lengths, smoothness = _tune(encoding.take(some), targets.take(some))
     kernel = partial(matern, smoothness=smoothness)
-    centres, weights, bias = _solve(kernel, features / lengths, targets, MOST_CENTRES)
+    centres, weights, bias = _solve(kernel, features / lengths, targets)
     return KernelBranch(centres * lengths, lengths, smoothness, LinearBranch(weights, bias))
 
 
@@ -97,10 +137,15 @@ def _some(count: int, most: int) -> Tensor:
 def _tune(encoding: Encoding, targets: Targets) -> tuple[Tensor, float]:
     """Search for the features' proportions, then the smoothness, then each group's own length."""
     features, groups, ones = encoding.features, encoding.groups, torch.ones_like(encoding.features[0])
+    # A case left out alone has neighbours on its own levels, which rewards lengths too short to interpolate.
+    columns = [own for own in features.T if has_levels(own.numpy())][:MOST_LENGTHS]
+    levels = [own == level for own in columns for level in own.unique()[1:-1]]
 
     def trial(lengths: Tensor, smoothness: float) -> Trial:
         scaled = features / lengths
-        return Trial(RidgePath(matern(scaled, scaled, smoothness), targets).error, lengths, smoothness)
+        return Trial(
+            RidgePath(matern(scaled, scaled, smoothness), targets, levels).error, lengths, smoothness
+        )
 
     def descend(best: Trial, step: Tensor) -> Trial:
         for factor in (step, 1 / step):
@@ -140,9 +185,9 @@ def _stretches(encoding: Encoding, targets: Targets) -> Iterator[Tensor]:
         yield from (slopes.sqrt(), slopes)
 
 
-def _solve(kernel: Kernel, features: Tensor, targets: Targets, most: int) -> tuple[Tensor, Tensor, Tensor]:
+def _solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
     """Centres, weights and bias, such that coefficients = kernel(features, centres) @ weights + bias."""
-    some = _some(len(features), most)
+    some = _some(len(features), MOST_CENTRES)
     centres = features[some]
     matrix = kernel(centres, centres)
     path = RidgePath(matrix, targets.take(some))

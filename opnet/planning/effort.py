@@ -57,7 +57,7 @@ def schedule(plan: Plan, operator: Operator, model: str) -> tuple[dict[str, Any]
         }
 
     if model == "modulated":
-        return soap([0.92, 0.97], 8e-3, 7500, 9), True
+        return soap([0.92, 0.97], 8e-3, 9000, 9), True
     if not plan.ridge:
         deep = any(isinstance(layer, torch.nn.Linear) for layer in operator.modules())
         return soap([0.95, 0.95], 7e-3 if deep else 4e-2, 2000, 8), model != "separable"

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-PROBLEMS = Path(__file__).parent / "problems" / "large"
+PROBLEMS = Path(__file__).parent / "large_problems"
 NETWORKS = ("spectral", "separable", "deeponet", "stacked", "fused", "modulated")
 MODELS = [
     *(f"model={model} loss={loss} steps=200" for model in NETWORKS for loss in ("data", "physics", "hybrid")),

@@ -39,9 +39,12 @@ def train(contest: Contest, material: Material, race: Race) -> None:
         if record := material.record:
             return [answer(record.inputs, record.points) - record.values.float()]
         coefficients = branch(material.functions)
-        u, f = pairs(coefficients, 0)
-        found = [contest.residual(*pairs(coefficients, contest.end)), u(0, 0) - f * contest.starts_at_input]
-        return [*found, u(0, 1)] if contest.at_rest else found
+        (start, f), (inside, source) = pairs(coefficients, 0), pairs(coefficients, contest.end)
+        found = [contest.residual(inside, source), start(0, 0) - f * contest.starts_at_input]
+        found += [start(0, 1)] if contest.at_rest else []
+        for u in (start, inside):
+            u.cache_clear()  # or its graphs would wait for the garbage collector, and count as memory
+        return found
 
     optimizer = torch.optim.Adam([*branch.parameters(), *trunk.parameters()], lr=1e-3)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, step_size=5000, gamma=0.5)

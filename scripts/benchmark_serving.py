@@ -50,6 +50,7 @@ def medians(calls: list[Callable[[], object]], rounds: int, repeats: int = 1) ->
     seconds: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds):
         for call, own in zip(calls, seconds, strict=True):
+            time.sleep(0.2)  # NumPy's and PyTorch's threads spin for a while, and would slow each other
             for _ in range(repeats):
                 began = time.perf_counter()
                 call()

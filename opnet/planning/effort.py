@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from opnet.data.cases import Observations
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
 from opnet.training.plan import Plan
@@ -44,7 +45,19 @@ def _arithmetic(plan: Plan, operator: Operator) -> float:
     return 4 * len(weights[0]) * products(operator) ** 2 + 2000 * cases * points * len(weights)
 
 
-def schedule(plan: Plan, operator: Operator, model: str) -> tuple[dict[str, Any], bool]:
+def _network_arithmetic(plan: Plan, operator: Operator, train: Observations | None) -> float:
+    """The same for a trunk network, whose weights each act on every point of every derivative."""
+    rows = 0
+    if plan.data and train:
+        rows += (plan.data.points or train.points.count) * (1 if train.points.shared else len(train))
+    if plan.equations:
+        rows += 6 * plan.equations.points  # a few derivatives, and the faces' points too
+    return 6 * rows * sum(weight.numel() for weight in operator.trunks.parameters())
+
+
+def schedule(
+    plan: Plan, operator: Operator, model: str, train: Observations | None
+) -> tuple[dict[str, Any], bool]:
     """The defaults of a gradient fit, and whether its steps are large enough for several threads."""
 
     def soap(betas: list[float], lr: float, steps: float, halvings: int, **more: float) -> dict[str, Any]:
@@ -60,7 +73,10 @@ def schedule(plan: Plan, operator: Operator, model: str) -> tuple[dict[str, Any]
         return soap([0.92, 0.97], 8e-3, 9000, 9), True
     if not plan.ridge:
         deep = any(isinstance(layer, torch.nn.Linear) for layer in operator.modules())
-        return soap([0.95, 0.95], 7e-3 if deep else 4e-2, 2000, 8), model != "separable"
+        heavy = model in ("spectral", "fused") or (
+            model != "separable" and _network_arithmetic(plan, operator, train) > HEAVY
+        )
+        return soap([0.95, 0.95], 7e-3 if deep else 4e-2, 2000, 8), heavy
     arithmetic = _arithmetic(plan, operator)
     if plan.affine and plan.physics and plan.ridge == CAUTIOUS_RIDGE:
         # The record fixes part of the answer, and its few cases cover the family unevenly.

@@ -45,7 +45,7 @@ def plan_network(situation: Situation, describe_only: bool) -> tuple[Plan, Opera
     operator = made.operator.to(dtype)
     if made.polynomial and effort.products(operator) <= MOST_UNKNOWNS:
         plan = replace(plan, ridge=effort.ridge(bool(brief.sizing.solver), bool(brief.nonlinear)))
-    defaults, heavy = effort.schedule(plan, operator, brief.model)
+    defaults, heavy = effort.schedule(plan, operator, brief.model, train)
     if plan.ridge and choices.peek("optimizer.name") == "adam":
         defaults["optimizer"] = "adam"  # whitening has done most of SOAP's work, so its schedule suits both
     return replace(plan, recipe=recipes.recipe(choices, operator, defaults, heavy)), operator

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, reduce
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -81,10 +82,13 @@ def gauss_sites(
 
 
 @lru_cache
-def _pieces(edges: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Starts and widths. They are kept, because a copy to a GPU at each step would make the host wait."""
-    placed = torch.tensor(edges, dtype=dtype, device=device)
-    return placed[:-1], placed.diff()
+def _pieces(edges: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Each piece's map from [0, 1) and its weight. They are kept, as a copy to a GPU makes the host wait."""
+    rows = [
+        (low - number * (high - low), (len(edges) - 1) * (high - low), (high - low) ** 2)
+        for number, (low, high) in enumerate(pairwise(edges))
+    ]
+    return torch.tensor(rows, dtype=dtype, device=device)
 
 
 def _spread(unit: Tensor, mesh: Mesh, span: Span) -> tuple[Tensor, Tensor]:
@@ -92,10 +96,9 @@ def _spread(unit: Tensor, mesh: Mesh, span: Span) -> tuple[Tensor, Tensor]:
     edges = [span[0], *(edge for edge in mesh.breaks if span[0] < edge < span[1]), span[1]]
     if len(edges) == 2:
         return span[0] + (span[1] - span[0]) * unit, torch.ones_like(unit)
-    starts, widths = _pieces(tuple(edges), unit.dtype, unit.device)
-    position = unit * len(widths)
-    piece = position.long().clamp(max=len(widths) - 1)
-    return starts[piece] + widths[piece] * (position - piece), widths[piece] ** 2
+    pieces = _pieces(tuple(edges), unit.dtype, unit.device)
+    shift, slope, weight = pieces[(unit * len(pieces)).long().clamp(max=len(pieces) - 1)].unbind(-1)
+    return torch.addcmul(shift, slope, unit).clamp(*span), weight
 
 
 def jittered_sites(
@@ -126,11 +129,12 @@ def scattered_site(
 ) -> Site:
     """Fresh random points, of shape (1 or cases, count)."""
     shape = shape if equation.spans else (1, 1)
-    free, weight = [], like.new_ones(shape)
-    for axis, mesh in enumerate(meshes):
-        unit = like.new_empty(shape).uniform_(generator=generator)
-        points, weights = _spread(unit, mesh, equation.spans[axis]) if axis in equation.spans else (unit, 1.0)
-        free.append(points)
+    free, weight = (
+        list(like.new_empty(len(meshes), *shape).uniform_(generator=generator)),
+        like.new_ones(shape),
+    )
+    for axis, span in equation.spans.items():
+        free[axis], weights = _spread(free[axis], meshes[axis], span)
         weight = weight * weights
     points_by_pins = _points(equation, free, lambda value: like.new_full(shape, value), grid=False)
     return Site(points_by_pins, [weight / weight.sum(1, keepdim=True)])

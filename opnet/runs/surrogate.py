@@ -156,12 +156,7 @@ def _worth_keeping(sizes: Sequence[int], points: Points) -> bool:
 
 
 def _product(coefficients: Tensor, basis: Tensor) -> Tensor:
-    if coefficients.requires_grad or not coefficients.is_cpu:
+    if coefficients.requires_grad or not coefficients.is_cpu or len(coefficients) * basis.shape[1] < 2**22:
         return coefficients @ basis
-    # NumPy asks the system for large pages, and touching fresh small ones costs more than the arithmetic.
-    answer = torch.from_numpy(np.empty((len(coefficients), basis.shape[1]), basis.numpy().dtype))
-    # A product clears its rows before it fills them, so they should stay in the cache meanwhile.
-    rows = max(128, 2**19 // basis.shape[1])
-    for start in range(0, len(answer), rows):
-        torch.mm(coefficients[start : start + rows], basis, out=answer[start : start + rows])
-    return answer
+    # A large answer's cost is in touching fresh memory, and NumPy asks the system for large pages.
+    return torch.from_numpy(coefficients.numpy() @ basis.numpy())

@@ -163,3 +163,8 @@ def test_a_fitted_constant_and_its_uncertainty_are_those_of_least_squares(tmp_pa
     assert run.metrics["constants"]["alpha"] == pytest.approx(best, abs=0.5 * variance**0.5)
     stated = re.search(r"alpha uncertain by about ([\d.]+)%", " ".join(run.metrics["notes"]))
     assert float(stated[1]) / 100 == pytest.approx(variance**0.5 / best, rel=0.2)
+
+
+def test_a_third_of_the_steps_still_brings_an_affine_fit_close(tmp_path):
+    run = train(tmp_path / "run", "problem=wave", "loss=physics", "steps=100", "data.test_cases=8")
+    assert run.metrics["extrapolation"] < 0.01

@@ -46,6 +46,9 @@ def plan_network(situation: Situation, describe_only: bool) -> tuple[Plan, Opera
     if made.polynomial and effort.products(operator) <= MOST_UNKNOWNS:
         plan = replace(plan, ridge=effort.ridge(bool(brief.sizing.solver), bool(brief.nonlinear)))
     defaults, heavy = effort.schedule(plan, operator, brief.model, train)
+    if plan.ridge and plan.affine and (steps := choices.peek("steps")):
+        # The bottom of the bowl is no nearer in a shorter run, so its steps must be longer.
+        defaults["lr"] *= min(6, max(1, defaults["steps"] / steps))
     if plan.ridge and choices.peek("optimizer.name") == "adam":
         defaults["optimizer"] = "adam"  # whitening has done most of SOAP's work, so its schedule suits both
     return replace(plan, recipe=recipes.recipe(choices, operator, defaults, heavy)), operator

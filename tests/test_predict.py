@@ -203,6 +203,17 @@ def test_evaluate_gives_the_spread_over_cases(run, tmp_path):
     assert re.search(r"6 cases from the test set.*residual", cli("evaluate", run).output, re.DOTALL)
 
 
+def test_evaluate_gives_the_residual_of_a_run_that_has_no_solved_cases(tmp_path):
+    (tmp_path / "jump.yaml").write_text(
+        "domain: {x: [0, 1], t: [0, 1]}\ninputs: {c: {range: [1, 2]}}\noutputs: [u]\n"
+        'equations: ["u_t + c * u_x = 0", "u(x, 0) = step(x - 0.3)", "u(0, t) = 0"]\n'
+    )
+    run = train(tmp_path / "run", f"problem={tmp_path / 'jump.yaml'}", "steps=2")
+    name, mean, *_ = cli("evaluate", run.path).output.splitlines()[-1].split()
+    assert run.metrics["interpolation"] is None
+    assert name == "residual" and float(mean) == pytest.approx(run.metrics["residual"], rel=0.01)
+
+
 def test_a_problem_without_inputs_is_one_case(tmp_path):
     problem = tmp_path / "decay.yaml"
     problem.write_text("domain: {t: [0, 2]}\noutputs: [y]\nequations: [y_t = -y, y(0) = 1]\n")

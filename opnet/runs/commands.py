@@ -73,7 +73,7 @@ def evaluate(run: Path, data: Path | None = None, trust: bool = False) -> None:
         found = errors(opened.operator, opened.signature, cases.test, opened.plan["record_end"])
         residuals = case_residuals(opened, cases.test.inputs)
         print(f"Relative errors of {counted(len(cases.test), 'case')} from {data or 'the test set'}:")
-    elif (problem := problem_of(opened)) and opened.plan["residual_scales"]:
+    elif (problem := problem_of(opened)) and opened.plan["term_sizes"]:
         residuals = sample_residuals(opened, problem, unseen(opened, problem, cases, "residual"))
         print("This run has no solved cases, so only residuals are known. For errors, add --data PATH.")
     else:

@@ -25,6 +25,11 @@ class Observations:
     def __len__(self) -> int:
         return len(next(iter(self.values.values())))
 
+    @property
+    def has_gaps(self) -> bool:
+        # A maximum is NaN if any value is, and needs no table of flags as large as the data.
+        return any(values.amax().isnan() for values in self.values.values())
+
     def take(self, cases: Tensor | slice) -> Observations:
         return Observations(
             {name: values[cases] for name, values in self.inputs.items()},

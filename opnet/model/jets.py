@@ -74,7 +74,7 @@ def _half_square(h: Mapping[Orders, Tensor], orders: Orders) -> Tensor:
 
 
 class _Tanh(torch.autograd.Function):
-    """The jet of h = tanh(v), from dh = w dv with w = 1 - h**2. Its own adjoint halves autograd's work."""
+    """The jet of h = tanh(v), from dh = w dv with w = 1 - h**2. Its own adjoint saves autograd's copies."""
 
     @staticmethod
     def forward(jet: Tensor, shift: Tensor, index: Sequence[Orders]) -> Tensor:

@@ -29,8 +29,7 @@ class Projection(NamedTuple):
 
 def can_project(cases: Observations) -> bool:
     """Whether every case is known everywhere: at shared points, or densely enough to interpolate."""
-    gaps = any(values.amax().isnan() for values in cases.values.values())
-    return not gaps and (cases.points.shared or cases.points.count > MOST_KRIGED)
+    return not cases.has_gaps and (cases.points.shared or cases.points.count > MOST_KRIGED)
 
 
 def project(trunk: PodTrunk, values: Tensor, points: Points) -> Projection:

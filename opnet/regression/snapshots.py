@@ -76,7 +76,7 @@ def moving_basis(cases: Observations, encoding: Encoding, modes: int | None) -> 
 
 def deforms(cases: Observations) -> bool:
     """Whether the cases' own points look like one mesh that moves: neighbours stay neighbours."""
-    if cases.points.shared or cases.points.count < 8 or any(v.isnan().any() for v in cases.values.values()):
+    if cases.points.shared or cases.points.count < 8 or cases.has_gaps:
         return False
     places = places_of(cases.points.take(slice(16)))
     places = places / _span(places[0])

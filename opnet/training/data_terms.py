@@ -31,9 +31,7 @@ class DataTerm:
         self.train = train if like.is_cpu and size > MOST_CONVERTED_VALUES else train.to(like)
         self.points = train.points.to(like)
         self.cases = min(len(train), -(-(fit.cases or len(train) * distributed.size()) // distributed.size()))
-        self.gaps = any(
-            bool(rows.isnan().any()) for values in train.values.values() for rows in values.split(256)
-        )
+        self.gaps = train.has_gaps
 
     def _batch(self, generator: torch.Generator) -> Observations:
         inputs, points, values = self.train.inputs, self.points, self.train.values

@@ -8,6 +8,7 @@ defaults:
   - loss: auto
   - optimizer: auto
   - model: auto
+  - solver: auto
   - experiment: null
   - override hydra/job_logging: none
 

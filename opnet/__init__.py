@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from opnet.job import Run
+    from opnet.runs.pipeline import Run
     from opnet.runs.surrogate import Surrogate
 
 # The work is imported on first use, so that the command line starts without torch.

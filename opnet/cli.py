@@ -23,6 +23,7 @@ Overrides = Annotated[
 ]
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 RunOrSweep = Annotated[Path, Argument(metavar="RUN_OR_SWEEP", help="A run's folder, or a sweep's.")]
+AllowOutside = Annotated[bool, Option("--allow-outside", help="Answer beyond the training.")]
 Trust = Annotated[bool, Option("--trust", help="Let the run import code from outside opnet.")]
 
 
@@ -82,7 +83,7 @@ def predict(
     grid: Annotated[list[str] | None, Option(help="One axis: x=0:1:101 or t=0.3,0.4. Repeat it.")] = None,
     points: Annotated[Path | None, Option(help="A file of points, in place of a grid.")] = None,
     field: Annotated[list[str] | None, Option(help="An output or a derivative, as u_xx. Repeat it.")] = None,
-    allow_outside: Annotated[bool, Option("--allow-outside", help="Answer beyond the training.")] = False,
+    allow_outside: AllowOutside = False,
     trust: Trust = False,
 ) -> None:
     """Answer for new inputs."""
@@ -122,7 +123,7 @@ def resume(
 def report(folder: RunOrSweep) -> None:
     """Print the results, and write report.html."""
     with command():
-        from opnet.results.report import report
+        from opnet.report.report import report
 
         report(folder)
 
@@ -131,10 +132,11 @@ def report(folder: RunOrSweep) -> None:
 def export(
     run: RunFolder,
     output: Annotated[Path, Option("--output", "-o", help="The .onnx or .pt2 file to write.")],
+    allow_outside: AllowOutside = False,
     trust: Trust = False,
 ) -> None:
     """Write the operator for use without opnet."""
     with command():
-        from opnet.runs import commands
+        from opnet.runs.export import export
 
-        commands.export(run, output, trust)
+        export(run, output, allow_outside, trust)

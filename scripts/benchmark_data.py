@@ -206,7 +206,7 @@ def write_large(folder: Path, cases: int, layout: str) -> int:
 def size(scratch: Path) -> None:
     print("| Layout | Cases | Data, MB | Peak, MB | Less the libraries, over the data | Seconds | Error |")
     print("|---|---|---|---|---|---|---|")
-    libraries = peak_bytes(["-c", "import opnet.job, opnet.cli, hydra, matplotlib.pyplot"])
+    libraries = peak_bytes(["-c", "import opnet.runs.pipeline, opnet.cli, hydra, matplotlib.pyplot"])
     roles = ["data.inputs=[a]", "data.outputs=[u]", "data.coords=[x,y]"]
     for layout, cases in [("grid", 1000), ("grid", 10_000), ("gaps", 10_000), ("rows", 10_000)]:
         folder = scratch / f"{layout}{cases}"

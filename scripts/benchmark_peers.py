@@ -72,9 +72,9 @@ def report(name: str, runs: dict[str, dict]) -> None:
     for rival, run in runs.items():
         steps, seconds, error = run["curve"][-1]
         reached = seconds_to(run["curve"], their_error)
-        verdict = f"{reached:.2f} s, 1/{their_seconds / reached:.0f} " if rival == "opnet" else ""
+        evaluation = f"{reached:.2f} s, 1/{their_seconds / reached:.0f} " if rival == "opnet" else ""
         cells = [name, RIVALS[rival], steps, f"{seconds:.1f} s", f"{100 * error:.2g}%"]
-        cells += [f"{run['step_ms']:.1f} ms", f"{run['peak_mb']:.0f} MB", verdict]
+        cells += [f"{run['step_ms']:.1f} ms", f"{run['peak_mb']:.0f} MB", evaluation]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 

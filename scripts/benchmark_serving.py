@@ -24,11 +24,11 @@ from torch import Tensor
 import opnet
 from opnet.errors import UserError
 from opnet.fields import Points
-from opnet.results.chunks import count_cases
-from opnet.results.metrics import answer
-from opnet.results.wording import aligned, duration, percent
+from opnet.model.chunks import count_cases
+from opnet.report.metrics import answer
+from opnet.report.wording import aligned, duration, percent
+from opnet.runs.coverage import NOISE
 from opnet.runs.folder import StoredRun, read_metrics
-from opnet.runs.guard import NOISE
 from opnet.runs.refusals import cases_outside
 from opnet.runs.residuals import problem_of
 from opnet.runs.surrogate import Surrogate
@@ -69,14 +69,14 @@ def speed(op: Surrogate) -> list[list[str]]:
     bulk = [lambda: op.predict({"a": many}, grid), lambda: left @ right, lambda: left.numpy() @ right.numpy()]
     ours, in_torch, in_numpy = medians(bulk, 9)
     rows = [["128x32 grid", "op.predict", "compared with", "", "ratio", "target", ""]]
-    for name, own, rival, theirs, target in (
+    for name, own, baseline, theirs, target in (
         ("1 case", single[0], "the textbook model", single[1], 0.2),
         ("10,000 cases", ours, f"a bare product, p = {p}, in PyTorch", in_torch, 1.5),
         ("10,000 cases", ours, "the same in NumPy", in_numpy, 1.5),
     ):
-        verdict = "met" if own <= target * theirs else "MISSED"
+        evaluation = "met" if own <= target * theirs else "MISSED"
         rows.append(
-            [name, duration(own), rival, duration(theirs), f"{own / theirs:.2f}", str(target), verdict]
+            [name, duration(own), baseline, duration(theirs), f"{own / theirs:.2f}", str(target), evaluation]
         )
     return rows
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import opnet
-from opnet.results.records import write_metrics
+from opnet.report.records import write_metrics
 from opnet.runs import folder as files
 
 STORE = Path(__file__).parent.parent / "tests" / "stored_runs"

@@ -9,10 +9,10 @@ import torch
 
 from opnet.config.compose import compose
 from opnet.errors import UserError
+from opnet.fit.loop import Loop
+from opnet.fit.terms import Objective
 from opnet.planning.resolve import resolve
-from opnet.results.metrics import errors
-from opnet.training.loop import Loop
-from opnet.training.terms import Objective
+from opnet.report.metrics import errors
 
 PROBLEMS = {
     "rod": """

@@ -13,9 +13,9 @@ from test_combinations import PROBLEMS
 
 import opnet
 from opnet.config.compose import compose
+from opnet.fit.loop import Loop
+from opnet.fit.terms import Objective
 from opnet.planning.resolve import resolve
-from opnet.training.loop import Loop
-from opnet.training.terms import Objective
 
 LAYERED = """
     domain: {x: [0, 1]}

@@ -8,10 +8,10 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
-from opnet.results.board import Board
-from opnet.results.progress import ProgressDisplay
-from opnet.results.summary import payback, print_summary
-from opnet.results.wording import duration, percent
+from opnet.report.board import Board
+from opnet.report.progress import ProgressDisplay
+from opnet.report.summary import payback, print_summary
+from opnet.report.wording import duration, percent
 
 ONE_PIXEL = b"P5 1 1 255 \x00"
 

@@ -8,7 +8,7 @@ from opnet.data.cases import Observations, Signature
 from opnet.fields import Points
 from opnet.model.branches import Identity, plain_encoder
 from opnet.model.operator import Operator, Trunk
-from opnet.results.metrics import answer, errors
+from opnet.report.metrics import answer, errors
 
 SIGNATURE = Signature({"x": [0, 1], "t": [0, 1]}, {"a": {}}, ["u"])
 INPUTS = {"a": torch.tensor([1.0, 2.0, -3.0, 0.0], dtype=torch.float64)}
@@ -86,8 +86,8 @@ def test_a_zero_case_gives_no_nan_and_a_broken_operator_no_good_figure():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_physical_errors_are_in_the_outputs_units_however_the_cases_are_cut(layout, monkeypatch):
     points = LAYOUTS[layout]
-    monkeypatch.setattr("opnet.results.metrics.VALUES_AT_ONCE", 2 * points.count)
-    monkeypatch.setattr("opnet.results.chunks.MOST_CASES", 3)
+    monkeypatch.setattr("opnet.report.metrics.VALUES_AT_ONCE", 2 * points.count)
+    monkeypatch.setattr("opnet.model.chunks.MOST_CASES", 3)
     found = answer(operator(offset=300), INPUTS, points)["u"]
     truth = 300 + 1.1 * (found - 300)
     truth[0, 0] = torch.nan

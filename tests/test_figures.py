@@ -14,12 +14,12 @@ from opnet.data.cases import Observations, Signature
 from opnet.fields import Points
 from opnet.model.operator import Operator, Trunk
 from opnet.model.part import Part
-from opnet.results.board import Board
-from opnet.results.figures import stills
-from opnet.results.figures.sheet import Sheet
-from opnet.results.figures.staging import stage
-from opnet.results.metrics import answer, errors
-from opnet.results.painter import painter
+from opnet.report.board import Board
+from opnet.report.figures import stills
+from opnet.report.figures.sheet import Sheet
+from opnet.report.figures.staging import stage
+from opnet.report.figures.worker import figure_worker
+from opnet.report.metrics import answer, errors
 
 MODES = 8
 
@@ -101,7 +101,7 @@ LAYOUTS = {
 
 def paint(folder, *subject):
     with Board(folder) as board:
-        painter.paint(folder, board, *subject)
+        figure_worker.paint(folder, board, *subject)
     return {path.name for path in folder.glob("figures/*")}
 
 
@@ -171,22 +171,22 @@ def test_a_failure_is_reported_and_the_next_job_still_gets_its_figures(tmp_path,
     assert "Could not draw error_by_time.png" in capsys.readouterr().err
 
     (tmp_path / "next").mkdir()
-    painter.worker.kill()
-    painter.worker.wait()
+    figure_worker.worker.kill()
+    figure_worker.worker.wait()
     assert "prediction.png" in paint(tmp_path / "next", operator, signature, cases, metrics)
 
 
 def test_jobs_of_one_process_share_a_worker(tmp_path):
-    painter.start()
-    worker = painter.worker
+    figure_worker.start()
+    worker = figure_worker.worker
     paint(tmp_path, *example(""))
-    assert painter.worker is worker and worker.poll() is None
+    assert figure_worker.worker is worker and worker.poll() is None
 
 
 def test_the_worker_starts_without_torch_and_ends_when_its_job_is_killed():
     script = (
-        "import sys; from opnet.results.painter import painter; painter.start();"
-        "print(painter.worker.pid, 'torch' in sys.modules, flush=True); input()"
+        "import sys; from opnet.report.figures.worker import figure_worker as w; w.start();"
+        "print(w.worker.pid, 'torch' in sys.modules, flush=True); input()"
     )
     with subprocess.Popen(
         [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE

@@ -10,16 +10,20 @@ LAYERS = [
     *[
         "errors",
         "fields",
+        "files",
+        "memory",
+        "trust",
         "config",
+        "numerics",
+        "geometry",
         "model",
         "data",
         "problem",
         "solvers",
-        "results",
-        "regression",
-        "training",
+        "report",
+        "fit",
     ],
-    *["planning", "runs", "job", "launch", "cli", "__init__", "__main__"],
+    *["planning", "architectures", "runs", "launch", "cli", "__init__", "__main__"],
 ]
 
 

@@ -8,13 +8,14 @@ import torch
 
 from opnet.errors import UserError
 from opnet.fields import Field, Points
-from opnet.model import branches, features, jets, trunks
+from opnet.model import branches, features, trunks
 from opnet.model.aligned import Aligned, Alignment, Phase
 from opnet.model.envelope import Envelope, Enveloped
 from opnet.model.operator import Operator
 from opnet.model.part import build, describe
-from opnet.model.polynomials import Mesh
 from opnet.model.waves import Spline
+from opnet.numerics import jets
+from opnet.numerics.chebyshev import Partition
 
 CASES, P = 3, 4
 DOMAIN = {"x": [-1.0, 2.0], "t": [0.5, 1.5]}
@@ -50,7 +51,7 @@ def feature_maps(name, periodic=False, vanishing=(0, 0), domain=DOMAIN):
     correlation = features.Correlation(even(0, 1, 9), 0.4, 0.0, 0.0)
     maps = []
     for coordinate, (low, high) in domain.items():
-        mesh = Mesh([low, low + 0.4 * (high - low), high], [7, 8])
+        mesh = Partition([low, low + 0.4 * (high - low), high], [7, 8])
         conditions = (False, (0, 0)) if maps else (periodic, vanishing)
         axis = features.Axis(coordinate, mesh, 2, 3.0, *conditions, True, lambda: correlation)
         maps.append(getattr(features, name)(axis))

@@ -19,11 +19,11 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import opnet
 from opnet.errors import RunFailed, UserError
-from opnet.results.records import write_metrics
+from opnet.fit.loop import Loop
+from opnet.report.records import write_metrics
 from opnet.runs import folder as files
 from opnet.runs.archive import Damaged, read_archive, write_archive
 from opnet.runs.lock import LOCK
-from opnet.training.loop import Loop
 
 JOB = [*STRING, "steps=120"]
 
@@ -195,8 +195,8 @@ def test_a_record_too_large_to_keep_is_generated_again_but_by_no_foreign_solver(
 
 
 def test_a_newer_format_is_refused(copy):
-    torch.save(read_archive(copy / files.CHECKPOINT) | {"format": 2}, copy / files.CHECKPOINT)
-    with pytest.raises(UserError, match=r"format 2.*Upgrade"):
+    torch.save(read_archive(copy / files.CHECKPOINT) | {"format": 99}, copy / files.CHECKPOINT)
+    with pytest.raises(UserError, match=r"format 99.*Upgrade"):
         opnet.load(copy)
 
 

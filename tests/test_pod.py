@@ -10,16 +10,16 @@ from opnet.config.schema import Settings
 from opnet.data.cases import Observations, Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Points
+from opnet.fit.regression import ridge
+from opnet.fit.regression.encoding import encode
+from opnet.fit.regression.projection import project
+from opnet.fit.regression.selection import select
 from opnet.model.nodes import Lattice, Mesh
 from opnet.model.part import build, describe
 from opnet.model.pod import PodTrunk
-from opnet.regression import ridge
-from opnet.regression.decomposition import leading_modes
-from opnet.regression.encoding import encode
-from opnet.regression.gaps import fill_gaps
-from opnet.regression.projection import project
-from opnet.regression.selection import select
-from opnet.results.metrics import answer, errors
+from opnet.numerics.gaps import fill_gaps
+from opnet.numerics.pca import leading_modes
+from opnet.report.metrics import answer, errors
 
 
 def uniform(*shape, seed=0):

@@ -13,7 +13,7 @@ from serving_runs import STRING, cli, train
 import opnet
 from opnet.errors import UserError
 from opnet.fields import Field
-from opnet.results.chunks import in_chunks
+from opnet.model.chunks import in_chunks
 
 X, T = np.linspace(0, 1, 128), np.array([0.1, 0.3, 0.45])
 GRID = {"x": np.linspace(0, 1, 7), "t": T}

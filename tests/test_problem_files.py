@@ -2,7 +2,6 @@
 
 import pytest
 
-from opnet import job
 from opnet.config import problem_file
 from opnet.config.compose import compose
 from opnet.errors import UserError
@@ -11,6 +10,7 @@ from opnet.problem.equations import MAX_EQUATIONS
 from opnet.problem.problem import read_problem
 from opnet.problem.source import seeded
 from opnet.problem.symmetry import find_alignment
+from opnet.runs import pipeline
 
 ROD = {
     "domain": "{x: [0, L], t: [0, 0.5]}",
@@ -200,7 +200,7 @@ def test_a_step_inside_an_input_cannot_be_differentiated_either(read):
 )
 def test_a_files_own_settings_are_checked(write, changes):
     overrides = [f"problem={write('u(0, t) = u(L, t)', **changes)}"]
-    assert next(iter(changes)) in refusal(lambda: job.check(compose(overrides), overrides))
+    assert next(iter(changes)) in refusal(lambda: pipeline.check(compose(overrides), overrides))
 
 
 def test_numbers_may_be_text_and_expressions_in_any_order(read):

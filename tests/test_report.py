@@ -12,10 +12,10 @@ import yaml
 from PIL import Image
 
 from opnet.errors import UserError
-from opnet.results.figures.charts import charts
-from opnet.results.report import report
-from opnet.results.sweep import read_outcomes
-from opnet.results.table import over_seeds, print_table
+from opnet.report.figures.charts import charts
+from opnet.report.report import report
+from opnet.report.sweep import read_outcomes
+from opnet.report.table import over_seeds, print_table
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> $\\bad$"
 
@@ -92,7 +92,7 @@ def test_errors_and_residuals_are_not_ranked_together(tmp_path, capsys):
 
 
 def test_the_table_needs_neither_torch_nor_matplotlib():
-    script = "import sys, opnet.results.table; print({'torch', 'matplotlib'} & sys.modules.keys())"
+    script = "import sys, opnet.report.table; print({'torch', 'matplotlib'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 

@@ -13,10 +13,10 @@ from opnet.planning.generated import Generator
 from opnet.planning.knowledge import Knowledge
 from opnet.problem.problem import read_problem
 from opnet.problem.source import Source, seeded
-from opnet.solvers.adaptive import Solver
-from opnet.solvers.cases import solve_cases
-from opnet.solvers.collocation import Linearised, observed_rows, thinned
-from opnet.solvers.discretisation import Discretisation, first_guess, first_meshes
+from opnet.solvers.collocation.cases import solve_cases
+from opnet.solvers.collocation.discretisation import Discretisation, first_guess, first_meshes
+from opnet.solvers.collocation.space import Linearised, observed_rows, thinned
+from opnet.solvers.collocation.survey import Survey
 
 
 def problem_of(coordinates, equations, outputs="u"):
@@ -59,13 +59,13 @@ def test_the_jacobian_its_transpose_and_the_normal_matrix_equal_autograd(rows_of
     # Cases do not act on each other, so the sum over the cases that are varied leaves each one's own matrix.
     jacobians = torch.autograd.functional.jacobian(residuals, coefficients, vectorize=True).sum(2)
     state = Linearised(system.space, rows, sample, coefficients)
-    assert_close(joined(state.respond(change)), (jacobians @ change[..., None])[..., 0])
-    assert_close(state.pull_back(state.residuals), (joined(state.residuals)[:, None] @ jacobians)[:, 0])
+    assert_close(joined(state.jvp(change)), (jacobians @ change[..., None])[..., 0])
+    assert_close(state.vjp(state.residuals), (joined(state.residuals)[:, None] @ jacobians)[:, 0])
     assert_close(state.normal_matrix(), (jacobians.mT @ jacobians).mean(0))
 
 
 def test_a_polynomial_solution_is_not_refined_at_any_tolerance():
-    solver = Solver(Source(problem_of("xyt", "u_t = a * x * y; u(x, y, 0) = 0"), {}), 0, 1e-10)
+    solver = Survey(Source(problem_of("xyt", "u_t = a * x * y; u(x, y, 0) = 0"), {}), 0, 1e-10)
     assert solver.converged
     assert solver.meshes == solver.first_meshes
 

@@ -14,7 +14,7 @@ import yaml
 from serving_runs import cli, train
 
 from opnet.config.options import CONF
-from opnet.results.progress import ProgressDisplay
+from opnet.report.progress import ProgressDisplay
 from opnet.runs.folder import open_run
 from opnet.runs.lock import locked
 

@@ -11,8 +11,8 @@ from scipy.optimize import curve_fit
 import opnet
 from opnet.config.compose import compose
 from opnet.errors import RunFailed, UserError
-from opnet.job import check
 from opnet.runs.folder import open_run
+from opnet.runs.pipeline import check
 
 STRING = """
 domain: {x: [0, 1], t: [0, 0.5]}

@@ -10,27 +10,27 @@ from serving_runs import train
 
 import opnet
 from opnet.problem.problem import read_problem
-from opnet.runs.guard import Guard
+from opnet.runs.coverage import Coverage
 
 ROOT = Path(__file__).parents[1]
 FILES = {file.stem: yaml.safe_load(file.read_text()) for file in (ROOT / "conf" / "problem").glob("*.yaml")}
 
 
-def refused(guard, inputs):
-    return torch.stack(list(guard.excess(inputs).values())).amax(0) > 1
+def refused(coverage, inputs):
+    return torch.stack(list(coverage.excess(inputs).values())).amax(0) > 1
 
 
 @pytest.mark.parametrize("name", sorted(name for name, file in FILES.items() if "equations" in file))
 def test_none_of_ten_thousand_inputs_of_the_family_is_refused_clean_or_noisy(name):
     problem, generator, single = read_problem(FILES[name]), torch.Generator().manual_seed(0), torch.zeros(())
-    guard = Guard.fit(problem.draw(20_000, generator, single).sensors, from_family=True, affine=False)
+    coverage = Coverage.fit(problem.draw(20_000, generator, single).sensors, from_family=True, affine=False)
     for key, clean in problem.draw(10_000, generator, single).sensors.items():
         rows = clean.reshape(len(clean), -1)
         noise = (
             0.01 * rows.square().mean(1, keepdim=True).sqrt() * torch.randn(rows.shape, generator=generator)
         )
-        assert not refused(guard, {key: rows}).any() and not refused(guard, {key: rows + noise}).any()
-        assert refused(guard, {key: 50 * rows[:1000]}).float().mean() > 0.99
+        assert not refused(coverage, {key: rows}).any() and not refused(coverage, {key: rows + noise}).any()
+        assert refused(coverage, {key: 50 * rows[:1000]}).float().mean() > 0.99
 
 
 # One load in a thousand nearly cancels on the beam, and then whatever the encoder drops counts for much.
@@ -51,24 +51,24 @@ def test_stored_cases_cover_others_like_them_in_any_units(cases, sensors, unit):
     generator, x = torch.Generator().manual_seed(0), torch.linspace(0, 1, sensors, dtype=torch.float64)
     weights = torch.randn(cases + 200, 4, generator=generator, dtype=torch.float64)
     inputs = unit * weights @ torch.cos(torch.pi * torch.arange(4.0)[:, None] * x)
-    guard = Guard.fit({"f": inputs[:cases]}, from_family=False, affine=False)
-    assert not refused(guard, {"f": inputs[cases:]}).any()
-    assert refused(guard, {"f": unit * torch.stack([torch.sin(40 * x), 100 + 0 * x])}).all()
+    coverage = Coverage.fit({"f": inputs[:cases]}, from_family=False, affine=False)
+    assert not refused(coverage, {"f": inputs[cases:]}).any()
+    assert refused(coverage, {"f": unit * torch.stack([torch.sin(40 * x), 100 + 0 * x])}).all()
 
 
 def test_an_input_that_never_varied_admits_only_its_value():
     fixed = {"f": torch.ones(5, 30), "c": torch.full((5,), 2.0)}
-    guard = Guard.fit(fixed, from_family=False, affine=False)
-    assert not refused(guard, fixed).any()
-    assert all(refused(guard, fixed | {name: 1.2 * values}).all() for name, values in fixed.items())
+    coverage = Coverage.fit(fixed, from_family=False, affine=False)
+    assert not refused(coverage, fixed).any()
+    assert all(refused(coverage, fixed | {name: 1.2 * values}).all() for name, values in fixed.items())
 
 
 def test_a_nonlinear_operator_refuses_values_below_its_familys_floor():
     problem, generator = read_problem(FILES["advection"]), torch.Generator().manual_seed(0)
     speeds = problem.draw(5000, generator).sensors["c"]
-    guard = Guard.fit({"c": speeds}, from_family=True, affine=False)
-    assert refused(guard, {"c": speeds - 0.3}).all() and not refused(guard, {"c": speeds}).any()
-    assert "minimum of 0.7" in guard.explain("c", speeds[0] - 0.3)
+    coverage = Coverage.fit({"c": speeds}, from_family=True, affine=False)
+    assert refused(coverage, {"c": speeds - 0.3}).all() and not refused(coverage, {"c": speeds}).any()
+    assert "minimum of 0.7" in coverage.explain("c", speeds[0] - 0.3)
 
 
 @pytest.mark.parametrize("offset", [0, 288, 101_325])
@@ -85,9 +85,9 @@ def test_an_offset_neither_hides_strange_shapes_nor_turns_noise_away(offset):
         {"domain": {"t": [0, 1]}, "inputs": {"f": entry}, "outputs": ["u"], "equations": ["u = f"]}
     )
     generator, t = torch.Generator().manual_seed(0), torch.linspace(0, 1, 48)
-    guard = Guard.fit(problem.draw(20_000, generator).sensors, from_family=True, affine=True)
+    coverage = Coverage.fit(problem.draw(20_000, generator).sensors, from_family=True, affine=True)
     clean = problem.draw(10_000, generator).sensors["f"]
     noise = 0.01 * clean.square().mean(1, keepdim=True).sqrt() * torch.randn(clean.shape, generator=generator)
-    assert not refused(guard, {"f": torch.cat([clean, clean + noise, clean + noise / 30])}).any()
+    assert not refused(coverage, {"f": torch.cat([clean, clean + noise, clean + noise / 30])}).any()
     shapes = torch.stack([10 * (t > 0.4), 10 * ((t - 0.5).abs() < 0.02), 2 * torch.sin(40 * t)])
-    assert refused(guard, {"f": clean[:3] + shapes}).all()
+    assert refused(coverage, {"f": clean[:3] + shapes}).all()

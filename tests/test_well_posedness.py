@@ -3,9 +3,9 @@
 import pytest
 import yaml
 
-from opnet import job
 from opnet.config.compose import compose
 from opnet.errors import UserError
+from opnet.runs import pipeline
 
 SPANS = {"x": [0, 1], "y": [0, 1], "t": [0, 0.5]}
 INPUTS = {
@@ -28,7 +28,7 @@ def check(tmp_path):
         }
         (tmp_path / "problem.yaml").write_text(yaml.safe_dump(problem, sort_keys=False))
         typed = [f"problem={tmp_path / 'problem.yaml'}", *overrides]
-        return job.check(compose(typed), typed)
+        return pipeline.check(compose(typed), typed)
 
     return check
 

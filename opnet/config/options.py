@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-GROUPS = ("problem", "features", "constraint", "loss", "optimizer", "model", "experiment")
+GROUPS = ("problem", "features", "constraint", "loss", "optimizer", "model", "solver", "experiment")
 
 # A wheel holds conf/ inside the package, and a checkout beside it.
 PACKAGE = Path(__file__).resolve().parents[1]

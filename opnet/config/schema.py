@@ -80,12 +80,19 @@ class Optimizer:
 @dataclass
 class Model:
     name: str = "auto"
+    _target_: str | None = None
     branch: str | None = one_of("affine", "network", "gated", "plain", "linear", "kernel", "convolution")
     branch_width: int | None = within(1, 4096)
     branch_depth: int | None = within(1, 32)
     width: int | None = within(1, 4096)
     depth: int | None = within(0, 32)
     scaled: bool | None = None
+
+
+@dataclass
+class Solver:
+    name: str = "auto"
+    _target_: str | None = None
 
 
 @dataclass
@@ -96,10 +103,12 @@ class Settings:
     loss: Loss = field(default_factory=Loss)
     optimizer: Optimizer = field(default_factory=Optimizer)
     model: Model = field(default_factory=Model)
+    solver: Solver = field(default_factory=Solver)
     data: Data = field(default_factory=Data)
     p: int | None = within(1, 8192)
     w_phys: float | None = within(0, HUGE)
     steps: int | None = within(1, 10**9)
+    tolerance: float | None = within(1e-14, 1)
     seed: int = within(0, 2**32, default=0)
     device: str = "auto"
     dtype: str = one_of("auto", "float32", "float64", default="auto")

@@ -60,6 +60,11 @@ class Cases:
     record_end: float | None = None
     notes: list[str] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)
+    #: More test cases, for the worst error: the ranges' corners, on the boundaries and in thin layers.
+    edges: Observations | None = None
+    #: The inputs of drawn cases that the solver could not solve, and of those that it did.
+    unsolved: dict[str, Tensor] = field(default_factory=dict)
+    solved: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

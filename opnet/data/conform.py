@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opnet.data.axes import stated
 from opnet.data.cases import Signature
-from opnet.data.naming import Naming, Reading, unnamed
+from opnet.data.naming import FileCases, Naming, unnamed
 from opnet.errors import UserError
 
 #: A shorter input is a list of parameters, even where an axis of the outputs has its length.
@@ -22,7 +22,7 @@ FEWEST_AT_RANDOM = 50
 SORTED_POINTS = "point"
 
 
-def signature_of(reading: Reading, naming: Naming) -> Signature:
+def signature_of(reading: FileCases, naming: Naming) -> Signature:
     """An input is taken to lie on the outputs' grid wherever its shape is that of some of the grid's axes."""
     domain = {name: extent(coordinate, reading.grid) for name, coordinate in reading.coords.items()}
     domain = {name: ends for name, ends in domain.items() if ends[0] < ends[1]}
@@ -69,7 +69,7 @@ def extent(coordinate: np.ndarray, grid: bool) -> list[float]:
     return [min(low, ends[0]), max(high, ends[1])]
 
 
-def conform(reading: Reading, naming: Naming, signature: Signature) -> None:
+def conform(reading: FileCases, naming: Naming, signature: Signature) -> None:
     """Put the coordinates in the signature's order and the inputs at its sensors, or refuse."""
     path = naming.arrays.path
     for kind, found, known in [
@@ -98,7 +98,7 @@ def conform(reading: Reading, naming: Naming, signature: Signature) -> None:
     reading.coords = {name: reading.coords[name] for name in signature.domain}
 
 
-def require_inside(reading: Reading, naming: Naming, signature: Signature) -> None:
+def require_inside(reading: FileCases, naming: Naming, signature: Signature) -> None:
     for name, (low, high) in signature.domain.items():
         coordinate, rounding = reading.coords[name], 1e-6 * max(high - low, abs(low), abs(high))
         if coordinate.min() < low - rounding or coordinate.max() > high + rounding:
@@ -109,7 +109,7 @@ def require_inside(reading: Reading, naming: Naming, signature: Signature) -> No
         reading.coords[name] = coordinate.astype(float).clip(low, high)
 
 
-def _at_sensors(name: str, reading: Reading, naming: Naming, sensors: dict[str, list[float]]) -> np.ndarray:
+def _at_sensors(name: str, reading: FileCases, naming: Naming, sensors: dict[str, list[float]]) -> np.ndarray:
     """An input that lies on the file's own grid is interpolated to the sensors."""
     values, array = reading.inputs[name], naming.inputs[name]
     expected = (len(values), *map(len, sensors.values()))

@@ -8,13 +8,13 @@ import numpy as np
 
 from opnet.data.arrays import Stored
 from opnet.data.axes import MOST_COMPONENTS, Axes, case_axis, readings, squeezed, stated
-from opnet.data.naming import Naming, Reading
+from opnet.data.naming import FileCases, Naming
 from opnet.errors import UserError
 
 SOME_CASES = 32
 
 
-def read_arrays(naming: Naming, cases_last: bool = False) -> Reading:
+def read_arrays(naming: Naming, cases_last: bool = False) -> FileCases:
     """`cases_last` settles an ambiguous order in the way that the training data was stored."""
     sensors = naming.signature.sensors if naming.signature else None
     single = sensors is not None and all(
@@ -26,7 +26,7 @@ def read_arrays(naming: Naming, cases_last: bool = False) -> Reading:
     columns, roles = _coordinates(naming, axes)
     order = [axis for axis in roles if roles[axis] not in ("case", "component")]
     columns = {name: _arrange(values, axes.case, order) for name, values in columns.items()}
-    reading = Reading({}, {}, True, {}, guesses=guesses, cases_last=bool(axes.case))
+    reading = FileCases({}, {}, True, {}, guesses=guesses, cases_last=bool(axes.case))
     for name, array in naming.inputs.items():
         reading.inputs[name] = _input(naming, name, array, axes, reading)
     for name, array in naming.outputs.items():
@@ -81,7 +81,7 @@ def _by_first_time(naming: Naming, options: list[Axes], cases_last: bool, guesse
 
 def _starts_from_input(naming: Naming, axes: Axes) -> bool:
     first, time = naming.coords["t"].read().argmin(), axes.placements["t"][0] or 0
-    inputs = [_input(naming, *item, axes, Reading({}, {}, True, {})) for item in naming.inputs.items()]
+    inputs = [_input(naming, *item, axes, FileCases({}, {}, True, {})) for item in naming.inputs.items()]
     inputs = [given[:SOME_CASES] for given in inputs if given.ndim > 1]
     for output in naming.outputs.values() if inputs else []:
         start = _arrange(output.read().squeeze(), axes.case, [time])[:SOME_CASES, first].copy()
@@ -153,7 +153,7 @@ def _read(array: Stored, role: str) -> np.ndarray:
     return (values if array.labels is None else values[array.labels.argsort()]).squeeze()
 
 
-def _input(naming: Naming, name: str, array: Stored, axes: Axes, reading: Reading) -> np.ndarray:
+def _input(naming: Naming, name: str, array: Stored, axes: Axes, reading: FileCases) -> np.ndarray:
     values, labels = _read(array, "input"), stated(naming.axes, name, array)
     case = (
         None if axes.case is None else case_axis(values.shape, axes.shape[axes.case], labels, axes.case > 0)
@@ -185,7 +185,7 @@ def _outputs(
     return {f"{name}.{index}": values[..., index] for index in range(values.shape[-1])}
 
 
-def _settle_points(reading: Reading, columns: dict[str, np.ndarray]) -> None:
+def _settle_points(reading: FileCases, columns: dict[str, np.ndarray]) -> None:
     """A grid where each axis has one coordinate to itself, and else a list of points."""
     shape = next(iter(reading.values.values())).shape
     along = {name: [axis for axis, size in enumerate(c.shape) if size > 1] for name, c in columns.items()}

@@ -55,7 +55,7 @@ class Naming:
 
 
 @dataclass
-class Reading:
+class FileCases:
     """Cases as a file has them, laid out like `Observations`.
 
     `at_points` says whether an input was given at the outputs' points, where the layout tells.

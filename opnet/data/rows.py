@@ -10,7 +10,7 @@ import numpy as np
 from opnet.data.arrays import Stored, require_memory
 from opnet.data.axes import MOST_COMPONENTS, squeezed
 from opnet.data.layouts import describe
-from opnet.data.naming import MOST_COORDINATES, Naming, Reading
+from opnet.data.naming import MOST_COORDINATES, FileCases, Naming
 from opnet.data.split import group_rows
 from opnet.errors import UserError
 
@@ -19,7 +19,7 @@ SHARED_FROM = 0.4
 
 
 @dataclass(frozen=True)
-class Rows:
+class Columns:
     """Readings as columns: each one's case if that is given, its coordinates and its outputs."""
 
     labels: np.ndarray | None
@@ -48,8 +48,8 @@ def in_rows(naming: Naming) -> bool:
     return not components
 
 
-def read_rows(naming: Naming) -> Reading:
-    reading = Reading({}, {}, False, {}, at_points=dict.fromkeys(naming.inputs, False))
+def read_rows(naming: Naming) -> FileCases:
+    reading = FileCases({}, {}, False, {}, at_points=dict.fromkeys(naming.inputs, False))
     table = _readings(naming, reading.notes)
     output = next(iter(naming.outputs.values()))
     rows = table.count
@@ -88,7 +88,7 @@ def _by_row(array: Stored, rows: int, role: str) -> np.ndarray:
     return np.moveaxis(values, values.shape.index(rows), 0)
 
 
-def _readings(naming: Naming, notes: list[str]) -> Rows:
+def _readings(naming: Naming, notes: list[str]) -> Columns:
     """All rows. Outputs in tables of their own are stacked, with NaN elsewhere."""
     tables: dict[object, dict[str, Stored]] = {}
     for name, array in naming.outputs.items():
@@ -102,10 +102,10 @@ def _readings(naming: Naming, notes: list[str]) -> Rows:
         for name in dict.fromkeys(name for part in parts for name in part.values)
     }
     labels = [part.labels for part in parts if part.labels is not None]
-    return Rows(np.concatenate(labels) if len(labels) == len(parts) else None, points, values)
+    return Columns(np.concatenate(labels) if len(labels) == len(parts) else None, points, values)
 
 
-def _table(naming: Naming, outputs: dict[str, Stored], own_coords: bool, notes: list[str]) -> Rows:
+def _table(naming: Naming, outputs: dict[str, Stored], own_coords: bool, notes: list[str]) -> Columns:
     """The rows of outputs that are stored side by side."""
     first, coords = next(iter(outputs.values())), naming.coords
     rows = (squeezed(first.shape) or (1,))[0]
@@ -123,10 +123,10 @@ def _table(naming: Naming, outputs: dict[str, Stored], own_coords: bool, notes: 
     for name, array in {**outputs, **coords}.items():
         roles = ["row" if size == rows else "column" for size in squeezed(array.shape)]
         notes.append(describe(name, array, roles))
-    return Rows(_labels(naming, first), points, values)
+    return Columns(_labels(naming, first), points, values)
 
 
-def _spread(reading: Reading, case: np.ndarray, table: Rows) -> np.ndarray:
+def _spread(reading: FileCases, case: np.ndarray, table: Columns) -> np.ndarray:
     """Lay the rows out as (cases, points), padded with NaN. Returns each row's place within its case."""
     points, values, cases = table.points, table.values, case.max() + 1
     slot, first = group_rows(list(points.values()))
@@ -162,7 +162,7 @@ def _ascending(
 
 
 def _column_input(
-    name: str, array: Stored, case: np.ndarray, slot: np.ndarray, reading: Reading
+    name: str, array: Stored, case: np.ndarray, slot: np.ndarray, reading: FileCases
 ) -> np.ndarray:
     """An input that has a value in every row: the same throughout a case, or a function of the points."""
     values = _by_row(array, len(case), "input")

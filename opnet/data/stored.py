@@ -15,10 +15,10 @@ from opnet.data.arrays import Arrays
 from opnet.data.axes import squeezed
 from opnet.data.cases import Cases, Observations, Signature
 from opnet.data.conform import SORTED_POINTS, conform, extent, require_inside, signature_of
-from opnet.data.forgotten import refuse_forgotten_column
 from opnet.data.layouts import read_arrays
-from opnet.data.naming import Naming, Reading, name_arrays
+from opnet.data.naming import FileCases, Naming, name_arrays
 from opnet.data.rows import in_rows, read_rows
+from opnet.data.unused_columns import refuse_forgotten_column
 from opnet.errors import UserError
 
 FEWEST_TO_TRAIN = 3
@@ -126,11 +126,11 @@ def _cases_first(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | Non
     return np.moveaxis(values, -1, 0).reshape(-1, *shape) if values.shape[:-1] == own else None
 
 
-def _read(naming: Naming, cases_last: bool = False) -> Reading:
+def _read(naming: Naming, cases_last: bool = False) -> FileCases:
     return read_rows(naming) if in_rows(naming) else read_arrays(naming, cases_last)
 
 
-def _observations(reading: Reading, naming: Naming, signature: Signature, bounded: bool) -> Observations:
+def _observations(reading: FileCases, naming: Naming, signature: Signature, bounded: bool) -> Observations:
     conform(reading, naming, signature)
     if bounded:
         require_inside(reading, naming, signature)

@@ -45,9 +45,9 @@ def check(arguments: list[str]) -> None:
         settings = resolved(loader.load_configuration(flags.config_name, flags.overrides, RunMode.RUN))
     announce_planning()
 
-    from opnet import job
+    from opnet.runs import pipeline
 
-    print(job.check(settings, task_overrides(flags.overrides)))
+    print(pipeline.check(settings, task_overrides(flags.overrides)))
 
 
 def complete(query: str) -> None:

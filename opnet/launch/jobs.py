@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, Any
 from opnet.config.validation import validated
 from opnet.errors import RunFailed, UserError
 from opnet.launch.process import describe, forgiving_output
-from opnet.results.records import CONFIG, METRICS, SWEEP, job_folders, write_metrics
-from opnet.results.sweep import read_outcomes
-from opnet.results.table import print_table
+from opnet.report.records import CONFIG, METRICS, SWEEP, job_folders, write_metrics
+from opnet.report.sweep import read_outcomes
+from opnet.report.table import print_table
 from opnet.runs.lock import LOCK, InUse, locked, resume_command
 
 if TYPE_CHECKING:
-    from opnet.job import Run
+    from opnet.runs.pipeline import Run
 
 LOG = "log.txt"
 

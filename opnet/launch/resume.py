@@ -3,16 +3,16 @@
 from functools import partial
 from pathlib import Path
 
-from opnet import job
 from opnet.config.overrides import parse
 from opnet.config.validation import validated
 from opnet.errors import UserError
+from opnet.fit import distributed
 from opnet.launch import jobs
-from opnet.results.records import CONFIG, METRICS, SWEEP
-from opnet.results.sweep import read_outcomes
+from opnet.report.records import CONFIG, METRICS, SWEEP
+from opnet.report.sweep import read_outcomes
+from opnet.runs import pipeline
 from opnet.runs.folder import write_config
 from opnet.runs.lock import locked
-from opnet.training import distributed
 
 
 def resume(folder: Path, overrides: list[str], trust: bool) -> None:
@@ -23,7 +23,7 @@ def resume(folder: Path, overrides: list[str], trust: bool) -> None:
         resume_sweep(folder, steps, trust)
     else:
         with distributed.joined():
-            job.resume(folder, steps, trust)
+            pipeline.resume(folder, steps, trust)
 
 
 def new_total(overrides: list[str]) -> int | None:
@@ -52,10 +52,10 @@ def resume_sweep(sweep: Path, steps: int | None, trust: bool) -> None:
     jobs.conclude(sweep)
 
 
-def carry_on(folder: Path, planned: jobs.Job | None, steps: int | None, trust: bool) -> job.Run:
+def carry_on(folder: Path, planned: jobs.Job | None, steps: int | None, trust: bool) -> pipeline.Run:
     if planned and not (folder / CONFIG).exists():
         # This makes it a run without a checkpoint, whose settings are trusted no more than any other's.
         with locked(folder):
             (folder / METRICS).unlink(missing_ok=True)
             write_config(folder, planned.config | {"overrides": planned.overrides})
-    return job.resume(folder, steps, trust)
+    return pipeline.resume(folder, steps, trust)

@@ -15,13 +15,13 @@ from opnet.config.compose import explained, resolved
 from opnet.config.loader import Loader
 from opnet.config.overrides import task_overrides
 from opnet.config.problem_file import literal
+from opnet.fit import distributed
 from opnet.launch.folders import reserved
 from opnet.launch.process import announce_planning
-from opnet.results.painter import painter
-from opnet.training import distributed
+from opnet.report.figures.worker import figure_worker
 
 if TYPE_CHECKING:
-    from opnet.job import Run
+    from opnet.runs.pipeline import Run
 
 
 def train(overrides: list[str], config_dir: str | None = None) -> Run:
@@ -37,9 +37,9 @@ def run(loader: Loader, config_name: str, overrides: list[str]) -> Run:
     config.hydra.mode = RunMode.RUN
     if distributed.rank() == 0:
         announce_planning()
-        painter.start()
+        figure_worker.start()
 
-    from opnet import job
+    from opnet.runs import pipeline
 
     with ExitStack() as stack:
         stack.enter_context(distributed.joined())
@@ -51,7 +51,7 @@ def run(loader: Loader, config_name: str, overrides: list[str]) -> Run:
         config.hydra.run.dir = literal(str(folder))
         callbacks.on_run_start(config=config, config_name=config_name)
         outcome = run_job(
-            task_function=lambda _: job.train(settings, typed, folder),
+            task_function=lambda _: pipeline.train(settings, typed, folder),
             config=config,
             job_dir_key="hydra.run.dir",
             job_subdir_key=None,

@@ -17,14 +17,14 @@ from opnet.config.loader import Loader
 from opnet.config.overrides import parse, quoted, samples, task_overrides
 from opnet.config.problem_file import literal
 from opnet.errors import RunFailed, UserError
+from opnet.fit import distributed
 from opnet.launch import jobs
 from opnet.launch.folders import reserved
 from opnet.launch.jobs import Job
 from opnet.launch.process import describe, spare_collections
-from opnet.results.painter import painter
-from opnet.results.records import CONFIG
+from opnet.report.figures.worker import figure_worker
+from opnet.report.records import CONFIG
 from opnet.runs.lock import resume_command
-from opnet.training import distributed
 
 MOST_JOBS = 10_000
 
@@ -125,14 +125,14 @@ def task_lines(hydra: DictConfig) -> list[str]:
 def do_job(config: DictConfig) -> float:
     """What a launcher calls, maybe on another machine, and once more if the job was pre-empted."""
     spare_collections()
-    painter.start()
+    figure_worker.start()
 
-    from opnet import job
+    from opnet.runs import pipeline
     from opnet.runs.folder import read_config
 
     hydra = cast(DictConfig, HydraConfig.get())
     folder, typed = Path(hydra.runtime.output_dir), task_lines(hydra)
     if not (folder / CONFIG).exists() or read_config(folder).get("overrides") != typed:
-        return jobs.attempt(folder, typed, lambda: job.train(resolved(config), typed, folder))
+        return jobs.attempt(folder, typed, lambda: pipeline.train(resolved(config), typed, folder))
     # The sweep's folder held no run when the sweep began, so this one is the user's own.
-    return jobs.attempt(folder, typed, partial(job.resume, folder, trust=True))
+    return jobs.attempt(folder, typed, partial(pipeline.resume, folder, trust=True))

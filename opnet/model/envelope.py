@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from opnet.fields import Orders, Points
-from opnet.model import jets
 from opnet.model.operator import Trunk
 from opnet.model.waves import Features
+from opnet.numerics import jets
 
 
 class Envelope(Features):

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from opnet.errors import UserError
 from opnet.model.envelope import Envelope
-from opnet.model.polynomials import Mesh, Piecewise, polynomials, through
+from opnet.model.polynomials import Piecewise, polynomials, through
 from opnet.model.waves import COSINE, SINE, Features, Waves
+from opnet.numerics.chebyshev import Partition
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Axis:
     """
 
     name: str
-    mesh: Mesh
+    mesh: Partition
     order: int
     rate: float
     periodic: bool
@@ -93,7 +94,7 @@ def fourier(axis: Axis, modes: int | None = None) -> Features:
 def chebyshev(axis: Axis, modes: int | None = None) -> Features:
     """`modes` is the number of terms on each piece."""
     least = axis.order + sum(axis.vanishing) + 1
-    mesh = Mesh(axis.mesh.breaks, [max(least, modes or terms) for terms in axis.mesh.terms])
+    mesh = Partition(axis.mesh.breaks, [max(least, modes or terms) for terms in axis.mesh.terms])
     return polynomials(mesh, axis.order, axis.rate, axis.periodic, axis.vanishing)
 
 
@@ -126,5 +127,7 @@ def kernel(axis: Axis) -> Features:
     edges = torch.linspace(0, 1, count + 1, dtype=torch.float64)
     edges = torch.expm1(edges * math.log1p(found.warp)) / found.warp if found.warp else edges
     breaks = [axis.low, *(axis.low + axis.length * edges[1:-1]).tolist(), axis.mesh.breaks[-1]]
-    fitted = through(lambda x: covariances((x - axis.low) / axis.length) @ mixing, Mesh(breaks, [24] * count))
+    fitted = through(
+        lambda x: covariances((x - axis.low) / axis.length) @ mixing, Partition(breaks, [24] * count)
+    )
     return Piecewise(breaks, fitted.coefficients, axis.periodic, list(axis.vanishing))

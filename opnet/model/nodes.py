@@ -48,7 +48,7 @@ class Nodes(Part):
         return self.stencil(points.scattered().coords, orders).of_rows(table)
 
 
-class Axis(Part):
+class CubicAxis(Part):
     """Cubic interpolation through the four nearest of some rising positions."""
 
     positions: Tensor
@@ -95,7 +95,7 @@ class Lattice(Nodes):
 
     def __init__(self, axes: Sequence[Tensor]) -> None:
         super().__init__()
-        self.axes = torch.nn.ModuleList(Axis(positions) for positions in axes)
+        self.axes = torch.nn.ModuleList(CubicAxis(positions) for positions in axes)
         self.shape = [len(positions) for positions in axes]
 
     def stencil(self, coords: Sequence[Tensor], orders: Orders) -> Stencil:

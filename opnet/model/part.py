@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import pkgutil
 from typing import Any
 
 from torch import Tensor, nn
 
+import opnet.model
 from opnet.errors import UserError
+from opnet.trust import load
+
+#: opnet's own parts by class name. A checkpoint stores that alone, so a class may move to another file.
+OWN_PARTS: dict[str, type[Part]] = {}
 
 
 class Part(nn.Module):
     """A module that remembers its constructor's arguments.
 
-    They may be numbers, text, tensors, other parts, and lists and dicts of these. Their names are part
-    of the run format.
+    They may be numbers, text, tensors, other parts, and lists and dicts of these. Their names, and the
+    class's, are part of the run format.
     """
 
     arguments: dict[str, Any]
 
     def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("opnet.") and OWN_PARTS.setdefault(cls.__name__, cls) is not cls:
+            raise TypeError(
+                f"Two parts are called {cls.__name__}, and a checkpoint could not tell them apart."
+            )
         construct = cls.__init__
 
         @functools.wraps(construct)
@@ -44,7 +54,11 @@ def describe(value: Any) -> Any:
     """A part as nested dicts, lists and tensors. Its trained weights are in its state dict."""
     if isinstance(value, Part):
         kind = type(value)
-        return {"_part": f"{kind.__module__}:{kind.__qualname__}", **describe(value.arguments)}
+        own = OWN_PARTS.get(kind.__name__) is kind
+        return {
+            "_part": kind.__name__ if own else f"{kind.__module__}:{kind.__qualname__}",
+            **describe(value.arguments),
+        }
     if isinstance(value, dict):
         return {key: describe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -61,11 +75,14 @@ def build(description: Any, trust: bool = False) -> Any:
     arguments = {key: build(item, trust) for key, item in description.items() if key != "_part"}
     if "_part" not in description:
         return arguments
-    name = description["_part"]
-    kind = pkgutil.resolve_name(name) if trust or name.startswith("opnet.model.") else None
+    return _class_named(description["_part"], trust)(**arguments)
+
+
+def _class_named(name: str, trust: bool) -> type[Part]:
+    if name not in OWN_PARTS:
+        for module in pkgutil.iter_modules(opnet.model.__path__):
+            importlib.import_module(f"opnet.model.{module.name}")
+    kind = OWN_PARTS.get(name) or load("model class", name, trust)
     if not (isinstance(kind, type) and issubclass(kind, Part)):
-        raise UserError(
-            f"This run is built from {name}, which is not one of opnet's model classes. "
-            "If you trust whoever made the run, open it with --trust (trust=True in Python)."
-        )
-    return kind(**arguments)
+        raise UserError(f"This run is built from {name}, which is not a model class.")
+    return kind

@@ -3,64 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
-from itertools import pairwise
 
 import numpy as np
 import torch
-from numpy.polynomial import chebyshev, legendre
+from numpy.polynomial import legendre
 from torch import Tensor
 
 from opnet.fields import MAX_ORDER
 from opnet.model.waves import Features
-
-gauss = cache(legendre.leggauss)
-
-
-@dataclass(frozen=True)
-class Mesh:
-    """An interval cut at `breaks`, ends included, with `terms` polynomials on each piece."""
-
-    breaks: list[float]
-    terms: list[int]
-
-    @property
-    def pieces(self) -> list[tuple[float, float]]:
-        return list(pairwise(self.breaks))
-
-    def nodes(
-        self, span: Sequence[float] | None = None, density: float = 1.0
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Gauss points, their weights for a mean, and their weights for a residual; each sums to one.
-
-        The last also counts each piece by its width. A residual in a thin piece changes the solution
-        little, and would otherwise outweigh all the rest.
-        """
-        start, stop = span or (self.breaks[0], self.breaks[-1])
-        points, weights, widths = [np.zeros(0)], [np.zeros(0)], [np.zeros(0)]
-        for (low, high), terms in zip(self.pieces, self.terms, strict=True):
-            low, high = max(low, start), min(high, stop)
-            if high - low > 1e-9 * (stop - start):
-                unit, share = gauss(int(density * terms) + 2)
-                points.append(low + (high - low) * (unit + 1) / 2)
-                weights.append(share * (high - low))
-                widths.append(weights[-1] * (high - low))
-        x, plain, by_width = (torch.from_numpy(np.concatenate(parts)) for parts in (points, weights, widths))
-        return x, plain / plain.sum(), by_width / by_width.sum()
-
-
-@cache
-def _differentiation(terms: int) -> Tensor:
-    """Takes Chebyshev coefficients on [-1, 1] to those of the derivative."""
-    return torch.from_numpy(chebyshev.chebder(np.eye(terms + 1))[:, :terms].copy())
-
-
-@cache
-def _interpolation(terms: int) -> tuple[Tensor, Tensor]:
-    """Chebyshev points, and the matrix that takes values there to coefficients."""
-    points = chebyshev.chebpts1(terms)
-    return torch.from_numpy(points), torch.from_numpy(np.linalg.inv(chebyshev.chebvander(points, terms - 1)))
+from opnet.numerics.chebyshev import Partition, differentiation_matrix, interpolation_matrix
 
 
 class Piecewise(Features):
@@ -85,7 +36,7 @@ class Piecewise(Features):
         halves = edges.diff() / 2
         tables = [coefficients]
         for _ in range(MAX_ORDER):
-            tables.append(_differentiation(terms) @ tables[-1] / halves[:, None, None])
+            tables.append(differentiation_matrix(terms) @ tables[-1] / halves[:, None, None])
         self.keep("tables", torch.stack(tables).flatten(1, 2))
         self.keep("edges", edges)
         self.keep("halves", halves)
@@ -118,15 +69,15 @@ class Piecewise(Features):
         return values @ self.tables[order].to(x)
 
 
-def through(functions: Callable[[Tensor], Tensor], mesh: Mesh) -> Piecewise:
+def through(functions: Callable[[Tensor], Tensor], mesh: Partition) -> Piecewise:
     """The polynomials that interpolate `functions`, which map (n,) to (n, size)."""
-    points, fit = _interpolation(max(mesh.terms))
+    points, fit = interpolation_matrix(max(mesh.terms))
     pieces = [fit @ functions(low + (high - low) * (points + 1) / 2) for low, high in mesh.pieces]
     return Piecewise(mesh.breaks, torch.stack(pieces))
 
 
 def polynomials(
-    mesh: Mesh, order: int, rate: float, periodic: bool = False, vanishing: Sequence[int] = (0, 0)
+    mesh: Partition, order: int, rate: float, periodic: bool = False, vanishing: Sequence[int] = (0, 0)
 ) -> Piecewise:
     """All polynomials on the mesh that are smooth enough for an equation of this order.
 
@@ -135,7 +86,7 @@ def polynomials(
     neither the value nor `derivative / rate**order` exceeds one. That keeps every fit well conditioned.
     """
     most, length = max(mesh.terms), mesh.breaks[-1] - mesh.breaks[0]
-    points, fit = _interpolation(most)
+    points, fit = interpolation_matrix(most)
     orthonormal = fit @ torch.from_numpy(
         legendre.legvander(points.numpy(), most - 1) * np.sqrt(2 * np.arange(most) + 1)
     )

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from opnet.fields import Orders, Points, contract
-from opnet.model import jets
 from opnet.model.branches import layers
 from opnet.model.operator import Trunk
 from opnet.model.part import Part
 from opnet.model.waves import Features
+from opnet.numerics import jets
 
 
 def tables(features: Sequence[Features], points: Points, orders: Orders) -> list[Tensor]:
@@ -71,7 +71,7 @@ def _picked(
     return [parts[orders] if any(orders) else parts[orders] + bias for orders in wanted]
 
 
-class Basis(Part):
+class BasisNetwork(Part):
     """p functions of the features: a tanh network, a linear path, or their sum."""
 
     def __init__(self, features: Sequence[Features], p: int, width: int, depth: int, direct: bool) -> None:
@@ -121,7 +121,7 @@ class Dense(Trunk):
 
     def __init__(self, features: Sequence[Features], p: int, width: int, depth: int, direct: bool) -> None:
         super().__init__()
-        self.size, self.basis = p, Basis(features, p, width, depth, direct)
+        self.size, self.basis = p, BasisNetwork(features, p, width, depth, direct)
 
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
         answers = self.basis(points.scattered().coords, orders, coefficients)
@@ -134,7 +134,7 @@ class Separable(Trunk):
     def __init__(self, features: Sequence[Features], p: int, width: int, depth: int, direct: bool) -> None:
         super().__init__()
         self.size = p
-        self.factors = nn.ModuleList(Basis([axis], p, width, depth, direct) for axis in features)
+        self.factors = nn.ModuleList(BasisNetwork([axis], p, width, depth, direct) for axis in features)
 
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
         by_axis = []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import pkgutil
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -17,6 +16,7 @@ from opnet.model.polynomials import Piecewise
 from opnet.model.waves import Features
 from opnet.planning.brief import Brief
 from opnet.problem import structure
+from opnet.trust import load
 
 FEATURES = "opnet.model.features."
 
@@ -24,10 +24,7 @@ FEATURES = "opnet.model.features."
 def choose_feature_map(choices: Choices, default: str, why: str) -> tuple[str, Callable[[Axis], Features]]:
     name = choices.pick("features.name", default, why)
     target = choices.given("features._target_") or FEATURES + name
-    try:
-        function = pkgutil.resolve_name(target)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"Cannot find the feature map {target}: {error}") from error
+    function = load("feature map", target, trust=True)
     accepted = list(inspect.signature(function).parameters)[1:]
     options = dict(choices.given("features.options"))
     if "modes" in accepted and choices.given("features.modes") is not None:

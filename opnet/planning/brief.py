@@ -16,7 +16,7 @@ from opnet.planning.situation import Situation
 from opnet.planning.sizing import Sizing, from_record, from_solver, with_unmeasured
 from opnet.planning.suitability import best_features, best_model, choose_alignment, refuse_inexact
 from opnet.problem.equations import Equation
-from opnet.solvers.discretisation import first_meshes
+from opnet.solvers.collocation.discretisation import first_meshes
 
 #: The weakest principal component of an input that is kept, as a share of the strongest.
 CUT, EXACT_CUT = 1e-4, 1e-9

@@ -9,7 +9,7 @@ from opnet.problem import structure
 from opnet.problem.equations import Equation
 from opnet.problem.problem import Problem
 from opnet.problem.structure import Face
-from opnet.solvers.discretisation import periodic_axes
+from opnet.solvers.collocation.discretisation import periodic_axes
 
 
 @dataclass(frozen=True)

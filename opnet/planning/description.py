@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opnet.planning.resolve import Experiment
 from opnet.problem.equations import Equation
-from opnet.results.wording import aligned
+from opnet.report.wording import aligned
 
 
 def _where(equation: Equation) -> str:

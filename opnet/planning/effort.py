@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from opnet.data.cases import Observations
+from opnet.fit.plan import Plan
+from opnet.fit.preconditioner import spectral_weights
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
-from opnet.training.plan import Plan
-from opnet.training.whitening import spectral_weights
 
 #: What dispatching one step costs, and what a run may spend, in floating-point operations.
 STEP_OVERHEAD, BUDGET = 3.5e8, 7e11

@@ -22,8 +22,8 @@ from opnet.problem.entries import blaming, listed, mapping, whole
 from opnet.problem.inputs import Sample
 from opnet.problem.parser import Scope
 from opnet.problem.source import seeded
-from opnet.solvers.cases import affordable_cases, solve_cases
-from opnet.solvers.finer import solve_finer
+from opnet.solvers.collocation.cases import affordable_cases, solve_cases
+from opnet.solvers.collocation.finer import solve_finer
 
 NO_ERROR = "No error can be measured, only residuals"
 RECORD_POINTS = {1: 64, 2: 64, 3: 24, 4: 10}
@@ -53,7 +53,9 @@ class Generator:
 
     @property
     def solvable(self) -> bool:
-        return bool(self.known.reference) or (self.known.solver.converged and not self.known.solver.freedom)
+        return bool(self.known.reference) or (
+            self.known.solver.converged and not self.known.solver.undetermined
+        )
 
     @cached_property
     def record_end(self) -> float | None:
@@ -142,9 +144,9 @@ class Generator:
         if solver.too_large:
             return "the problem is too large for the collocation solver"
         if solver.runaway:
-            return f"{solver.freedom} grows too steeply for the collocation solver"
-        if solver.freedom:
-            return f"the equations do not determine {solver.freedom}"
+            return f"{solver.undetermined} grows too steeply for the collocation solver"
+        if solver.undetermined:
+            return f"the equations do not determine {solver.undetermined}"
         if math.isfinite(solver.uncertainty):
             apart = f"two resolutions differ by {solver.uncertainty:.2%}"
             return f"the collocation solver did not converge ({apart})"

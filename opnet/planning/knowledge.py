@@ -13,7 +13,7 @@ from torch import Tensor
 from opnet.problem import structure
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source, seeded
-from opnet.solvers.adaptive import Solver
+from opnet.solvers.collocation.survey import Survey
 from opnet.solvers.reference import Reference
 
 #: The share of the outputs' spread to which the collocation solver aims to resolve them.
@@ -40,8 +40,8 @@ class Knowledge:
         return Reference.named_in(self.file, self.problem)
 
     @cached_property
-    def solver(self) -> Solver:
-        return Solver(self.source, self.seed, TOLERANCE)
+    def solver(self) -> Survey:
+        return Survey(self.source, self.seed, TOLERANCE)
 
     @cached_property
     def nonlinear_term(self) -> str | None:

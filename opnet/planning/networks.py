@@ -7,6 +7,8 @@ from dataclasses import asdict, replace
 import torch
 
 from opnet.data.cases import Observations
+from opnet.fit import lstsq
+from opnet.fit.plan import DataFit, Plan
 from opnet.model.operator import Operator
 from opnet.planning import effort, recipes
 from opnet.planning.architecture import Design, design
@@ -14,9 +16,7 @@ from opnet.planning.brief import Brief, write_brief
 from opnet.planning.knowledge import Knowledge
 from opnet.planning.physics import with_equations
 from opnet.planning.situation import Situation
-from opnet.solvers.discretisation import MOST_UNKNOWNS
-from opnet.training import lstsq
-from opnet.training.plan import DataFit, Plan
+from opnet.solvers.collocation.discretisation import MOST_UNKNOWNS
 
 
 def plan_network(situation: Situation, describe_only: bool) -> tuple[Plan, Operator]:

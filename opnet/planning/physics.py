@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 from opnet.errors import UserError
+from opnet.fit.plan import PhysicsFit, Plan
 from opnet.planning import effort
 from opnet.planning.architecture import Design
 from opnet.planning.brief import Brief
@@ -14,7 +15,6 @@ from opnet.planning.situation import Situation
 from opnet.planning.sizing import term_sizes
 from opnet.planning.unknowns import starting_constants
 from opnet.problem.scales import typical_size
-from opnet.training.plan import PhysicsFit, Plan
 
 #: Cases and points a step, for each layout. A jittered grid has that many points an axis.
 BATCHES = {"gauss": (32, 0), "jittered": (32, 32), "shared": (32, 256), "per_case": (64, 32)}
@@ -83,7 +83,7 @@ def _batch(situation: Situation, known: Knowledge, brief: Brief, made: Design) -
     )
 
 
-def _best_w_phys(situation: Situation, whitened: bool) -> tuple[float, str]:
+def _best_w_phys(situation: Situation, preconditioned: bool) -> tuple[float, str]:
     if situation.weights.data:
         if situation.generator:
             noise = situation.choices.peek("data.noise") or 0
@@ -91,7 +91,7 @@ def _best_w_phys(situation: Situation, whitened: bool) -> tuple[float, str]:
             noise = max(record.noise for record in situation.records.values())
         if noise > 1e-3:
             return 100.0, "the record is noisy, so the equations count for more"
-        if not whitened:
+        if not preconditioned:
             return 0.1, "without whitening, a heavier residual slows the fit"
         if situation.known and situation.known.nonlinear_term and len(situation.cases.train or ()) >= 256:
             return 0.1, "a record this large carries most of the answer"

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from opnet.errors import UserError
+from opnet.fit.plan import Plan
+from opnet.fit.regression.projection import can_project
 from opnet.model.operator import Operator
 from opnet.model.part import describe
 from opnet.planning import recipes
 from opnet.planning.situation import Situation
-from opnet.regression.projection import can_project
-from opnet.results.wording import percent
-from opnet.training.plan import Plan
+from opnet.report.wording import percent
 
 
 def wants_pod(situation: Situation) -> bool:
@@ -35,7 +35,7 @@ def plan_pod(
     situation: Situation, describe_only: bool
 ) -> tuple[Plan, Operator | None, dict[str, Any] | None]:
     """The plan, the operator, and the description of its closed-form rival."""
-    from opnet.regression import selection  # only runs on stored data need it
+    from opnet.fit.regression import selection  # only runs on stored data need it
 
     choices, cases, signature = situation.choices, situation.cases, situation.signature
     choices.pick("model.name", "pod", "classical fits on the data's own modes are the ones to beat")
@@ -67,13 +67,13 @@ def plan_pod(
     if can_project(cases.train):
         data = replace(data, cases=start.recipe["batch"], points=None, on_modes=True)
     recipe = recipes.recipe(choices, start.operator, start.recipe, heavy=True)
-    rival = None
-    if finished := start.refitted or start.rival:
+    baseline = None
+    if finished := start.refitted or start.baseline:
         name = min(start.candidates, key=start.candidates.__getitem__)
-        rival = {
+        baseline = {
             "name": name,
             "error": start.candidates[name],
             "operator": describe(finished),
             "dtype": finished.like.dtype,
         }
-    return replace(plan, data=data, recipe=recipe), start.operator, rival
+    return replace(plan, data=data, recipe=recipe), start.operator, baseline

@@ -12,12 +12,12 @@ from torch import Tensor
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations, Signature
 from opnet.errors import UserError
+from opnet.fit.optimizers import make_optimizer
+from opnet.fit.plan import DataFit, Recipe
 from opnet.model.operator import Operator
 from opnet.problem.scales import Scales
-from opnet.training.optimizers import make_optimizer
-from opnet.training.plan import DataFit, Recipe
 
-OPTIMIZERS = {"soap": "opnet.training.soap.Soap", "adam": "torch.optim.Adam"}
+OPTIMIZERS = {"soap": "opnet.fit.soap.Soap", "adam": "torch.optim.Adam"}
 #: The most (case, point) pairs in one step's data term, for a fixed basis and for one that moves.
 MOST_PAIRS, MOST_MOVING_PAIRS = 2**19, 2**12
 

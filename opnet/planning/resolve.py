@@ -13,6 +13,7 @@ from torch import Tensor
 from opnet.config.choices import Choices
 from opnet.data.cases import Cases, Signature
 from opnet.errors import UserError
+from opnet.fit.plan import Plan
 from opnet.model.operator import Operator
 from opnet.planning import recipes
 from opnet.planning.generated import Generator
@@ -24,7 +25,6 @@ from opnet.planning.situation import Situation
 from opnet.planning.sizing import refuse_contradiction
 from opnet.planning.suitability import wants_lstsq
 from opnet.problem.problem import read_problem
-from opnet.training.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Experiment:
     situation: Situation
     plan: Plan
     operator: Operator | None
-    rival: dict[str, Any] | None
+    baseline: dict[str, Any] | None
     seconds: float
 
     @property
@@ -55,9 +55,9 @@ def resolve(config: Mapping[str, Any], typed: Sequence[str], describe_only: bool
         torch.manual_seed(choices.pick("seed", 0, ""))
         situation = _situation(choices)
         if wants_pod(situation):
-            plan, operator, rival = plan_pod(situation, describe_only)
+            plan, operator, baseline = plan_pod(situation, describe_only)
         else:
-            (plan, operator), rival = plan_network(situation, describe_only), None
+            (plan, operator), baseline = plan_network(situation, describe_only), None
     seconds = time.perf_counter() - began
     notes, generator = [*plan.notes, *situation.cases.guesses], situation.generator
     if generator and describe_only:
@@ -71,7 +71,7 @@ def resolve(config: Mapping[str, Any], typed: Sequence[str], describe_only: bool
         notes.append("There are too few cases to hold any out, so no error can be measured. Give data.test.")
     notes += [f"The setting {key} does nothing in this run." for key in choices.idle()]
     decisions = {topic: [value, why] for topic, (value, why) in choices.decisions.items()}
-    return Experiment(situation, replace(plan, decisions=decisions, notes=notes), operator, rival, seconds)
+    return Experiment(situation, replace(plan, decisions=decisions, notes=notes), operator, baseline, seconds)
 
 
 def read_stored(choices: Choices, signature: Signature | None) -> tuple[Signature, Cases]:

@@ -17,7 +17,7 @@ from opnet.planning.knowledge import Knowledge
 from opnet.planning.losses import Weights
 from opnet.planning.record import Record
 from opnet.planning.sizing import weighted_solver
-from opnet.solvers.adaptive import Solver
+from opnet.solvers.collocation.survey import Survey
 
 EXACT_TOLERANCE = 1e-10
 MOST_EXAMPLES = 2000
@@ -39,7 +39,7 @@ class Situation:
     generator: Generator | None
 
     @cached_property
-    def solver(self) -> Solver | None:
+    def solver(self) -> Survey | None:
         """The solver of the equations in the loss, if they fix the answer by themselves."""
         if self.known and self.exact:
             finest = weighted_solver(self.known, self.weights, EXACT_TOLERANCE)

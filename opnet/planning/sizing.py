@@ -11,18 +11,18 @@ import torch
 from opnet.data.cases import Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Points
-from opnet.model.polynomials import Mesh
+from opnet.numerics.chebyshev import Partition
 from opnet.planning.knowledge import TOLERANCE, Knowledge
 from opnet.planning.losses import Weights
 from opnet.planning.record import Record
 from opnet.problem import structure
 from opnet.problem.problem import DOUBLE, Problem
+from opnet.problem.quadrature import gauss_rules
 from opnet.problem.scales import Scales, TermSizes
-from opnet.problem.sites import gauss_sites
 from opnet.problem.source import Source, seeded
-from opnet.solvers.adaptive import Solver
-from opnet.solvers.discretisation import first_meshes
-from opnet.solvers.posedness import short_of_conditions
+from opnet.solvers.collocation.discretisation import first_meshes
+from opnet.solvers.collocation.posedness import short_of_conditions
+from opnet.solvers.collocation.survey import Survey
 
 UNSOLVED_TERMS, MOST_RECORD_TERMS = 32, 96
 
@@ -31,12 +31,12 @@ UNSOLVED_TERMS, MOST_RECORD_TERMS = 32, 96
 class Sizing:
     """`solver` is the one that found all this, if the equations did."""
 
-    meshes: list[Mesh]
+    meshes: list[Partition]
     scales: Scales
-    solver: Solver | None = None
+    solver: Survey | None = None
 
 
-def weighted_solver(known: Knowledge, weights: Weights, tolerance: float = TOLERANCE) -> Solver | None:
+def weighted_solver(known: Knowledge, weights: Weights, tolerance: float = TOLERANCE) -> Survey | None:
     """The solver of the equations that have weight, or None if they need the data to fix the answer."""
     problem = known.problem
     if problem.unknowns or not weights.physics:
@@ -46,11 +46,11 @@ def weighted_solver(known: Knowledge, weights: Weights, tolerance: float = TOLER
     free, runaway = next((name for name in problem.outputs if name not in read), None), False
     if free is None:
         whole = kept == problem.equations and tolerance == TOLERANCE
-        solver = known.solver if whole else Solver(known.source, known.seed, tolerance, kept)
-        if not solver.freedom:
+        solver = known.solver if whole else Survey(known.source, known.seed, tolerance, kept)
+        if not solver.undetermined:
             refuse_contradiction(solver)
             return solver
-        free, runaway = solver.freedom, solver.runaway
+        free, runaway = solver.undetermined, solver.runaway
     if weights.data:
         return None
     if runaway:
@@ -73,7 +73,7 @@ def weighted_solver(known: Knowledge, weights: Weights, tolerance: float = TOLER
     )
 
 
-def refuse_contradiction(solver: Solver) -> None:
+def refuse_contradiction(solver: Survey) -> None:
     if solver.contradiction:
         names = ", ".join(dict.fromkeys(f"'{equation.name}'" for equation in solver.contradiction))
         raise UserError(
@@ -83,7 +83,7 @@ def refuse_contradiction(solver: Solver) -> None:
         )
 
 
-def from_solver(solver: Solver) -> Sizing:
+def from_solver(solver: Survey) -> Sizing:
     meshes = solver.meshes
     # A network is not bound by the solver's limit on all axes together.
     if solver.too_large:
@@ -93,18 +93,20 @@ def from_solver(solver: Solver) -> Sizing:
     return Sizing(meshes, solver.scales, solver)
 
 
-def _at_least(mesh: Mesh, total: int) -> Mesh:
-    return Mesh(mesh.breaks, [max(terms, math.ceil(terms * total / sum(mesh.terms))) for terms in mesh.terms])
+def _at_least(mesh: Partition, total: int) -> Partition:
+    return Partition(
+        mesh.breaks, [max(terms, math.ceil(terms * total / sum(mesh.terms))) for terms in mesh.terms]
+    )
 
 
 def from_record(records: Mapping[str, Record], signature: Signature, problem: Problem | None) -> Sizing:
     """Each piece has terms enough for the shortest length that the record shows along its axis."""
-    plain = [Mesh(ends, [1]) for ends in signature.domain.values()]
+    plain = [Partition(ends, [1]) for ends in signature.domain.values()]
     meshes = []
     for axis, mesh in enumerate(first_meshes(problem, 1) if problem else plain):
         length = min(record.length(axis) for record in records.values()) * (mesh.breaks[-1] - mesh.breaks[0])
         terms = [min(MOST_RECORD_TERMS, 10 + int(2.2 * (high - low) / length)) for low, high in mesh.pieces]
-        meshes.append(Mesh(mesh.breaks, terms))
+        meshes.append(Partition(mesh.breaks, terms))
     scales = Scales({}, {}, {})
     for name, record in records.items():
         scales.means[name], scales.spreads[name] = record.mean, record.spread
@@ -142,7 +144,7 @@ def term_sizes(sizing: Sizing, source: Source, constants: Mapping[str, float]) -
 
     solver, equations = sizing.solver, source.problem.equations
     fields, sample = (solver.trial.fields, solver.sample) if solver else (typical, source.draw(16, generator))
-    sites = gauss_sites(equations, sizing.meshes, DOUBLE, 1.0 if len(sizing.meshes) < 3 else 0.3)
+    rules = gauss_rules(equations, sizing.meshes, DOUBLE, 1.0 if len(sizing.meshes) < 3 else 0.3)
     return [
-        scales.of_terms(e, site, fields, sample, constants) for e, site in zip(equations, sites, strict=True)
+        scales.of_terms(e, rule, fields, sample, constants) for e, rule in zip(equations, rules, strict=True)
     ]

@@ -13,7 +13,7 @@ from opnet.fields import Points, midpoints
 from opnet.problem.entries import mapping, whole
 from opnet.problem.expression import Symbol, evaluate
 from opnet.problem.parser import Scope
-from opnet.solvers.trial import MIDPOINTS
+from opnet.solvers.collocation.trial import MIDPOINTS
 
 TIMES_A_SPAN, MOST_POSITIONS = 50, 10**6
 

@@ -14,7 +14,7 @@ from opnet.planning.sizing import Sizing
 from opnet.problem import structure
 from opnet.problem.source import seeded
 from opnet.problem.symmetry import find_alignment
-from opnet.solvers.discretisation import MOST_UNKNOWNS, unknowns
+from opnet.solvers.collocation.discretisation import MOST_UNKNOWNS, unknowns
 
 
 def wants_lstsq(choices: Choices, known: Knowledge | None) -> bool:

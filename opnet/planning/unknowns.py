@@ -19,9 +19,9 @@ from opnet.data.cases import Observations
 from opnet.errors import RunFailed
 from opnet.planning.sizing import Sizing
 from opnet.problem.problem import Problem
-from opnet.solvers.collocation import observed_rows, thinned
-from opnet.solvers.discretisation import MOST_UNKNOWNS, Discretisation
-from opnet.solvers.refinement import coarsened
+from opnet.solvers.collocation.discretisation import MOST_UNKNOWNS, Discretisation
+from opnet.solvers.collocation.refinement import coarsened
+from opnet.solvers.collocation.space import observed_rows, thinned
 
 STRIDE, STRIDES, MOST_STRIDES, NUDGE = 1.4, 7, 28, 0.005
 MOST_CASES, MOST_POINTS, DATA_GAIN = 16, 400, 0.1

@@ -62,17 +62,17 @@ class Equation:
         }
 
     def values(
-        self, site: Mapping[Pins, Points], outputs: Fields, sample: Sample, constants: Mapping[str, Any]
+        self, rule: Mapping[Pins, Points], outputs: Fields, sample: Sample, constants: Mapping[str, Any]
     ) -> dict[Leaf, Tensor]:
         """Every leaf at the site's points. They broadcast against each other."""
-        free = site[(None,) * len(self.coordinates)]
+        free = rule[(None,) * len(self.coordinates)]
         values: dict[Leaf, Tensor] = {}
         for pins, wanted in self._requests.items():
-            values.update({Reading(key, pins): value for key, value in outputs(site[pins], wanted).items()})
+            values.update({Reading(key, pins): value for key, value in outputs(rule[pins], wanted).items()})
         for leaf in self.leaves:
             if isinstance(leaf, Reading):
                 if leaf not in values:
-                    values[leaf] = sample.functions[leaf.field.name].at(site[leaf.pins], leaf.field.orders)
+                    values[leaf] = sample.functions[leaf.field.name].at(rule[leaf.pins], leaf.field.orders)
             elif leaf.name in constants:
                 values[leaf] = torch.as_tensor(constants[leaf.name], dtype=free.coords[0].dtype)
             elif leaf.name in sample.functions:

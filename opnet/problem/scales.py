@@ -15,7 +15,7 @@ from opnet.problem.equations import Equation
 from opnet.problem.expression import Node, call, evaluate, leaves
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
-from opnet.problem.sites import Site
+from opnet.problem.quadrature import Quadrature
 
 TermSizes = Sequence[Sequence[float]]
 """For each reading of an output in an equation: the size of that field, and of the residual's slope in it."""
@@ -40,14 +40,19 @@ class Scales:
         return replace(self, rates=dict.fromkeys(self.spreads, slowest_rates(problem)))
 
     def of_terms(
-        self, equation: Equation, site: Site, outputs: Fields, sample: Sample, constants: Mapping[str, Any]
+        self,
+        equation: Equation,
+        rule: Quadrature,
+        outputs: Fields,
+        sample: Sample,
+        constants: Mapping[str, Any],
     ) -> TermSizes:
         """The sizes of an equation's terms, with slopes that depend on the outputs taken at `outputs`."""
-        values = equation.values(site.points, outputs, sample, constants)
+        values = equation.values(rule.points, outputs, sample, constants)
         fields, slopes = [self.size(reading.field) for reading in equation.slopes], []
         for slope in equation.slopes.values():
-            squares = (torch.ones_like(site.weight) * evaluate(slope, values) ** 2).nan_to_num(0, 0, 0)
-            slopes.append(float(site.mean(squares).mean().sqrt()))
+            squares = (torch.ones_like(rule.weight) * evaluate(slope, values) ** 2).nan_to_num(0, 0, 0)
+            slopes.append(float(rule.mean(squares).mean().sqrt()))
         return list(zip(fields, slopes, strict=True))
 
 

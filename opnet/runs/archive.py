@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from opnet.errors import UserError
-from opnet.results.atomic import write_atomically
+from opnet.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Damaged(UserError):

@@ -1,8 +1,8 @@
-"""The work of `opnet predict`, `opnet evaluate` and `opnet export`."""
+"""The work of `opnet predict` and `opnet evaluate`."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,17 @@ import numpy as np
 from opnet.data import stored
 from opnet.data.cases import Cases
 from opnet.errors import UserError
-from opnet.results.export import EXPORTERS
-from opnet.results.metrics import errors, spread_of
-from opnet.results.predictions import WRITERS, Predictions
-from opnet.results.summary import physical_errors
-from opnet.results.wording import aligned, counted, percent
+from opnet.files import check_output
+from opnet.report.metrics import errors, spread_of
+from opnet.report.summary import physical_errors
+from opnet.report.wording import aligned, counted, percent
+from opnet.runs.evaluation import unseen
 from opnet.runs.folder import open_cases
+from opnet.runs.predictions import WRITERS, Predictions
 from opnet.runs.questions import as_points, read_coordinates, read_inputs
 from opnet.runs.refusals import cases_outside
 from opnet.runs.residuals import case_residuals, problem_of, sample_residuals
 from opnet.runs.surrogate import load
-from opnet.runs.verdict import unseen
 
 COLUMNS = {"mean": "mean", "median": "median", "p95": "95th percentile", "worst": "worst"}
 
@@ -36,7 +36,7 @@ def predict(
     allow_outside: bool,
     trust: bool,
 ) -> None:
-    _check_output(output, WRITERS, sources=[inputs, points])
+    check_output(output, WRITERS)
     axes = _parse_grid(grid) if grid else None
     operator = load(run, trust)
     signature = operator.run.signature
@@ -86,29 +86,6 @@ def evaluate(run: Path, data: Path | None = None, trust: bool = False) -> None:
         print("", *aligned(physical_errors(found)), sep="\n")
     if cases.test and (outside := int(cases_outside(opened, cases.test.inputs).sum())):
         print(f"{outside:,} of these cases lie outside what was trained on; `opnet predict` refuses them.")
-
-
-def export(run: Path, output: Path, trust: bool = False) -> None:
-    _check_output(output, EXPORTERS)
-    opened = load(run, trust).run
-    signature, dtype = opened.signature, str(opened.operator.like.dtype).removeprefix("torch.")
-    EXPORTERS[output.suffix.lower()](opened.operator, signature, output)
-    print(f"Wrote {output}. It works in {dtype}, and refuses no question.")
-    for name, sensors in signature.sensors.items():
-        print(f"  in   {name} ({', '.join(['cases', *(str(len(axis)) for axis in sensors.values())])})")
-    if signature.domain:
-        print(f"  in   points (count, {len(signature.domain)}), with columns {', '.join(signature.domain)}")
-    for name in signature.outputs:
-        print(f"  out  {name} (cases, {'count' if signature.domain else 1})")
-
-
-def _check_output(output: Path, kinds: Collection[str], sources: Sequence[Path | None] = ()) -> None:
-    if output.suffix.lower() not in kinds:
-        raise UserError(f"Cannot write {output}: its name must end in {' or '.join(kinds)}.")
-    if not output.parent.is_dir() or output.is_dir():
-        raise UserError(f"Cannot write {output}: name a file in a folder that exists.")
-    if any(source and source.resolve() == output.resolve() for source in sources):
-        raise UserError(f"Writing to {output} would overwrite the question. Choose another name after -o.")
 
 
 def _parse_grid(specs: Sequence[str]) -> dict[str, np.ndarray]:

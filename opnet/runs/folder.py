@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,18 +13,21 @@ from typing import Any
 import torch
 import yaml
 
+from opnet.config.validation import validated
 from opnet.data.cases import Cases, Observations, Signature
 from opnet.errors import UserError
 from opnet.fields import Points
+from opnet.files import write_atomically
 from opnet.model.operator import Operator
 from opnet.model.part import build, describe
-from opnet.results.atomic import write_atomically
-from opnet.results.records import CONFIG, METRICS, read_record
+from opnet.report.records import CONFIG, METRICS, read_record
+from opnet.runs import migration
 from opnet.runs.archive import Damaged, is_intact, read_archive, write_archive
-from opnet.runs.guard import Guard
+from opnet.runs.coverage import Coverage
 from opnet.runs.lock import locked, resume_command
 
 CASES, CHECKPOINT, PREVIOUS = "cases.pt", "checkpoint.pt", "checkpoint.previous.pt"
+SPLITS = ("train", "validation", "test", "edges")
 MOST_STORED_BYTES = 200e6
 
 
@@ -40,19 +44,26 @@ class StoredRun:
     config: dict[str, Any]
     signature: Signature
     operator: Operator
-    guard: Guard
+    coverage: Coverage
     plan: dict[str, Any]
     layout: Points
     training: dict[str, Any] = field(default_factory=dict)
     recovered: bool = False
+    status: str = "unfinished"
 
 
 def refuse_if_taken(folder: Path) -> None:
-    if any((folder / name).exists() for name in (CONFIG, CHECKPOINT, METRICS)):
+    if any(os.path.lexists(folder / name) for name in (CONFIG, CHECKPOINT, METRICS)):
         raise UserError(
             f"{folder} already holds a run, and a run never overwrites another.\n"
             f"Choose another folder with hydra.run.dir=DIR, or carry on with: {resume_command(folder)}"
         )
+    for name in (CASES, PREVIOUS, "figures"):
+        if os.path.lexists(folder / name):
+            raise UserError(
+                f"{folder / name} is there already, and a run would write over it. "
+                "Choose another folder with hydra.run.dir=DIR."
+            )
 
 
 @contextmanager
@@ -81,7 +92,13 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {path}: {error}") from error
     if not isinstance(config, dict) or "problem" not in config:
         raise UserError(f"{path} does not hold a run's settings. Restore it from a copy, or train again.")
-    return config
+    return validated_with_overrides(migration.settings(config))
+
+
+def validated_with_overrides(config: dict[str, Any]) -> dict[str, Any]:
+    """Settings that are newer than the run get their defaults."""
+    overrides = config.pop("overrides", [])
+    return validated(config) | {"overrides": overrides}
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
@@ -102,7 +119,7 @@ def save(run: StoredRun) -> None:
         "operator": describe(run.operator),
         "dtype": run.operator.like.dtype,
         "weights": run.operator.state_dict(),
-        "guard": run.guard.state(),
+        "coverage": run.coverage.state(),
         "plan": run.plan,
         # Points of each case's own are no layout for new cases; two cases are enough to show that.
         "layout": vars(run.layout.take(slice(2))),
@@ -118,15 +135,17 @@ def open_run(folder: Path, trust: bool = False) -> StoredRun:
     config = read_config(folder)
     content, recovered = _last_good_checkpoint(folder)
     try:
+        content = migration.checkpoint(content)
         # Building draws starting weights, which must not disturb the caller's random numbers.
         with torch.random.fork_rng(devices=[]):
             operator = build(content["operator"], trust).to(content["dtype"])
         operator.load_state_dict(content["weights"])
-        signature, guard = Signature(**content["signature"]), Guard.from_state(content["guard"])
+        signature, coverage = Signature(**content["signature"]), Coverage.from_state(content["coverage"])
         plan, layout, training = content["plan"], Points(**content["layout"]), content["training"]
     except (AttributeError, ImportError, KeyError, RuntimeError, TypeError) as error:
         raise UserError(f"The operator in {folder / CHECKPOINT} cannot be rebuilt: {error!r}") from error
-    return StoredRun(folder, config, signature, operator, guard, plan, layout, training, recovered)
+    status = str(read_metrics(folder).get("status", "unfinished"))
+    return StoredRun(folder, config, signature, operator, coverage, plan, layout, training, recovered, status)
 
 
 def _last_good_checkpoint(folder: Path) -> tuple[dict[str, Any], bool]:
@@ -146,8 +165,8 @@ def _last_good_checkpoint(folder: Path) -> tuple[dict[str, Any], bool]:
 def save_cases(folder: Path, cases: Cases) -> None:
     """Store the cases, but for training cases so large that reading or making them again is better."""
     content = dict(vars(cases))
-    for split in ("train", "validation", "test"):
-        if (part := content[split]) is not None:
+    for split in SPLITS:
+        if (part := content.get(split)) is not None:
             content[split] = {"inputs": part.inputs, "points": vars(part.points), "values": part.values}
     if cases.train is not None:
         tensors = (*cases.train.inputs.values(), *cases.train.points.coords, *cases.train.values.values())
@@ -158,7 +177,7 @@ def save_cases(folder: Path, cases: Cases) -> None:
 
 def open_cases(folder: Path) -> Cases:
     content = read_archive(folder / CASES)["cases"]
-    for split in ("train", "validation", "test"):
-        if (part := content[split]) is not None:
+    for split in SPLITS:
+        if (part := content.get(split)) is not None:
             content[split] = Observations(part["inputs"], Points(**part["points"]), part["values"])
     return Cases(**content)

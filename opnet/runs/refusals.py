@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from opnet.errors import UserError
-from opnet.fields import Points
+from opnet.fields import Field, Points
 from opnet.runs.folder import StoredRun
 
 SHOWN = 5
@@ -25,6 +26,21 @@ class Outside(UserError):
         return Outside, (self.reason, self.cases)
 
 
+def refuse_unfinished(run: StoredRun) -> None:
+    if run.status != "finished":
+        raise Outside(f"The status of {run.path} is '{run.status}', so its answers cannot be relied on.")
+
+
+def refuse_uncovered(
+    run: StoredRun, inputs: Mapping[str, Tensor], points: Points, fields: Mapping[str, Field]
+) -> None:
+    refuse_unfinished(run)
+    if points is not run.layout and (reason := points_outside(run, points)):
+        raise Outside(reason)
+    refuse_unlike_cases(run, inputs)
+
+
+@lru_cache(maxsize=4)
 def points_outside(run: StoredRun, points: Points) -> str | None:
     """What is wrong with asking at these points, if anything is."""
     for (name, (low, high)), values in zip(run.signature.domain.items(), points.coords, strict=True):
@@ -51,7 +67,7 @@ def _farthest(name: str, values: Tensor, beyond: Tensor, rounding: float) -> str
 
 def cases_outside(run: StoredRun, inputs: Mapping[str, Tensor]) -> Tensor:
     """For each case, whether it is unlike those of training."""
-    excess = run.guard.excess(inputs)
+    excess = run.coverage.excess(inputs)
     return torch.stack(list(excess.values())).amax(0) > 1 if excess else torch.zeros(1, dtype=torch.bool)
 
 
@@ -62,9 +78,9 @@ def refuse_unlike_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> None:
     cases = outside.nonzero()[:, 0].tolist()
     lines = [f"{len(cases)} of {len(outside)} cases lie outside what this operator was trained on:"]
     for case in cases[:SHOWN]:
-        excess = run.guard.excess({name: values[case : case + 1] for name, values in inputs.items()})
+        excess = run.coverage.excess({name: values[case : case + 1] for name, values in inputs.items()})
         name = max(excess, key=lambda name: excess[name].item())
-        lines.append(f"  case {case}: {run.guard.explain(name, inputs[name][case])}")
+        lines.append(f"  case {case}: {run.coverage.explain(name, inputs[name][case])}")
     if rest := cases[SHOWN:]:
         lines.append(f"  also cases {', '.join(map(str, rest[:20]))}{', ...' if rest[20:] else ''}")
     raise Outside("\n".join(lines), tuple(cases))

@@ -12,15 +12,15 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from opnet.data.cases import Cases
-from opnet.results.board import Board
-from opnet.results.metrics import errors
-from opnet.results.progress import ProgressDisplay
+from opnet.fit import distributed
+from opnet.fit.loop import STRIDE, Loop, arithmetic
+from opnet.fit.plan import Plan, Recipe
+from opnet.fit.terms import Objective
+from opnet.report.board import Board
+from opnet.report.metrics import errors
+from opnet.report.progress import ProgressDisplay
 from opnet.runs.folder import StoredRun, save
 from opnet.runs.residuals import problem_of
-from opnet.training import distributed
-from opnet.training.loop import STRIDE, Loop, arithmetic
-from opnet.training.plan import Plan, Recipe
-from opnet.training.terms import Objective
 
 CHECKPOINT_SECONDS = 5.0
 ERROR_REPORTS, LOSS_REPORTS, WATCHED_CASES = 10, 500, 8

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +14,10 @@ from torch import Tensor
 
 from opnet.errors import UserError
 from opnet.fields import Field, Points
-from opnet.results.chunks import basis_of, coefficients_of, count_cases, in_chunks
-from opnet.runs.folder import StoredRun, open_run, read_metrics
+from opnet.model.chunks import basis_of, coefficients_of, count_cases, in_chunks
+from opnet.runs.folder import StoredRun, open_run
 from opnet.runs.questions import as_points, read_coordinates, read_fields, read_inputs
-from opnet.runs.refusals import Outside, points_outside, refuse_unlike_cases
+from opnet.runs.refusals import refuse_uncovered
 
 REMEMBERED_PLACES = 4
 MOST_BASIS_VALUES, MOST_BASIS_FUNCTIONS = 2**23, 256
@@ -31,8 +30,6 @@ def load(path: str | Path, trust: bool = False, device: str = "cpu") -> Surrogat
         raise UserError(
             f"Only an earlier checkpoint of this run is left. Finish it with: opnet resume {path}"
         )
-    if read_metrics(run.path).get("status") != "finished":
-        print(f"{path} has not finished: answers come from its last checkpoint.", file=sys.stderr)
     try:
         run.operator.to(device)
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
@@ -45,7 +42,6 @@ class _Place:
     """Points that were asked about, with what need not be worked out for them again."""
 
     points: Points
-    outside: str | None
     bases: dict[Field, Tensor] = field(default_factory=dict)
 
 
@@ -61,7 +57,7 @@ class Surrogate:
             for name, sensors in run.signature.sensors.items()
         }
         self._places: dict[Any, _Place] = {}
-        self._layout = _Place(run.layout, None)
+        self._layout = _Place(run.layout)
 
     def __repr__(self) -> str:
         gives = f"{', '.join(self.outputs)} over ({', '.join(self.domain)})"
@@ -87,9 +83,7 @@ class Surrogate:
         place = self._place(grid, points)
         self._check_size(place.points, count_cases(values), len(wanted))
         if not allow_outside:
-            if place.outside:
-                raise Outside(place.outside)
-            refuse_unlike_cases(self.run, values)
+            refuse_uncovered(self.run, values, place.points, wanted)
         answers = self._answer(values, place, wanted)
         if grid is not None and list(grid) != list(self.domain):
             axes = [1 + list(self.domain).index(name) for name in grid]
@@ -113,7 +107,7 @@ class Surrogate:
         if place is None:
             with torch.inference_mode(False):
                 asked = as_points(coords, grid is not None)
-            place = _Place(asked, points_outside(self.run, asked))
+            place = _Place(asked)
         self._places = dict([*self._places.items(), (key, place)][-REMEMBERED_PLACES:])
         return place
 

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import re
-import runpy
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,39 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opnet.errors import UserError, suggest
+from opnet.errors import UserError
 from opnet.fields import Points
 from opnet.problem.inputs import Functions, Sample
 from opnet.problem.problem import Problem
-
-
-def is_built_in(name: str) -> bool:
-    """Whether the name is of a function in one of opnet's own modules, and not of a file."""
-    return re.fullmatch(r"opnet\.solvers\.references\.(?!py\.)\w+\.\w+", name) is not None
-
-
-def _load(name: str, folder: Path) -> Callable[..., Any]:
-    folder = Path(__file__).parent / "references" if is_built_in(name) else folder
-    place, _, function = name.rpartition(":" if ":" in name else ".")
-    # The user's solver may import its neighbours.
-    sys.path.append(str((folder / place).parent if place.endswith(".py") else folder))
-    try:
-        names = (
-            runpy.run_path(str(folder / place))
-            if place.endswith(".py")
-            else vars(importlib.import_module(place))
-        )
-    except Exception as error:
-        raise UserError(
-            f"Cannot load the reference '{name}': {type(error).__name__}: {error}\n"
-            "Name it as file.py:function, beside the problem file, or as module.function."
-        ) from error
-    finally:
-        sys.path.pop()
-    if not callable(names.get(function)):
-        public = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
-        raise UserError(f"The reference {place} has no function '{function}'. {suggest(function, public)}")
-    return names[function]
+from opnet.trust import load
 
 
 def _on_grid(functions: Functions, *positions: Any) -> np.ndarray:
@@ -73,7 +41,9 @@ class Reference:
     @classmethod
     def named_in(cls, file: Mapping[str, Any], problem: Problem) -> Reference | None:
         name = file.get("reference")
-        return cls(problem, name, _load(str(name), Path(file.get("folder", ".")))) if name else None
+        if not name:
+            return None
+        return cls(problem, name, load("reference", str(name), True, Path(file.get("folder", "."))))
 
     def solve(self, sample: Sample, points: Points) -> dict[str, Tensor]:
         inputs = {

@@ -7,11 +7,11 @@ from torch import Tensor
 from opnet.config.compose import compose
 from opnet.data.cases import Observations
 from opnet.fields import Points
+from opnet.fit.loop import Loop, arithmetic
+from opnet.fit.terms import Objective
 from opnet.planning.resolve import resolve
 from opnet.problem.source import seeded
-from opnet.results.metrics import answer
-from opnet.training.loop import Loop, arithmetic
-from opnet.training.terms import Objective
+from opnet.report.metrics import answer
 
 
 def material_of(contest: Contest) -> Material:

@@ -1,0 +1,102 @@
+"""Writing files: never half of one, never through a link, and never over one that opnet did not write."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from opnet.errors import RunFailed, UserError
+
+#: In a folder of the user's, this lists the outputs that opnet wrote there, and so may replace.
+LEDGER = ".opnet-written"
+
+
+@contextlib.contextmanager
+def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
+    """A new file beside `path`, which takes its place once all of it is on the disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        # A folder that came from elsewhere may hold a link of this name, which must not be followed.
+        partial.unlink(missing_ok=True)
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_old_as is not None:
+            path.replace(keep_old_as)
+        partial.replace(path)
+    except OSError as error:
+        raise RunFailed(
+            f"Could not write {path}: {error.strerror}. Any earlier version of it is unharmed.\n"
+            "Make sure that the folder is writable and that its disk has room, then try again."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_atomically(path: Path, content: bytes | memoryview, keep_old_as: Path | None = None) -> None:
+    with replacing(path, keep_old_as) as file:
+        file.write(content)
+
+
+def check_output(path: Path, suffixes: Collection[str]) -> None:
+    """Refuse, before any work is done, a name that the result could not be written to."""
+    if path.suffix.lower() not in suffixes:
+        raise UserError(f"Cannot write {path}: its name must end in {' or '.join(suffixes)}.")
+    if not path.parent.is_dir() or path.is_dir():
+        raise UserError(f"Cannot write {path}: name a file in a folder that exists.")
+    refuse_foreign(path)
+
+
+def refuse_foreign(path: Path) -> None:
+    if not os.path.lexists(path):
+        return
+    if path.is_symlink() or not path.is_file() or _entry(path) not in _ledger(path):
+        raise UserError(
+            f"{path} is there already, and is not as opnet wrote it, so it will not be replaced. "
+            "Choose another name, or move that file away."
+        )
+
+
+@contextlib.contextmanager
+def replacing_output(path: Path) -> Iterator[BinaryIO]:
+    """`replacing`, for a name that the user may have given to a file of their own."""
+    refuse_foreign(path)
+    with replacing(path) as file:
+        yield file
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
+    # Without its entry the file is only kept from being replaced, which is no reason to fail.
+    with (
+        contextlib.suppress(OSError),
+        os.fdopen(os.open(path.with_name(LEDGER), flags, 0o666), "ab") as ledger,
+    ):
+        ledger.write(_entry(path) + b"\n")
+
+
+def write_output(path: Path, content: bytes | memoryview) -> None:
+    with replacing_output(path) as file:
+        file.write(content)
+
+
+def _ledger(path: Path) -> list[bytes]:
+    ledger = path.with_name(LEDGER)
+    return ledger.read_bytes().splitlines() if ledger.is_file() else []
+
+
+def _entry(path: Path) -> bytes:
+    return f"{fingerprint(path)} ".encode() + os.fsencode(path.name)
+
+
+def fingerprint(path: Path) -> str:
+    """The size and checksum of a file, or of a folder's files with their names."""
+    files = [file for file in sorted(path.glob("[!.]*")) if file.is_file()] if path.is_dir() else [path]
+    size = checksum = 0
+    for file in files:
+        checksum = zlib.crc32(os.fsencode(file.relative_to(path)), checksum)
+        with file.open("rb") as stream:
+            while block := stream.read(2**20):
+                size, checksum = size + len(block), zlib.crc32(block, checksum)
+    return f"{size}-{checksum:08x}"

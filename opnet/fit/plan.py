@@ -1,0 +1,101 @@
+"""The plan: everything that training needs to know, with no `auto` left, in plain values."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from opnet.numerics.chebyshev import Partition
+from opnet.problem.equations import Equation
+from opnet.problem.problem import Problem
+from opnet.problem.scales import balanced
+
+
+@dataclass(frozen=True)
+class DataFit:
+    """The data term. `cases` and `points` are how many a step, with None for all."""
+
+    weight: float
+    scales: dict[str, float]
+    cases: int | None
+    points: int | None
+    relative: bool
+    #: Whether errors are measured in the coordinates of a POD trunk's modes.
+    on_modes: bool = False
+
+
+@dataclass(frozen=True)
+class PhysicsFit:
+    """The equations' terms: each has a weight, 0 to leave it out, and is `scaled` by its size or not.
+
+    `layout` is gauss, jittered, shared or per_case. `recorded` names the inputs drawn from the record.
+    An equation on a face has one dimension fewer to cover, and by default a quarter of the `points`.
+    """
+
+    weights: list[float]
+    scaled: bool
+    layout: str
+    cases: int
+    points: int
+    recorded: list[str]
+    face_points: int | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A gradient fit. The rate is multiplied by `gamma` every `step_size` steps, until step `steps`."""
+
+    optimizer: str
+    options: dict[str, Any]
+    lr: float
+    step_size: int
+    gamma: float
+    steps: int
+    threads: int
+
+    def rate(self, step: int) -> float:
+        return self.lr * self.gamma ** (min(step, self.steps - 1) // self.step_size)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`physics` says that the equations have weight. Without a `recipe`, the fit is in closed form.
+
+    `term_sizes` has the sizes of each equation's terms, by which its residual is divided, and
+    `meshes` resolve the solution. `constants` holds the starting value of each unknown one. `validation`
+    is set where a closed-form fit has used the validation cases, so that it cannot be measured again.
+    With a `ridge`, the trunk's weights are whitened; it bounds how far a flat direction is stretched.
+    """
+
+    data: DataFit | None
+    equations: PhysicsFit | None
+    recipe: Recipe | None
+    physics: bool
+    affine: bool
+    record_end: float | None
+    term_sizes: list[Any] = field(default_factory=list)
+    meshes: list[dict[str, Any]] = field(default_factory=list)
+    constants: dict[str, float] = field(default_factory=dict)
+    noise: dict[str, float] = field(default_factory=dict)
+    ridge: float | None = None
+    solver_seconds: float | None = None
+    validation: float | None = None
+    decisions: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> "Plan":
+        parts = {"data": DataFit, "equations": PhysicsFit, "recipe": Recipe}
+        return cls(**{**stored, **{key: stored[key] and kind(**stored[key]) for key, kind in parts.items()}})
+
+    def balanced(self, problem: Problem) -> list[Equation]:
+        return [balanced(*pair) for pair in zip(problem.equations, self.term_sizes, strict=True)]
+
+    def terms(self, problem: Problem) -> list[tuple[Equation, float]]:
+        """The equations in the loss, with their weights."""
+        if self.equations is None:
+            return []
+        equations = self.balanced(problem) if self.equations.scaled else problem.equations
+        return [term for term in zip(equations, self.equations.weights, strict=True) if term[1]]
+
+    @property
+    def resolution(self) -> list[Partition]:
+        return [Partition(**mesh) for mesh in self.meshes]

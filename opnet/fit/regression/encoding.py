@@ -1,0 +1,86 @@
+"""Inputs of any scale as features whose distances mean something."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from opnet.data.cases import Signature
+from opnet.model.branches import Encoder
+from opnet.numerics.pca import leading_modes, moments
+
+#: Weaker components of an input are left out, since fitting them would amplify its noise.
+CUT = 1e-5
+#: Along an axis this short, the entries are separate quantities, each in its own unit.
+MOST_PARAMETERS = 16
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Each function has a total variance of one, and so has each parameter.
+
+    `features` is (cases, count), and `groups` numbers them by the function or parameter that they come from.
+    `natural` undoes the scaling of parameters against each other, for those that were in one unit after all.
+    """
+
+    means: dict[str, Tensor]
+    axes: dict[str, Tensor]
+    features: Tensor
+    groups: Tensor
+    natural: Tensor
+
+    def take(self, cases: Tensor) -> Encoding:
+        return replace(self, features=self.features[cases])
+
+    def encoder(self) -> Encoder:
+        return Encoder(self.means, self.axes)
+
+    def for_network(self, most: int) -> Encoder:
+        """At most `most` components of each input, with the weak ones lifted halfway to the strongest."""
+        axes = {}
+        spreads = self.features.std(0).split([own.shape[1] for own in self.axes.values()])
+        for (name, own), spread in zip(self.axes.items(), spreads, strict=True):
+            sizes = (spread * spread.max()).sqrt()
+            axes[name] = (own / torch.where(sizes > 0, sizes, 1))[:, :most].float()
+        return Encoder({name: mean.float() for name, mean in self.means.items()}, axes)
+
+
+def encode(inputs: Mapping[str, Tensor], signature: Signature) -> Encoding:
+    means, axes, features, spreads = {}, {}, [], []
+    groups: list[int] = []
+    for name, values in inputs.items():
+        means[name], variance = moments(values)
+        # Variation at the level of rounding is none.
+        variance *= variance > (2 * torch.finfo(values.dtype).eps * means[name]).square()
+        sensors = signature.sensors[name]
+        along = [axis in signature.domain or len(at) > MOST_PARAMETERS for axis, at in sensors.items()]
+        pooled = _pool(variance.view(values.shape[1:]), along).flatten()
+        scale = torch.where(pooled > 0, pooled.sqrt(), torch.inf)
+        if len(scale) <= MOST_PARAMETERS and not any(along):
+            axes[name] = torch.diag(1 / scale)
+            features.append((values.reshape(len(values), -1) - means[name]) / scale)
+            groups += range(len(groups), len(groups) + len(scale))
+            spreads.append(pooled.sqrt())
+            continue
+        scale *= float((variance / scale.square()).sum().sqrt()) or 1.0
+        vectors, coefficients = leading_modes(values, means[name], scale, CUT)
+        axes[name] = vectors.div_(scale[:, None])
+        features.append(coefficients)
+        groups += [len(groups)] * vectors.shape[1]
+        spreads.append(scale.new_zeros(vectors.shape[1]))
+    natural = torch.cat(spreads)
+    natural = torch.where(natural > 0, natural / natural.max(), 1).clamp(min=1e-6)
+    return Encoding(means, axes, torch.cat(features, dim=1), torch.tensor(groups), natural)
+
+
+def _pool(variance: Tensor, along: list[bool]) -> Tensor:
+    """Average the variance along the axes on which the input is a function."""
+    if variance.ndim == 1:
+        jumps = variance[variance > 0].log().diff().abs()
+        if len(jumps) > MOST_PARAMETERS and jumps.mean() > 1.5:
+            return variance  # Neighbours of very different sizes: a long list of parameters.
+    axes = [axis for axis, function in enumerate(along) if function]
+    return variance.mean(axes, keepdim=True).expand_as(variance) if axes else variance

@@ -1,0 +1,197 @@
+"""How wrong an operator is on given cases: relative L2 errors, by span of time and by case."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opnet.data.cases import Observations, Signature
+from opnet.fields import Field, Points
+from opnet.model.chunks import case_slices, in_chunks
+from opnet.model.operator import Operator
+
+MOST_DISTINCT_TIMES, TIME_BINS = 256, 25
+MOST_GROWTH_IN_DECAY = 2
+#: Fewer scattered readings than this do not show how large a case is.
+FEW_READINGS = 16
+#: Sums over this many values at a time stay in the processor's cache.
+VALUES_AT_ONCE = 2**16
+
+
+def even_grid(signature: Signature, per_axis: int) -> Points:
+    ends = signature.domain.values()
+    return Points(tuple(torch.linspace(a, b, per_axis, dtype=torch.float64) for a, b in ends), grid=True)
+
+
+@torch.no_grad()
+def answer(
+    operator: Operator,
+    inputs: Mapping[str, Tensor],
+    points: Points,
+    fields: Mapping[str, Field] | Sequence[str] | None = None,
+) -> dict[str, Tensor]:
+    """Outputs by name, (cases, *points.shape), on the CPU. A mapping can also name derivatives."""
+    if not isinstance(fields, Mapping):
+        fields = {name: Field(name, (0,) * len(points.coords)) for name in fields or operator.trunk_of}
+    return {name: values.cpu() for name, values in in_chunks(operator, inputs, points, fields).items()}
+
+
+def errors(
+    operator: Operator, signature: Signature, cases: Observations, record_end: float | None
+) -> dict[str, Any]:
+    """`interpolation`, `extrapolation`, `centered`, `spread`, `by_time` and `physical`.
+
+    All but `physical` are relative L2 errors per case, averaged over cases and then outputs, or None where
+    unmeasurable. Missing values are left out.
+    """
+    slots = _TimeSlots(signature, cases.points, record_end)
+    (miss, truth, centered, count), largest = _sums_of_squares(operator, cases, slots)
+    scattered = (2 * count.sum(-1) < cases.points.count) | (not cases.points.shared)
+
+    def over(span: Tensor, size: Tensor) -> dict[str, float] | None:
+        misses, sizes, counts = (part[..., span].sum(-1) for part in (miss, size, count))
+        return spread_of(_relative(misses, sizes, counts, scattered & (counts < FEW_READINGS)))
+
+    spread = {
+        "interpolation": over(slots.recorded, truth),
+        "extrapolation": over(~slots.recorded, truth),
+        "centered": over(torch.ones_like(slots.recorded), centered),
+    }
+    sparse = scattered & (count.sum(-1) < FEW_READINGS)
+    return {
+        **{span: figures and figures["mean"] for span, figures in spread.items()},
+        "spread": spread,
+        "by_time": _by_time(slots.times, miss, truth, count, sparse) if "t" in signature.domain else None,
+        "physical": {
+            name: {
+                "range": _range(values),
+                "rms_error": math.sqrt(miss[output].sum() / count[output].sum()),
+                "max_error": largest[output],
+            }
+            for output, (name, values) in enumerate(cases.values.items())
+            if count[output].any()
+        },
+    }
+
+
+def _range(values: Tensor) -> list[float]:
+    array = values.numpy(force=True)
+    return [float(np.nanmin(array)), float(np.nanmax(array))]
+
+
+class _TimeSlots:
+    """A slot for each time, or bins where there are many. No slot straddles the end of the record."""
+
+    def __init__(self, signature: Signature, points: Points, record_end: float | None) -> None:
+        self.axis = list(signature.domain).index("t") if "t" in signature.domain else None
+        self.times = self.ends = torch.zeros(1, dtype=torch.float64)
+        end = math.inf
+        if self.axis is not None:
+            self.times = self.ends = points.coords[self.axis].cpu().unique().double()
+            if record_end is not None:
+                # Single precision can round the last recorded time to just past the end.
+                end = record_end + 2 * torch.finfo(torch.float32).eps * abs(record_end)
+            if len(self.times) > MOST_DISTINCT_TIMES and not points.grid:
+                first, last = self.times[0].item(), self.times[-1].item()
+                edges = torch.linspace(first, last, TIME_BINS + 1, dtype=torch.float64)
+                edges = torch.cat([edges, edges.new_tensor([end] if first < end < last else [])]).unique()
+                self.times, self.ends = (edges[:-1] + edges[1:]) / 2, edges[1:]
+        self.recorded = self.ends <= end
+
+    def add_up(self, values: Tensor, points: Points) -> Tensor:
+        """(cases, *points.shape) to (cases, slots)."""
+        if self.axis is None:
+            return values.reshape(len(values), -1).sum(1, keepdim=True)
+        if points.grid:
+            others = [1 + axis for axis in range(len(points.coords)) if axis != self.axis]
+            values = values.sum(others) if others else values
+        slot = torch.bucketize(points.coords[self.axis].cpu().double().contiguous(), self.ends[:-1])
+        return values.new_zeros(len(values), len(self.ends)).scatter_add_(1, slot.expand_as(values), values)
+
+
+def _pieces(operator: Operator, cases: Observations) -> Iterator[tuple[slice, dict[str, Tensor]]]:
+    """The answers, a few cases at a time. The operator is asked for more at once, to share its trunk."""
+    step = max(1, VALUES_AT_ONCE // cases.points.count)
+    for rows in case_slices(operator, len(cases), cases.points):
+        part = cases.take(rows)
+        found = answer(operator, part.inputs, part.points, list(part.values))
+        for start in range(0, len(part), step):
+            own = slice(rows.start + start, min(rows.start + start + step, rows.stop))
+            yield own, {name: values[start : start + step] for name, values in found.items()}
+
+
+def _sums_of_squares(
+    operator: Operator, cases: Observations, slots: _TimeSlots
+) -> tuple[Tensor, list[float]]:
+    """Of the error, the truth, the truth less its mean, and one: (4, outputs, cases, slots).
+
+    Also each output's largest error.
+    """
+    sums = torch.zeros(5, len(cases.values), len(cases), len(slots.ends), dtype=torch.float64)
+    largest = [0.0] * len(cases.values)
+    # Sums are taken about a rough mean, so that a large offset cannot cancel away the variation.
+    rough = [values[0].nanmean().nan_to_num().item() for values in cases.values.values()]
+    for rows, found in _pieces(operator, cases):
+        points = cases.points.take(rows)
+        for output, (name, values) in enumerate(cases.values.items()):
+            truth = values[rows].cpu().double()
+            missing = truth.isnan()
+            miss = (found[name] - truth).square_().nan_to_num_(math.inf, math.inf).masked_fill_(missing, 0)
+            largest[output] = max(largest[output], math.sqrt(miss.max()))
+            shifted = (truth - rough[output]).masked_fill_(missing, 0)
+            squares = truth.square().masked_fill_(missing, 0)
+            terms = miss, squares, shifted.square(), (~missing).double(), shifted
+            for kind, term in enumerate(terms):
+                sums[kind, output, rows] = slots.add_up(term, points)
+    _, _, squares, count, total = sums
+    mean = total.sum((1, 2), keepdim=True) / count.sum((1, 2), keepdim=True).clamp(min=1)
+    squares.add_(count * mean**2 - 2 * mean * total).clamp_(min=0)
+    return sums[:4], largest
+
+
+def _relative(miss: Tensor, size: Tensor, count: Tensor, sparse: Tensor) -> Tensor:
+    """sqrt(miss / size) for (outputs, cases, ...), and NaN where there is nothing to measure.
+
+    A case that is `sparse`, or zero but for rounding, is measured against the size of all cases.
+    """
+    overall = size.flatten(1).sum(1) / count.flatten(1).sum(1)
+    rounding = 1e-24 * count * overall.view(-1, *[1] * (size.ndim - 1))
+    typical = count * size.sum(1, keepdim=True) / count.sum(1, keepdim=True)
+    size = torch.where((size > rounding) & ~sparse, size, typical)
+    return torch.where(size > rounding, (miss / size).sqrt(), math.nan)
+
+
+def spread_of(relative: Tensor) -> dict[str, float] | None:
+    """The mean, median, 95th percentile and worst over cases, of figures laid out as (outputs, cases)."""
+    by_case = relative.nanmean(0)
+    by_case = by_case[~by_case.isnan()]
+    if not len(by_case):
+        return None
+    median, p95 = by_case.quantile(by_case.new_tensor([0.5, 0.95])).tolist()
+    mean = relative.nanmean(1).nanmean().item()
+    return {"mean": mean, "median": median, "p95": p95, "worst": by_case.max().item()}
+
+
+def _by_time(
+    times: Tensor, miss: Tensor, truth: Tensor, count: Tensor, sparse: Tensor
+) -> dict[str, Any] | None:
+    """A truth that only decays is its own measure at each time.
+
+    One that swings or grows may pass through zero, where any error would look large. Its measure is its
+    root mean square over all times.
+    """
+    square = truth / count
+    lowest_so_far = square.nan_to_num(math.inf).cummin(-1).values
+    decays = not (square > MOST_GROWTH_IN_DECAY**2 * lowest_so_far).any()
+    if not decays:
+        truth = count * (truth.sum(-1, keepdim=True) / count.sum(-1, keepdim=True).clamp(min=1))
+    relative = _relative(miss, truth, count, sparse[..., None])
+    mean, median = relative.nanmean(1).nanmean(0), relative.nanmean(0).nanquantile(0.5, dim=0)
+    known = ~mean.isnan()
+    curves = {"t": times[known].tolist(), "mean": mean[known].tolist(), "median": median[known].tolist()}
+    return {**curves, "decays": decays} if known.any() else None

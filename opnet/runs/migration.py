@@ -1,0 +1,39 @@
+"""What earlier releases stored, as today's format."""
+
+from typing import Any
+
+#: Format 1 named each class by its module too. Since then a class has one name, wherever it lives.
+FORMAT_1_MODULES = "opnet.model."
+RENAMED_CLASSES = {"Axis": "CubicAxis", "Basis": "BasisNetwork"}
+FORMAT_1_SOAP, SOAP = "opnet.training.soap.Soap", "opnet.fit.soap.Soap"
+
+
+def settings(config: dict[str, Any]) -> dict[str, Any]:
+    optimizer = config.get("optimizer")
+    if isinstance(optimizer, dict) and optimizer.get("_target_") == FORMAT_1_SOAP:
+        return config | {"optimizer": optimizer | {"_target_": SOAP}}
+    return config
+
+
+def checkpoint(content: dict[str, Any]) -> dict[str, Any]:
+    if content["format"] > 1:
+        return content
+    content = _with_stable_names(content)
+    content["coverage"] = content.pop("guard")
+    content["training"]["baseline"] = content["training"].pop("rival", None)
+    recipe = content["plan"]["recipe"]
+    if recipe and recipe["optimizer"] == FORMAT_1_SOAP:
+        recipe["optimizer"] = SOAP
+    return content
+
+
+def _with_stable_names(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_stable_names(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    renamed = {key: _with_stable_names(item) for key, item in value.items()}
+    if str(value.get("_part")).startswith(FORMAT_1_MODULES):
+        name = value["_part"].partition(":")[2]
+        renamed["_part"] = RENAMED_CLASSES.get(name, name)
+    return renamed

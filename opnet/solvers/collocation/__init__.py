@@ -1,0 +1,1 @@
+"""Least-squares collocation on piecewise polynomials, over all coordinates at once."""

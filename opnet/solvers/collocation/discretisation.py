@@ -1,0 +1,190 @@
+"""A problem on a mesh: its polynomial space, its weighted equations, and a first guess."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from opnet.errors import UserError
+from opnet.fields import Field, Fields
+from opnet.model.polynomials import polynomials
+from opnet.numerics.chebyshev import Partition
+from opnet.problem import structure
+from opnet.problem.equations import Equation
+from opnet.problem.expression import Reading
+from opnet.problem.inputs import Sample
+from opnet.problem.problem import DOUBLE, Problem
+from opnet.problem.quadrature import Quadrature, gauss_rules
+from opnet.problem.scales import Scales, along, balanced, slowest_rates, usable_spread
+from opnet.solvers.collocation.levenberg_marquardt import Iterate, solve
+from opnet.solvers.collocation.space import Linearised, Rows, Space
+
+# Conditions count more than the equations inside, whose residual is a derivative and so runs large.
+CONDITION_GAIN = 10.0
+MOST_PIECES, MOST_UNKNOWNS = 40, 5000
+
+
+def first_meshes(problem: Problem, terms: int) -> list[Partition]:
+    """Each axis, cut wherever a coefficient or an input has a kink, or an equation starts or stops."""
+    expressions = [e.residual for e in problem.equations] + [
+        item.expression for item in problem.inputs.values()
+    ]
+    meshes = []
+    for axis, (name, (low, high)) in enumerate(problem.domain.items()):
+        ends = {end for equation in problem.equations for end in equation.spans.get(axis, ())}
+        breaks = [low]
+        for cut in sorted(structure.kinks(expressions, name, low, high) | ends):
+            if min(cut - breaks[-1], high - cut) > 1e-9 * (high - low):
+                breaks.append(cut)
+        if len(breaks) > MOST_PIECES:
+            raise UserError(f"The problem cuts {name} into {len(breaks)} pieces; the limit is {MOST_PIECES}.")
+        meshes.append(Partition([*breaks, high], [max(5, round(terms / len(breaks) ** 0.5))] * len(breaks)))
+    return meshes
+
+
+def replaced(meshes: list[Partition], axis: int, mesh: Partition) -> list[Partition]:
+    return [*meshes[:axis], mesh, *meshes[axis + 1 :]]
+
+
+def starting_axis(problem: Problem) -> int | None:
+    """The axis of time, if the problem runs forward from its start: early times do not need late ones."""
+    if "t" not in problem.domain:
+        return None
+    axis, start = list(problem.domain).index("t"), problem.domain["t"][0]
+    pins = {reading.pins[axis] for equation in problem.equations for reading in equation.readings}
+    return axis if pins == {None, start} else None
+
+
+def unknowns(problem: Problem, meshes: Iterable[Partition]) -> int:
+    return len(problem.outputs) * math.prod(sum(mesh.terms) for mesh in meshes)
+
+
+def periodic_axes(equations: Iterable[Equation], problem: Problem) -> set[tuple[str, int]]:
+    faces = (structure.wrapped_face(equation, problem.domain) for equation in equations)
+    return {(face.output, face.axis) for face in faces if face and not face.order}
+
+
+@dataclass(frozen=True, eq=False)
+class Discretisation:
+    problem: Problem
+    meshes: list[Partition]
+    scales: Scales
+
+    @cached_property
+    def linear(self) -> bool:
+        return not structure.nonlinear_term(self.problem.equations, self.problem.outputs)
+
+    @cached_property
+    def space(self) -> Space:
+        equations, scales = self.problem.equations, self.scales
+        periodic = periodic_axes(equations, self.problem)
+        bases = {
+            name: [
+                polynomials(mesh, structure.order(equations, name, axis), rate, (name, axis) in periodic)
+                for axis, (mesh, rate) in enumerate(zip(self.meshes, scales.rates[name], strict=True))
+            ]
+            for name in self.problem.outputs
+        }
+        return Space(self.meshes, bases, scales.means, scales.spreads)
+
+    def _built_in(self, equation: Equation) -> bool:
+        """Whether periodic polynomials meet this equation whatever their coefficients."""
+        face = structure.wrapped_face(equation, self.problem.domain)
+        if face is None or not self.space.bases[face.output][face.axis].periodic:
+            return False
+        return face.order < structure.order(self.problem.equations, face.output, face.axis)
+
+    def on(self, meshes: list[Partition]) -> Discretisation:
+        return replace(self, meshes=meshes)
+
+    def rows(
+        self,
+        outputs: Fields,
+        sample: Sample,
+        constants: Mapping[str, float] | None = None,
+        equations: Sequence[Equation] | None = None,
+    ) -> list[Rows]:
+        """The equations, each divided by its size at these outputs."""
+        equations, known = equations or self.problem.equations, constants or self.problem.unknowns
+        rows = []
+        for equation, rule in zip(equations, gauss_rules(equations, self.meshes, DOUBLE, 1.15), strict=True):
+            # An equation has no points if it holds only at times that these meshes do not reach.
+            if not rule.free.count or self._built_in(equation):
+                continue
+            gain = 1.0 if equation.kind == "residual" else CONDITION_GAIN
+            terms = self.scales.of_terms(equation, rule, outputs, sample, known)
+            rows.append(Rows(balanced(equation, terms), rule, gain, known))
+        return rows
+
+    def solve(
+        self, rows: Sequence[Rows], sample: Sample, start: Tensor, tolerance: float, limit: int = 400
+    ) -> Iterate:
+        return solve(self.space, rows, sample, start, 0.0 if self.linear else 1e-5, tolerance, limit)
+
+    def measure(self, coefficients: Tensor) -> Scales:
+        """The scales of these solutions."""
+        fields, nodes = self.space.fields(coefficients), self.space.nodes
+        # Derivatives are weighted as residuals are, so that a thin layer does not set the scale of the rest.
+        rough = replace(nodes, weights=[mesh.nodes()[2] for mesh in self.meshes])
+        scales = Scales({}, {}, {})
+        for name, value in self.space.values.items():
+            values = fields(nodes.free, [value])[value]
+            mean = float(nodes.mean(values).mean())
+            spread = _root_mean_square(nodes, values - mean)
+            spread = usable_spread(spread if spread > 1e-11 * self.scales.spreads[name] else 0, mean)
+            rates = []
+            for axis, slowest in enumerate(slowest_rates(self.problem)):
+                order = max(1, structure.order(self.problem.equations, name, axis))
+                steepest = Field(name, along(axis, order, self.problem.domain))
+                size = _root_mean_square(rough, fields(nodes.free, [steepest])[steepest])
+                rates.append(max(slowest, (size / spread) ** (1 / order)))
+            scales.means[name], scales.spreads[name], scales.rates[name] = mean, spread, rates
+        return scales
+
+
+def _root_mean_square(rule: Quadrature, values: Tensor) -> float:
+    return float(rule.mean(values**2).mean().sqrt())
+
+
+def first_guess(problem: Problem, meshes: list[Partition], sample: Sample) -> tuple[Fields, Scales]:
+    """The flattest outputs that take their given starting and boundary values.
+
+    Zero is no place to start: an equation may divide by a temperature, or take the root of a level.
+    """
+    ones = dict.fromkeys(problem.outputs, 1.0)
+    unit = Scales(dict.fromkeys(ones, 0.0), ones, dict.fromkeys(ones, slowest_rates(problem)))
+    flat = Discretisation(replace(problem, equations=_flat_equations(problem)), meshes, unit)
+    zero = torch.zeros(len(sample), flat.space.size, dtype=torch.float64)
+    guess = flat.solve(flat.rows(flat.space.fields(zero), sample), sample, zero, 1e-6, limit=6).coefficients
+
+    posed = Discretisation(problem, meshes, flat.measure(guess).flat(problem))
+    start = posed.space.project(flat.space.fields(guess))
+    state = Linearised(posed.space, posed.rows(posed.space.fields(start), sample), sample, start)
+    inert = any(not any(term.slope.any() for term in terms) for terms in state.terms)
+    if inert or not state.cost.isfinite().all():
+        # Some output with no given value is singular at zero, or has no slope there.
+        means = {name: mean or 1.0 for name, mean in posed.scales.means.items()}
+        posed = replace(posed, scales=replace(posed.scales, means=means))
+    return posed.space.fields(start), posed.scales
+
+
+def _flat_equations(problem: Problem) -> list[Equation]:
+    """The conditions that give an output's value, and a slope of zero along every axis."""
+    equations = [
+        equation
+        for equation in problem.equations
+        if equation.pinned and len(equation.readings) == 1 and not any(equation.readings[0].field.orders)
+        if not structure.nonlinear_term([equation], problem.outputs)
+    ]
+    coordinates = list(problem.domain)
+    spans = {axis: (low, high) for axis, (low, high) in enumerate(problem.domain.values())}
+    for name, axis in product(problem.outputs, spans):
+        slope = Reading(Field(name, along(axis, 1, coordinates)), (None,) * len(spans))
+        equations.append(Equation("flat", "", slope, spans, coordinates, [name]))
+    return equations

@@ -1,0 +1,81 @@
+"""The coefficients that best meet the collocation rows, case by case: Gauss-Newton with damping.
+
+All cases share one Cholesky factor, of their mean normal matrix, as the preconditioner of conjugate
+gradients. Where the equations are linear with fixed coefficients, that factor is exact and solves every
+case at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opnet.numerics.linear import conjugate_gradients, inverse
+from opnet.problem.inputs import Sample
+from opnet.solvers.collocation.space import Linearised, Rows, Space
+
+
+@dataclass(frozen=True)
+class Iterate:
+    """`settled` says which cases' iterations came to rest."""
+
+    coefficients: Tensor
+    state: Linearised
+    stationary: Tensor
+    iterations: int
+
+    @property
+    def misfits(self) -> Tensor:
+        return self.state.misfits
+
+
+def solve(
+    space: Space,
+    rows: Sequence[Rows],
+    sample: Sample,
+    start: Tensor,
+    damping: float,
+    tolerance: float,
+    limit: int = 400,
+) -> Iterate:
+    """Iterate from `start` until no step moves an output by `tolerance` of its scale.
+
+    `damping` is zero for linear equations. `limit` bounds the inner iterations, all counted together.
+    """
+    coefficients, state = start, Linearised(space, rows, sample, start)
+    dampings = start.new_full((len(start),), damping)
+    stationary = torch.zeros(len(start), dtype=torch.bool)
+    spent, since_factor, precondition = 0, 0, None
+    while spent < limit and not stationary.all():
+        # A fresh factor is worth its cost once the old one has caused as much work as it.
+        if precondition is None or (damping and since_factor > 8 + space.size / (10 + len(start))):
+            matrix = state.normal_matrix()
+            matrix.diagonal().add_(dampings.median() * space.mass)
+            precondition, since_factor = inverse(matrix), 0
+        gradient = state.vjp(state.residuals) * ~stationary[:, None]
+        step, count = conjugate_gradients(partial(_damped_product, state, dampings), precondition, -gradient)
+        spent, since_factor = spent + count + 1, since_factor + count
+
+        stepped = Linearised(space, rows, sample, coefficients + step)
+        expected, gained = -(gradient * step).sum(1), state.cost - stepped.cost
+        moved = (step.square() @ space.mass).sqrt()
+        # Heavy damping also makes steps small, so only a lightly damped one shows that the answer is near.
+        undamped = dampings * moved**2 <= 0.5 * expected
+        small = (moved < tolerance) | (expected < 1e-7 * state.cost)
+        stationary |= undamped & small & state.cost.isfinite()
+
+        better = (gained >= 0) | (damping == 0)
+        coefficients = torch.where(better[:, None], coefficients + step, coefficients)
+        state = stepped if better.all() else Linearised(space, rows, sample, coefficients)
+        eased = torch.where(gained > 0.5 * expected, dampings / 8, dampings)
+        raised = (8 * dampings).maximum((0.3 * expected / moved**2).nan_to_num(0))
+        dampings = torch.where(better | stationary, eased, raised)
+    return Iterate(coefficients, state, stationary, spent)
+
+
+def _damped_product(state: Linearised, dampings: Tensor, change: Tensor) -> Tensor:
+    return state.vjp(state.jvp(change)) + dampings[:, None] * state.space.mass * change

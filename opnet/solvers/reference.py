@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,10 +13,16 @@ import torch
 from torch import Tensor
 
 from opnet.errors import UserError
-from opnet.fields import Points
+from opnet.fields import Field, Points
 from opnet.problem.inputs import Functions, Sample
 from opnet.problem.problem import Problem
+from opnet.problem.source import Source
+from opnet.problem.structure import kinks
+from opnet.solvers.solver import Solution, Solver, Unsolved
 from opnet.trust import load
+
+#: A function's cost cannot be counted from outside, so it is taken to be that of a small marched case.
+COST = 1e8
 
 
 def _on_grid(functions: Functions, *positions: Any) -> np.ndarray:
@@ -75,3 +81,33 @@ class Reference:
         return {
             name: torch.from_numpy(np.array(answer[name], dtype=np.float64)) for name in self.problem.outputs
         }
+
+
+class ReferenceSolver(Solver):
+    """The function that the problem file names. It gives values on grids, and no derivatives."""
+
+    name, rank = "reference", 0
+    error, cost = 0.0, COST
+
+    def __init__(self, source: Source, seed: int, tolerance: float) -> None:
+        super().__init__(source, seed, tolerance)
+        if not self.problem.reference:
+            raise Unsolved("the problem names no reference")
+        function = load("reference", self.problem.reference, True, self.problem.folder)
+        self.reference = Reference(self.problem, self.problem.reference, function)
+        self.title = f"the reference {self.problem.reference}"
+        residuals = [equation.residual for equation in self.problem.equations]
+        self.nodes = [
+            torch.tensor(sorted({*ends, *kinks(residuals, name, *ends)}), dtype=torch.float64)
+            for name, ends in self.problem.domain.items()
+        ]
+
+    def solve(self, sample: Sample) -> Solution:
+        def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
+            if not points.grid or any(any(field.orders) for field in wanted):
+                raise ValueError("A reference gives only the outputs' values, and only on a grid.")
+            values = self.reference.solve(sample, points)
+            return {field: values[field.name] for field in wanted}
+
+        converged = torch.ones(len(sample), dtype=torch.bool)
+        return Solution(fields, converged, torch.zeros(len(sample), dtype=torch.float64), self.nodes)

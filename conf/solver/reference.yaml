@@ -1,0 +1,2 @@
+# The function that the problem file names as its `reference`.
+name: reference

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from opnet.errors import UserError, suggest
+from opnet.memory import require_memory
 
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+STORE_LESS = "Store fewer cases or points, or float32 in place of float64."
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class Stored:
 
     def read(self) -> np.ndarray:
         """The values as float64, or as float32 where that loses nothing."""
-        require_memory(self.bytes, f"{self}, of shape {self.shape},")
+        require_memory(self.bytes, f"{self}, of shape {self.shape},", STORE_LESS)
         with reading(self.file):
             values = np.asarray(self.fetch())
         if values.dtype.kind == "c" or values.dtype.names == ("real", "imag"):
@@ -114,17 +114,6 @@ class Arrays(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self.stored)
-
-
-def require_memory(needed: int, what: str) -> None:
-    free = psutil.virtual_memory().available
-    if CONTAINER_LIMIT.exists() and (limit := CONTAINER_LIMIT.read_text().strip()).isdigit():
-        free = min(free, int(limit))
-    if needed > free:
-        raise UserError(
-            f"{what} would take {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
-            "Store fewer cases or points, or float32 in place of float64."
-        )
 
 
 @contextmanager

@@ -14,9 +14,10 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from opnet.data.arrays import Arrays, Stored, reading, require_memory
+from opnet.data.arrays import Arrays, Stored, reading
 from opnet.data.pickled import STAND_INS, PickledArray, PickledScalar, refusal, unpickle
 from opnet.errors import UserError
+from opnet.memory import require_memory
 
 
 def read(path: Path | str) -> Arrays:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from opnet.data.arrays import Arrays, Stored, require_memory
+from opnet.data.arrays import STORE_LESS, Arrays, Stored
 from opnet.data.cases import Observations, Signature
 from opnet.errors import UserError, suggest
 from opnet.fields import Points
+from opnet.memory import require_memory
 
 #: Names for coordinates that have none; the second set serves where an input or output is called x or y.
 LETTERS, OTHER_LETTERS = "xyzt", "rsqp"
@@ -120,7 +121,7 @@ def name_arrays(
         for name, source in coords.items()
     }
     needed = sum(array.bytes for array in [*found.values(), *values.values(), *where.values()])
-    require_memory(needed, f"The arrays of {arrays.path}")
+    require_memory(needed, f"The arrays of {arrays.path}", STORE_LESS)
     axes = _stated_axes(settings.get("axes"), [*inputs, *outputs, *coords], list(outputs))
     return Naming(arrays, found, values, where, axes, signature)
 

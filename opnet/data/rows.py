@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opnet.data.arrays import Stored, require_memory
+from opnet.data.arrays import Stored
 from opnet.data.axes import MOST_COMPONENTS, squeezed
 from opnet.data.layouts import describe
 from opnet.data.naming import MOST_COORDINATES, FileCases, Naming
 from opnet.data.split import group_rows
 from opnet.errors import UserError
+from opnet.memory import require_memory
 
 #: Cases share their points when at least this part of (case, point) pairs has a reading.
 SHARED_FROM = 0.4

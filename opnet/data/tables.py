@@ -16,8 +16,9 @@ from typing import TextIO
 import numpy as np
 import pandas as pd
 
-from opnet.data.arrays import Stored, require_memory
+from opnet.data.arrays import Stored
 from opnet.errors import UserError
+from opnet.memory import require_memory
 
 NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")

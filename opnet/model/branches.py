@@ -12,6 +12,7 @@ from torch.nn.functional import silu
 
 from opnet.fields import contract
 from opnet.model.part import Part
+from opnet.numerics.pca import principal_axes
 
 
 def _read(inputs: Mapping[str, Tensor], inverted: Sequence[str]) -> dict[str, Tensor]:
@@ -44,22 +45,6 @@ class Encoder(Part):
             for n, name in enumerate(self.names)
         ]
         return torch.cat(codes, dim=1) if codes else self.constant
-
-
-def principal_axes(rows: Tensor, cut: float) -> tuple[Tensor, Tensor]:
-    """The root mean square of the rows along each axis, down to `cut` of the largest, and those axes."""
-    # Smooth inputs have few axes, and a random sketch finds those at a cost linear in the sensors.
-    rank = 64
-    while 4 * rank <= min(rows.shape):
-        _, sizes, columns = torch.svd_lowrank(rows, rank, niter=1)
-        if sizes[-rank // 4] <= cut * sizes[0]:
-            directions = columns.T
-            break
-        rank *= 2
-    else:
-        _, sizes, directions = torch.linalg.svd(rows, full_matrices=False)
-    count = max(1, int((sizes > cut * sizes[0]).sum()))
-    return sizes[:count] / len(rows) ** 0.5, directions[:count].contiguous()
 
 
 def principal_encoder(

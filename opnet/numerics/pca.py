@@ -1,4 +1,4 @@
-"""The leading modes of a table of cases, a block of rows at a time: time and memory grow with the table."""
+"""Principal component analysis, a block of rows at a time: time and memory grow with the table."""
 
 from __future__ import annotations
 
@@ -51,24 +51,35 @@ def leading_modes(
     for tried in (most,) if count or most <= 4 * FIRST_TRY else (FIRST_TRY, most):
         vectors = _range(table, offset, scale, tried)
         coefficients = torch.cat([rows @ vectors for rows in blocks(table, offset, scale)])
-        squares, rotation = torch.linalg.eigh(coefficients.T @ coefficients)
-        kept = max(1, int((squares > cut**2 * squares[-1]).sum()))
+        _, sizes, rotation = torch.linalg.svd(torch.linalg.qr(coefficients, mode="r").R)
+        kept = max(1, int((sizes > cut * sizes[0]).sum()))
         if kept < tried:
             break
-    rotation = rotation.flip(1)[:, : count or kept]
+    rotation = rotation[: count or kept].T
     return Modes(vectors @ rotation, coefficients @ rotation)
 
 
+def principal_axes(rows: Tensor, cut: float) -> tuple[Tensor, Tensor]:
+    """The root mean square of the rows along each axis, down to `cut` of the largest, and those axes.
+
+    The rows are not centred first. The axes are the rows of the second result.
+    """
+    vectors, coefficients = leading_modes(rows, 0.0, 1.0, cut)
+    return coefficients.square().mean(0).sqrt().to(rows), vectors.T.contiguous().to(rows)
+
+
 def _range(table: Table, offset: Tensor | float, scale: Tensor | float, count: int) -> Tensor:
-    """An orthonormal basis of `count` vectors that holds the leading modes."""
+    """An orthonormal basis of `count` vectors that holds the leading modes (Halko et al., 2011)."""
     columns = table.shape[1:].numel()
     if count == columns:
         return torch.eye(count, dtype=torch.float64)
     if count == table.shape[0]:
         return torch.linalg.qr(torch.cat([rows.clone() for rows in blocks(table, offset, scale)]).T).Q
     probes = torch.randn(columns, count, generator=torch.Generator().manual_seed(0)).double()
-    sketch = torch.zeros_like(probes)
+    # Without this orthogonalisation, modes below the square root of the precision would be lost.
+    mixtures = torch.linalg.qr(torch.cat([rows @ probes for rows in blocks(table, offset, scale)])).Q
+    sketch, done = probes.zero_(), 0
     for rows in blocks(table, offset, scale):
-        sketch.addmm_(rows.T, rows @ probes)
-    del probes
+        sketch.addmm_(rows.T, mixtures[done : done + len(rows)])
+        done += len(rows)
     return torch.linalg.qr(sketch).Q

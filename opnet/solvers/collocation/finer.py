@@ -37,7 +37,7 @@ def solve_finer(
     space = solver.trial.system.space
     outputs = space.outputs(coefficients, points)
     first, *rest = coefficients[:, 0].isfinite().nonzero()[:, 0].split(BATCH)
-    trial, moved = _finest(solver, sample.take(first), coefficients[first])
+    trial, moved = finest(solver, sample.take(first), coefficients[first])
     if trial is None:
         return outputs, solver.uncertainty
     for batch in (first, *rest):
@@ -50,15 +50,15 @@ def solve_finer(
     return outputs, moved
 
 
-def _finest(solver: Survey, sample: Sample, coefficients: Tensor) -> tuple[Trial | None, float]:
+def finest(solver: Survey, sample: Sample, coefficients: Tensor) -> tuple[Trial | None, float]:
     """Lengthen all axes; then, while one factorisation does it, again those with the largest tails."""
     own = solver.trial
     most = min(LARGEST_FINER_SIZE, max(2 * own.size, CHEAP_FINER_SIZE if own.direct else 0))
     meshes, fields = own.meshes, own.system.space.fields(coefficients)
     axes: Collection[int] = range(len(meshes))
-    finest, moved = None, math.inf
+    best, moved = None, math.inf
     for _ in range(4 if own.direct else 1):
-        growths = LARGE_STEPS if finest else LARGE_STEPS + SMALL_STEPS
+        growths = LARGE_STEPS if best else LARGE_STEPS + SMALL_STEPS
         options = (_lengthened(meshes, axes, growth) for growth in growths)
         finer = next((option for option in options if unknowns(solver.problem, option) <= most), None)
         if finer is None:
@@ -66,7 +66,7 @@ def _finest(solver: Survey, sample: Sample, coefficients: Tensor) -> tuple[Trial
         trial = Trial.of(own.system.on(finer), sample, fields, solver.tolerance)
         if not trial.finite:
             break
-        finest, moved = trial, float(trial.distances(fields, solver.scales).mean())
+        best, moved = trial, float(trial.distances(fields, solver.scales).mean())
         if trial.misfit < ROUNDING:
             break
         meshes, fields = finer, trial.fields
@@ -74,7 +74,7 @@ def _finest(solver: Survey, sample: Sample, coefficients: Tensor) -> tuple[Trial
             max(piece.tail for piece in pieces) for pieces in inspect(trial.system.space, trial.solution)
         ]
         axes = [axis for axis, tail in enumerate(tails) if tail >= max(tails) / 30]
-    return finest, moved
+    return best, moved
 
 
 def _lengthened(meshes: list[Partition], axes: Collection[int], growth: float) -> list[Partition]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 
@@ -29,6 +30,8 @@ from opnet.solvers.collocation.discretisation import (
 from opnet.solvers.collocation.refinement import inspect, refine, rescaled
 from opnet.solvers.collocation.trial import Trial, iteration_limit
 
+#: The share of the outputs' spread to which a survey aims to resolve them.
+TOLERANCE = 3e-6
 FIRST_TERMS = {1: 16, 2: 12, 3: 7, 4: 5}
 CHEAP_UNKNOWNS, MOST_ON_AN_AXIS = 700, 320
 EXPLORING_BUDGET = 1.5e11
@@ -48,10 +51,12 @@ class Survey:
     meshes: list[Partition]
 
     def __init__(
-        self, source: Source, seed: int, tolerance: float, equations: list[Equation] | None = None
+        self, source: Source, seed: int, tolerance: float, equations: Sequence[Equation] | None = None
     ) -> None:
         self.source, self.seed, self.tolerance = source, seed, tolerance
-        problem = self.problem = replace(source.problem, equations=equations or source.problem.equations)
+        problem = self.problem = replace(
+            source.problem, equations=list(equations or source.problem.equations)
+        )
         self.sample = source.draw(16, seeded(seed, "solver"))
         self.work = 0.0
         meshes = first_meshes(problem, FIRST_TERMS[len(problem.domain)])
@@ -203,6 +208,52 @@ class Survey:
             return []
         broken = posedness.broken_conditions(without.trial, spare, without.tolerance)
         return others + broken if broken else []
+
+
+_remembered = lru_cache(maxsize=4)(Survey)
+
+
+def survey(
+    source: Source, seed: int, tolerance: float = TOLERANCE, equations: tuple[Equation, ...] | None = None
+) -> Survey:
+    """The survey of these equations, or of all. It is made once, for the solver and the networks alike."""
+    return _remembered(source, seed, tolerance, equations or tuple(source.problem.equations))
+
+
+def refuse_undetermined(survey: Survey) -> None:
+    problem = survey.problem
+    read = {reading.field.name for equation in problem.equations for reading in equation.readings}
+    free = next((name for name in problem.outputs if name not in read), None) or survey.undetermined
+    if free is None:
+        return
+    if free not in read:
+        cause = f"No equation that has weight mentions {free}."
+    elif survey.runaway:
+        raise UserError(
+            f"{free} grows so steeply in time that rounding errors swamp it: its start no longer fixes its "
+            "end. Shorten the span of t, or take the growth out, as by solving for the logarithm."
+        )
+    elif short := posedness.short_of_conditions(problem):
+        cause = f"{' '.join(short)} Look for a missing condition, or one whose weight is 0."
+    else:
+        cause = (
+            "Each axis has conditions enough, so look for a wrong sign (as in heat that flows backward), "
+            "a resonance, or conditions on slopes alone."
+        )
+    raise UserError(
+        f"The equations do not determine {free}: many functions meet them all.\n{cause}\n"
+        "Where measurements stand in for a condition, use loss=hybrid with data.train=FILE."
+    )
+
+
+def refuse_contradiction(survey: Survey) -> None:
+    if survey.contradiction:
+        names = ", ".join(dict.fromkeys(f"'{equation.name}'" for equation in survey.contradiction))
+        raise UserError(
+            "The equations contradict each other, or have no solution: no function meets "
+            f"{names} together. Look for a condition too many, or a sign; "
+            "note that a bare u means u everywhere."
+        )
 
 
 def _far_apart(first: Scales, second: Scales) -> bool:

@@ -1,0 +1,2 @@
+# Least-squares collocation on piecewise polynomials, over all coordinates at once.
+name: collocation

@@ -14,6 +14,7 @@ from opnet.problem.expression import Node, Symbol, call, leaves, substitute
 from opnet.problem.families import FAMILIES, per_axis
 from opnet.problem.inputs import HIGHEST, LOWEST, Input, plain_series
 from opnet.problem.parser import Scope
+from opnet.problem.ranges import LOGARITHMIC_RATIO, Range
 
 MAX_SENSORS = 262_144
 DEFAULT_SENSORS = {1: 128, 2: 32, 3: 12, 4: 8}
@@ -30,9 +31,7 @@ def read_input(name: str, entry: Any, scope: Scope) -> Input:
     withheld = dict.fromkeys(coordinates, "is a coordinate that cannot be used here; see 'over'")
     fixed = Scope(scope.values, withheld={**scope.withheld, **withheld})
     if "range" in entry:
-        return Input(
-            coordinates, {}, Symbol(name), {name: fixed.interval(mapping(entry, ["range"])["range"])}
-        )
+        return Input(coordinates, {}, Symbol(name), {name: _read_range(entry, fixed)})
     _check_keys(entry)
     item = Input(coordinates, _sensors(entry, scope), plain_series(len(coordinates)))
     if "family" in entry:
@@ -43,7 +42,7 @@ def read_input(name: str, entry: Any, scope: Scope) -> Input:
         return _shaped(replace(item, bases=bases, spread=spread), entry, fixed)
     if "formula" in entry:
         with blaming("'draw'"):
-            ranges = {drawn: fixed.interval(ends) for drawn, ends in mapping(entry.get("draw")).items()}
+            ranges = {drawn: _read_range(ends, fixed) for drawn, ends in mapping(entry.get("draw")).items()}
             if clash := set(ranges) & set(coordinates):
                 raise UserError(f"'{clash.pop()}' is a coordinate.")
         item = replace(item, ranges=ranges)
@@ -51,6 +50,18 @@ def read_input(name: str, entry: Any, scope: Scope) -> Input:
             item = replace(item, expression=_own_scope(item, fixed).parse(entry["formula"]))
         return _shaped(item, entry, fixed)
     return replace(item, drawable=False)
+
+
+def _read_range(entry: Any, scope: Scope) -> Range:
+    """From `[low, high]`, or `{range: [low, high], log: true}`."""
+    entry = mapping(entry, ["range", "log"]) if isinstance(entry, dict) else {"range": entry}
+    low, high = scope.interval(entry.get("range"))
+    log = entry.get("log", low > 0 and high > LOGARITHMIC_RATIO * low)
+    if not isinstance(log, bool):
+        raise UserError(f"'log' must be true or false, not {log!r}.")
+    if log and low <= 0:
+        raise UserError(f"With 'log: true' the range must be positive, but it starts at {low:g}.")
+    return Range(low, high, log)
 
 
 def _check_keys(entry: dict[str, Any]) -> None:

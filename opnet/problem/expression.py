@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -47,20 +48,26 @@ def name_of(leaf: Leaf) -> str:
     return leaf.name if isinstance(leaf, Symbol) else leaf.field.name
 
 
-def _extreme(choose: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Any, Any], Tensor]:
-    def extreme(a: Any, b: Any) -> Tensor:
-        a, b = (a, b) if isinstance(a, Tensor) else (b, a)
-        return choose(a, b if isinstance(b, Tensor) else torch.full_like(a, b))
+def _of_two(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Any, Any], Tensor]:
+    """The same function of two tensors, where one of them may be a plain number."""
 
-    return extreme
+    def apply(a: Any, b: Any) -> Tensor:
+        a = a if isinstance(a, Tensor) else torch.full_like(b, a)
+        return function(a, b if isinstance(b, Tensor) else torch.full_like(a, b))
+
+    return apply
 
 
 UNARY: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in ("sin", "cos", "tan", "exp", "log", "sqrt")},
     **{name: getattr(torch, name) for name in ("tanh", "sinh", "cosh", "abs")},
+    **{name: getattr(torch, name) for name in ("asin", "acos", "atan", "erf")},
+    # 1 / cosh(x) overflows in its gradient, far out on a soliton's tail.
+    "sech": lambda x: 2 * torch.exp(-torch.logaddexp(x, -x)),
     "step": lambda x: (x >= 0).to(x.dtype),
 }
-EXTREMES = {"min": _extreme(torch.minimum), "max": _extreme(torch.maximum)}
+BINARY = {"atan2": _of_two(torch.atan2)}
+EXTREMES = {"min": _of_two(torch.minimum), "max": _of_two(torch.maximum)}
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -68,11 +75,16 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "/": operator.truediv,
     "**": pow,
 }
-FUNCTIONS: dict[str, Callable[..., Any]] = {**UNARY, **EXTREMES, **ARITHMETIC}
+FUNCTIONS: dict[str, Callable[..., Any]] = {**UNARY, **BINARY, **EXTREMES, **ARITHMETIC}
 
 
 def _positive(x: Tensor) -> Tensor:
     return x.clamp(min=torch.finfo(x.dtype).tiny ** 0.5)
+
+
+def _within_one(x: Tensor) -> Tensor:
+    limit = 1 - torch.finfo(x.dtype).eps
+    return x.clamp(-limit, limit)
 
 
 #: For training: an operator that is still learning may stray out of a function's range.
@@ -83,6 +95,8 @@ FORGIVING: dict[str, Callable[..., Any]] = {
     "sinh": lambda x: x.clamp(-60, 60).sinh(),
     "cosh": lambda x: x.clamp(-60, 60).cosh(),
     "log": lambda x: _positive(x).log(),
+    "asin": lambda x: _within_one(x).asin(),
+    "acos": lambda x: _within_one(x).acos(),
     "**": lambda x, power: (_positive(x) if isinstance(power, float) and power % 1 else x) ** power,
 }
 
@@ -140,6 +154,10 @@ def substitute(node: Node, replacements: Mapping[Any, Node]) -> Node:
     return node if isinstance(node, float) else replacements.get(node, node)
 
 
+def _square(node: Node) -> Node:
+    return call("**", node, 2.0)
+
+
 def _slope(node: Call, index: int) -> Node:
     """The derivative of a call with respect to one of its arguments."""
     a, b = node.arguments[0], node.arguments[-1]
@@ -160,6 +178,12 @@ def _slope(node: Call, index: int) -> Node:
         "tanh": lambda: call("-", 1.0, call("**", node, 2.0)),
         "sinh": lambda: call("cosh", a),
         "cosh": lambda: call("sinh", a),
+        "sech": lambda: call("*", call("*", -1.0, node), call("tanh", a)),
+        "asin": lambda: call("/", 1.0, call("sqrt", call("-", 1.0, _square(a)))),
+        "acos": lambda: call("/", -1.0, call("sqrt", call("-", 1.0, _square(a)))),
+        "atan": lambda: call("/", 1.0, call("+", 1.0, _square(a))),
+        "atan2": lambda: call("/", call("*", -1.0, a) if index else b, call("+", _square(a), _square(b))),
+        "erf": lambda: call("*", 2 / math.sqrt(math.pi), call("exp", call("*", -1.0, _square(a)))),
         "abs": lambda: call("-", call("*", 2.0, call("step", a)), 1.0),
         "step": lambda: 0.0,
         "max": lambda: (
@@ -181,8 +205,8 @@ def _chain(node: Node, of_leaf: Callable[[Leaf], Node], across_steps: bool) -> N
             continue
         if node.function == "step" and not across_steps:
             raise UserError(
-                "A step cannot be differentiated. For a layered material make the flux an output: "
-                "q = -k * T_x with the step in k, and a balance for q_x."
+                "A step cannot be differentiated, nor can a sign. For a layered material make the flux "
+                "an output: q = -k * T_x with the step in k, and a balance for q_x."
             )
         total = call("+", total, call("*", _slope(node, index), inner))
     return total
@@ -193,8 +217,13 @@ def partial(node: Node, leaf: Leaf) -> Node:
     return _chain(node, lambda other: float(other == leaf), across_steps=True)
 
 
-def differentiate(node: Node, axis: int, coordinate: str, axes_of: Mapping[str, tuple[int, ...]]) -> Node:
-    """The derivative along a coordinate. `axes_of` gives the axes on which each named field depends."""
+def differentiate(
+    node: Node, axis: int, coordinate: str, axes_of: Mapping[str, tuple[int, ...]], across_steps: bool = False
+) -> Node:
+    """The derivative along a coordinate. `axes_of` gives the axes on which each named field depends.
+
+    A step is refused, unless `across_steps` asks for the derivative on each side of it.
+    """
 
     def of_leaf(leaf: Leaf) -> Node:
         if isinstance(leaf, Symbol):
@@ -206,4 +235,4 @@ def differentiate(node: Node, axis: int, coordinate: str, axes_of: Mapping[str, 
             raise UserError(f"It needs a derivative of {name} above order {MAX_ORDER}.")
         return Reading(Field(name, tuple(n + (i == axis) for i, n in enumerate(orders))), leaf.pins)
 
-    return _chain(node, of_leaf, across_steps=False)
+    return _chain(node, of_leaf, across_steps)

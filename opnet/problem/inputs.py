@@ -13,7 +13,8 @@ from torch import Tensor
 
 from opnet.fields import Field, Orders, Points, contract
 from opnet.model.waves import Features, Spline
-from opnet.problem.expression import Leaf, Node, Reading, Symbol, differentiate, evaluate, leaves
+from opnet.problem.expression import Leaf, Node, Pins, Reading, Symbol, differentiate, evaluate, leaves
+from opnet.problem.ranges import Range
 
 # These are not valid names, so they cannot meet one of the user's.
 SERIES, LOWEST, HIGHEST = "(series)", Symbol("(lowest)"), Symbol("(highest)")
@@ -38,7 +39,7 @@ class Input:
     coordinates: list[str]
     sensors: dict[str, list[float]]
     expression: Node
-    ranges: dict[str, list[float]] = field(default_factory=dict)
+    ranges: dict[str, Range] = field(default_factory=dict)
     bases: Sequence[Features] = ()
     spread: Tensor | None = None
     untransformed: Node | None = None
@@ -72,11 +73,14 @@ class Input:
         return self.placed(like).stations
 
     def draw(self, count: int, generator: torch.Generator, like: Tensor) -> Functions:
-        numbers = {
-            Symbol(name): like.new_empty(count).uniform_(low, high, generator=generator)
-            for name, (low, high) in self.ranges.items()
-        }
-        series = None
+        numbers = {Symbol(name): span.draw(count, generator, like) for name, span in self.ranges.items()}
+        return self.given(numbers, count, generator, like)
+
+    def given(
+        self, numbers: Mapping[Symbol, Tensor], count: int, generator: torch.Generator, like: Tensor
+    ) -> Functions:
+        """The inputs that have these values of the numbers in `ranges`. A series is drawn."""
+        numbers, series = dict(numbers), None
         if (spread := self.placed(like).spread) is not None:
             series = like.new_empty(count, *spread.shape).normal_(generator=generator) * spread
         if self._before_transform:
@@ -139,6 +143,18 @@ class Functions:
         values = self.at(points, (0,) * len(points.coords)).expand(self.count, *points.shape)
         return values.reshape(self.count, *map(len, self.input.sensors.values()))
 
+    @staticmethod
+    def join(batches: Sequence[Functions]) -> Functions:
+        first = batches[0]
+        if any(batch.input is not first.input for batch in batches):
+            raise ValueError("Drawn functions cannot be joined to splines through sensors.")
+        numbers = {
+            symbol: torch.cat([batch.numbers[symbol] for batch in batches]) for symbol in first.numbers
+        }
+        series = [batch.series for batch in batches if batch.series is not None]
+        count = sum(batch.count for batch in batches)
+        return Functions(first.input, count, first.like, numbers, torch.cat(series) if series else None)
+
     def take(self, cases: Tensor) -> Functions:
         numbers = {symbol: values[cases] for symbol, values in self.numbers.items()}
         return Functions(
@@ -165,11 +181,35 @@ class Sample:
     def sensors(self) -> dict[str, Tensor]:
         return {name: batch.at_sensors() for name, batch in self.functions.items()}
 
+    def read(self, leaf: Leaf, points: Points, coordinates: Sequence[str]) -> Tensor:
+        """A coordinate, an input or a derivative of one, at the points."""
+        if isinstance(leaf, Reading):
+            return self.functions[leaf.field.name].at(_held(points, leaf.pins), leaf.field.orders)
+        if leaf.name in self.functions:
+            return self.functions[leaf.name].at(points, (0,) * len(coordinates))
+        return points.along(coordinates.index(leaf.name))
+
+    @staticmethod
+    def join(samples: Sequence[Sample]) -> Sample:
+        """The cases of all of them, in order."""
+        names = samples[0].functions
+        return Sample(
+            {name: Functions.join([sample.functions[name] for sample in samples]) for name in names}
+        )
+
     def take(self, cases: Tensor) -> Sample:
         return Sample({name: batch.take(cases) for name, batch in self.functions.items()})
 
     def to(self, like: Tensor) -> Sample:
         return Sample({name: batch.to(like) for name, batch in self.functions.items()})
+
+
+def _held(points: Points, pins: Pins) -> Points:
+    coords = list(points.coords)
+    for axis, pin in enumerate(pins):
+        if pin is not None:
+            coords[axis] = coords[axis].new_full((1,) if points.grid else coords[axis].shape, pin)
+    return Points(tuple(coords), points.grid)
 
 
 def plain_series(dimensions: int) -> Reading:

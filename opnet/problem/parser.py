@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import accumulate
@@ -14,6 +14,7 @@ from typing import Any
 from opnet.errors import UserError, suggest
 from opnet.fields import MAX_ORDER, Field
 from opnet.problem.expression import (
+    BINARY,
     EXTREMES,
     MAX_DEPTH,
     UNARY,
@@ -39,6 +40,13 @@ QUOTIENT = re.compile(
     r"(?<!\w)[d\u2202](?:\^|\*\*)?(?P<order>[2-4]?) ?(?P<name>\w+) ?/ ?[d\u2202](?P<along>\w)"
 )
 PRIMED = re.compile(r"\b(?P<name>\w+)(?P<primes>'+)")
+#: Functions that are written with others, so that nothing but the parser needs to know them.
+DERIVED: dict[str, Callable[[Node], Node]] = {
+    "ln": lambda x: call("log", x),
+    "sign": lambda x: call("-", call("step", x), call("step", call("*", -1.0, x))),
+}
+ARGUMENT_COUNTS = {**dict.fromkeys([*UNARY, *DERIVED], 1), **dict.fromkeys(BINARY, 2)}
+FUNCTION_NAMES = [*ARGUMENT_COUNTS, *EXTREMES, "diff"]
 GRAMMAR = "Expressions have numbers, names, + - * / ** and brackets; write every product with *."
 
 
@@ -153,10 +161,10 @@ class _Reader:
             raise UserError(f"'{word}' {scope.withheld[word]}.")
         if word == "pi":
             return math.pi
-        if word in UNARY or word in EXTREMES or word == "diff":
+        if word in FUNCTION_NAMES:
             raise UserError(f"'{word}' is a function: write {word}(...).")
         derivatives = [f"{n}_{c * k}" for n in scope.axes_of for c in scope.domain for k in (1, 2)]
-        known = [*scope.values, *scope.domain, *scope.axes_of, *derivatives, "pi", *UNARY, *EXTREMES]
+        known = [*scope.values, *scope.domain, *scope.axes_of, *derivatives, "pi", *FUNCTION_NAMES]
         raise UserError(f"Unknown name '{word}'. {suggest(word, known)}")
 
     def field(self, word: str) -> Field | None:
@@ -176,10 +184,11 @@ class _Reader:
     def apply(self, word: str, arguments: list[Node]) -> Node:
         scope = self.scope
         if word not in scope.values and word not in scope.domain and not self.field(word):
-            if word in UNARY:
-                if len(arguments) != 1:
-                    raise UserError(f"'{word}' takes 1 argument, not {len(arguments)}.")
-                return call(word, *arguments)
+            if count := ARGUMENT_COUNTS.get(word):
+                if len(arguments) != count:
+                    noun = "argument" if count == 1 else "arguments"
+                    raise UserError(f"'{word}' takes {count} {noun}, not {len(arguments)}.")
+                return DERIVED[word](*arguments) if word in DERIVED else call(word, *arguments)
             if word in EXTREMES:
                 if len(arguments) == 1 and (word, arguments[0]) in scope.extremes:
                     return scope.extremes[word, arguments[0]]

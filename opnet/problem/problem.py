@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,12 +12,23 @@ from torch import Tensor
 
 from opnet.data.cases import Signature
 from opnet.errors import UserError
+from opnet.fields import Field, Fields, Points
 from opnet.problem.declarations import read_input
 from opnet.problem.entries import blaming, listed, mapping
 from opnet.problem.equations import Equation, read_equations
-from opnet.problem.expression import Node, Reading, Symbol, name_of
+from opnet.problem.expression import (
+    Node,
+    Reading,
+    Symbol,
+    differentiate,
+    evaluate,
+    leaves,
+    name_of,
+    substitute,
+)
 from opnet.problem.inputs import Input, Sample
 from opnet.problem.parser import Scope
+from opnet.problem.ranges import Range, unit_corners
 from opnet.problem.structure import with_periodic_slopes
 
 KEYS = [
@@ -26,6 +37,7 @@ KEYS = [
     "inputs",
     "outputs",
     "equations",
+    "guess",
     "reference",
     "record",
     "loss",
@@ -33,12 +45,17 @@ KEYS = [
     "folder",
 ]
 MAX_CHAIN = 20
+#: Room for every corner and end of four ranges, and for every corner of five.
+MOST_CORNERS = 32
 DOUBLE = torch.zeros((), dtype=torch.float64)
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """`constants` holds the known ones, and `unknowns` the first guess of each that is to be fitted."""
+    """`constants` holds the known ones, and `unknowns` the first guess of each that is to be fitted.
+
+    `guess` has, for some outputs, the expression from which a nonlinear solve starts.
+    """
 
     domain: dict[str, list[float]]
     constants: dict[str, float]
@@ -46,6 +63,7 @@ class Problem:
     inputs: dict[str, Input]
     outputs: list[str]
     equations: list[Equation]
+    guess: dict[str, Node] = field(default_factory=dict)
 
     @property
     def signature(self) -> Signature:
@@ -59,6 +77,42 @@ class Problem:
 
     def draw(self, count: int, generator: torch.Generator, like: Tensor = DOUBLE) -> Sample:
         return Sample({name: item.draw(count, generator, like) for name, item in self.inputs.items()})
+
+    @property
+    def ranges(self) -> dict[tuple[str, str], Range]:
+        """Every scalar input and every number that a formula draws, by its input's name and its own."""
+        return {(name, key): span for name, item in self.inputs.items() for key, span in item.ranges.items()}
+
+    def at(self, unit: Tensor, generator: torch.Generator) -> Sample:
+        """The cases at these places, (cases, len(ranges)) in [0, 1], of the ranges. Series are drawn."""
+        columns = dict(zip(self.ranges, unit.unbind(1), strict=True))
+        like, functions = unit.new_zeros(()), {}
+        for name, item in self.inputs.items():
+            numbers = {Symbol(key): span.at(columns[name, key]) for key, span in item.ranges.items()}
+            functions[name] = item.given(numbers, len(unit), generator, like)
+        return Sample(functions)
+
+    def corners(self, generator: torch.Generator, most: int = MOST_CORNERS) -> Sample:
+        """The cases at the corners and ends of the ranges. Without any range, it is one ordinary case."""
+        return self.at(unit_corners(len(self.ranges), most), generator)
+
+    def guessed(self, sample: Sample) -> Fields:
+        """The guess for these cases, with its derivatives. An output without one is zero."""
+        coordinates = list(self.domain)
+        axes_of = {name: item.axes for name, item in self.inputs.items()}
+
+        def at(points: Points, wanted: Field) -> Tensor:
+            node = self.guess.get(wanted.name, 0.0)
+            for axis, order in enumerate(wanted.orders):
+                for _ in range(order):
+                    node = differentiate(node, axis, coordinates[axis], axes_of, across_steps=True)
+            values = {leaf: sample.read(leaf, points, coordinates) for leaf in leaves(node)}
+            return points.coords[0].new_zeros(len(sample), *points.shape) + evaluate(node, values)
+
+        def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
+            return {key: at(points, key) for key in wanted}
+
+        return fields
 
     def through(self, values: Mapping[str, Tensor]) -> Sample:
         """The cases that have these values at the sensors."""
@@ -118,13 +172,27 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
             inputs[name] = read_input(name, entry, Scope(known, domain, withheld=withheld))
     scalars = {name: Symbol(name) for name, item in inputs.items() if not item.axes}
     axes_of = {name: item.axes for name, item in inputs.items() if item.axes}
-    axes_of.update(dict.fromkeys(outputs, tuple(range(len(domain)))))
+    unsolved = dict.fromkeys(outputs, "is an output; a guess has only coordinates, constants and inputs")
+    guess_scope = Scope({**values, **scalars}, domain, axes_of, withheld=unsolved)
+    guess = _read_guess(file.get("guess"), guess_scope, outputs, constants.guesses)
+    axes_of = axes_of | dict.fromkeys(outputs, tuple(range(len(domain))))
     equations = read_equations(file["equations"], Scope({**values, **scalars}, domain, axes_of), outputs)
     problem = Problem(
-        domain, known, constants.guesses, inputs, outputs, with_periodic_slopes(equations, domain)
+        domain, known, constants.guesses, inputs, outputs, with_periodic_slopes(equations, domain), guess
     )
     _check_use(problem)
     return problem
+
+
+def _read_guess(
+    entry: Any, scope: Scope, outputs: list[str], unknowns: Mapping[str, float]
+) -> dict[str, Node]:
+    """In a guess, a constant that is to be fitted stands for its own first guess."""
+    numbers = {Symbol(name): value for name, value in unknowns.items()}
+    with blaming("'guess'"):
+        return {
+            name: substitute(scope.parse(text), numbers) for name, text in mapping(entry, outputs).items()
+        }
 
 
 def _sections(file: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], list[str]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,7 +55,8 @@ DOUBLE = torch.zeros((), dtype=torch.float64)
 class Problem:
     """`constants` holds the known ones, and `unknowns` the first guess of each that is to be fitted.
 
-    `guess` has, for some outputs, the expression from which a nonlinear solve starts.
+    `guess` has, for some outputs, the expression from which a nonlinear solve starts. `reference` names
+    the user's own solver, whose file is looked for in `folder`.
     """
 
     domain: dict[str, list[float]]
@@ -64,6 +66,8 @@ class Problem:
     outputs: list[str]
     equations: list[Equation]
     guess: dict[str, Node] = field(default_factory=dict)
+    reference: str | None = None
+    folder: Path = Path()
 
     @property
     def signature(self) -> Signature:
@@ -178,7 +182,15 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
     axes_of = axes_of | dict.fromkeys(outputs, tuple(range(len(domain))))
     equations = read_equations(file["equations"], Scope({**values, **scalars}, domain, axes_of), outputs)
     problem = Problem(
-        domain, known, constants.guesses, inputs, outputs, with_periodic_slopes(equations, domain), guess
+        domain,
+        known,
+        constants.guesses,
+        inputs,
+        outputs,
+        with_periodic_slopes(equations, domain),
+        guess,
+        file.get("reference"),
+        Path(str(file.get("folder") or ".")),
     )
     _check_use(problem)
     return problem

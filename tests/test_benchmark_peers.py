@@ -1,26 +1,19 @@
 """The side-by-side benchmark gives its rivals opnet's own problems, and times them fairly."""
 
-import importlib
 import math
-from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks.peers import contests, seconds_to, with_opnet, with_textbook
 from opnet.config.compose import compose
 from opnet.problem.expression import evaluate
 from opnet.problem.problem import read_problem
 
 
-@pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
-    return importlib.import_module
-
-
 @pytest.mark.parametrize("name", ["string", "diffusion_reaction", "burgers"])
-def test_a_rivals_residual_is_a_multiple_of_the_problems(name, script):
-    contest, generator = script("peers.contests").CONTESTS[name], torch.Generator().manual_seed(0)
+def test_a_rivals_residual_is_a_multiple_of_the_problems(name):
+    contest, generator = contests.CONTESTS[name], torch.Generator().manual_seed(0)
     problem = read_problem(compose(contest.overrides.split())["problem"])
     equation = problem.equations[0]
     values = {leaf: torch.randn(9, generator=generator, dtype=torch.float64) for leaf in equation.leaves}
@@ -31,17 +24,15 @@ def test_a_rivals_residual_is_a_multiple_of_the_problems(name, script):
     assert problem.domain["t"] == [0, contest.end]
 
 
-@pytest.mark.parametrize("rival", ["opnet", "textbook"])
-def test_a_rival_gets_better_on_the_shared_test_cases(rival, script):
-    contests = script("peers.contests")
+@pytest.mark.parametrize("rival", [with_opnet, with_textbook])
+def test_a_rival_gets_better_on_the_shared_test_cases(rival):
     contest = contests.CONTESTS["string_data"]
-    material = script("peers.with_opnet").material_of(contest)
+    material = with_opnet.material_of(contest)
     race = contests.Race(material.test, steps=20, most_seconds=math.inf)
-    script(f"peers.with_{rival}").train(contest, material, race)
+    rival.train(contest, material, race)
     assert race.curve[-1][2] < 0.9 * race.curve[0][2]
 
 
-def test_an_error_counts_as_reached_only_once_the_curve_stays_below_it(script):
-    seconds_to = script("benchmark_peers").seconds_to
+def test_an_error_counts_as_reached_only_once_the_curve_stays_below_it():
     curve = [(1, 1.0, 0.9), (2, 2.0, 0.1), (3, 3.0, 0.6), (4, 4.0, 0.2), (5, 5.0, 0.05)]
     assert [seconds_to(curve, error) for error in (1, 0.5, 0.1, 0.01)] == [1.0, 4.0, 5.0, math.inf]

@@ -1,19 +1,15 @@
 """The benchmark's independent solutions solve the equations in their problem files."""
 
 import math
-import runpy
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from benchmarks import measure, problems
 from opnet.fields import Points, contract
 from opnet.problem.expression import evaluate
-
-SCRIPTS = Path(__file__).parents[1] / "scripts"
-benchmark = SimpleNamespace(**runpy.run_path(str(SCRIPTS / "benchmark_problems.py")))
+from opnet.solvers.reference import call_reference
 
 # Fractions of each axis: both ends, and places in every layer and in every part that `where` marks.
 PLACES = np.array([0, 0.11, 0.36, 0.61, 0.93, 1])
@@ -33,16 +29,18 @@ def stencils():
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")
-@pytest.mark.parametrize("file", sorted(benchmark.PROBLEMS.glob("*/*.yaml")), ids=lambda file: file.stem)
-def test_a_solution_satisfies_every_equation_of_its_file(file, monkeypatch):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    problem = benchmark.read(file)
+@pytest.mark.parametrize("file", problems.SOLUTIONS, ids=lambda file: file.stem)
+def test_a_solution_satisfies_every_equation_of_its_file(file):
+    problem = problems.read(file)
     sample = problem.draw(2, torch.Generator().manual_seed(0))
     unit, tables = stencils()
     lows, highs = torch.tensor(list(problem.domain.values()), dtype=torch.float64).T
     lengths = highs - lows
-    truth = benchmark.solution(
-        file, problem, sample, Points(tuple(lows[:, None] + lengths[:, None] * unit), True)
+    truth = call_reference(
+        problems.SOLUTIONS[file],
+        problem,
+        sample,
+        Points(tuple(lows[:, None] + lengths[:, None] * unit), True),
     )
     places = lows[:, None] + lengths[:, None] * torch.tensor(PLACES)
 
@@ -79,5 +77,5 @@ def test_a_solution_satisfies_every_equation_of_its_file(file, monkeypatch):
 
 
 def test_the_centered_error_is_not_flattered_by_an_offset():
-    swing = torch.tensor([[1.0, -1.0], [2.0, -2.0]], dtype=torch.float64)
-    assert benchmark.centered_error(293 + 1.1 * swing, 293 + swing) == pytest.approx(0.1)
+    swing = np.array([[1.0, -1.0], [2.0, -2.0]])
+    assert measure.case_errors(293 + 1.1 * swing, 293 + swing, 293) == pytest.approx([0.1, 0.1])

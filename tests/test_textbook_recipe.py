@@ -1,16 +1,13 @@
-"""scripts/textbook.py: the baseline learns from true solutions, and its physics is the string's."""
+"""benchmarks/textbook.py: the baseline learns from true solutions, and its physics is the string's."""
 
-import runpy
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from benchmarks import textbook
 from opnet.solvers.references import integrals
-
-textbook = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "textbook.py")))
 
 
 def test_its_beam_agrees_with_the_reference_solution():

@@ -52,35 +52,38 @@ class Reference:
         return cls(problem, name, load("reference", str(name), True, Path(file.get("folder", "."))))
 
     def solve(self, sample: Sample, points: Points) -> dict[str, Tensor]:
-        inputs = {
-            name: partial(_on_grid, batch) if batch.input.axes else batch.at_sensors().numpy().copy()
-            for name, batch in sample.functions.items()
-        }
-        grid = {
-            name: axis.numpy().copy() for name, axis in zip(self.problem.domain, points.coords, strict=True)
-        }
-        try:
-            answer = self.function(inputs, grid, dict(self.problem.constants))
-        except UserError:
-            raise
-        except Exception as error:
+        return call_reference(self.function, self.problem, sample, points)
+
+
+def call_reference(
+    function: Callable[..., Any], problem: Problem, sample: Sample, points: Points
+) -> dict[str, Tensor]:
+    """Every output on a grid, from a function of the form `solve(inputs, grid, constants)`."""
+    inputs = {
+        name: partial(_on_grid, batch) if batch.input.axes else batch.at_sensors().numpy().copy()
+        for name, batch in sample.functions.items()
+    }
+    grid = {name: axis.numpy().copy() for name, axis in zip(problem.domain, points.coords, strict=True)}
+    try:
+        answer = function(inputs, grid, dict(problem.constants))
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"The reference '{problem.reference}' failed with {type(error).__name__}: {error}\n"
+            "It is called as solve(inputs, grid, constants). A function input is a callable, as in "
+            "inputs['a'](grid['x']), and a scalar input is an array with a value for each case."
+        ) from error
+    shape = (len(sample), *points.shape)
+    for name in problem.outputs:
+        found = np.shape(answer[name]) if isinstance(answer, Mapping) and name in answer else "none"
+        if found != shape:
             raise UserError(
-                f"The reference '{self.name}' failed with {type(error).__name__}: {error}\n"
-                "It is called as solve(inputs, grid, constants). A function input is a callable, as in "
-                "inputs['a'](grid['x']), and a scalar input is an array with a value for each case."
-            ) from error
-        shape = (len(sample), *points.shape)
-        for name in self.problem.outputs:
-            found = np.shape(answer[name]) if isinstance(answer, Mapping) and name in answer else "none"
-            if found != shape:
-                raise UserError(
-                    f"The reference '{self.name}' must return a dict in which '{name}' has the shape "
-                    f"{shape}, "
-                    f"that is (cases, {', '.join(grid)}); found {found}."
-                )
-        return {
-            name: torch.from_numpy(np.array(answer[name], dtype=np.float64)) for name in self.problem.outputs
-        }
+                f"The reference '{problem.reference}' must return a dict in which '{name}' has the shape "
+                f"{shape}, "
+                f"that is (cases, {', '.join(grid)}); found {found}."
+            )
+    return {name: torch.from_numpy(np.array(answer[name], dtype=np.float64)) for name in problem.outputs}
 
 
 class ReferenceSolver(Solver):
@@ -93,8 +96,7 @@ class ReferenceSolver(Solver):
         super().__init__(source, seed, tolerance)
         if not self.problem.reference:
             raise Unsolved("the problem names no reference")
-        function = load("reference", self.problem.reference, True, self.problem.folder)
-        self.reference = Reference(self.problem, self.problem.reference, function)
+        self.function = load("reference", self.problem.reference, True, self.problem.folder)
         self.title = f"the reference {self.problem.reference}"
         residuals = [equation.residual for equation in self.problem.equations]
         self.nodes = [
@@ -106,7 +108,7 @@ class ReferenceSolver(Solver):
         def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
             if not points.grid or any(any(field.orders) for field in wanted):
                 raise ValueError("A reference gives only the outputs' values, and only on a grid.")
-            values = self.reference.solve(sample, points)
+            values = call_reference(self.function, self.problem, sample, points)
             return {field: values[field.name] for field in wanted}
 
         converged = torch.ones(len(sample), dtype=torch.bool)

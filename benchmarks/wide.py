@@ -1,6 +1,6 @@
 """What a whole `opnet train` costs for every model, loss and optimizer, and as each size grows tenfold.
 
-    python scripts/benchmark_wide.py models sizes cores [--only TEXT]
+    python -m benchmarks wide models sizes cores [--only TEXT]
 
 A step's time is the training's seconds over its steps, so it includes the planning.
 """
@@ -88,7 +88,3 @@ def main() -> None:
         print(f"\n| Run | {' | '.join(heads)} |\n{'|---' * (1 + len(heads))}|")
         for row in (row for row in rows if arguments.only in row):
             print(f"| `{row.replace(f'{PROBLEMS}/', '')}` | {' | '.join(measure(row))} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

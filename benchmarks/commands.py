@@ -1,8 +1,9 @@
 """What each command and Python call costs on the main job, for small requests and large ones.
 
-python scripts/benchmark_commands.py
+python -m benchmarks commands
 """
 
+import argparse
 import json
 import os
 import statistics
@@ -15,9 +16,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import textbook
 
 import opnet
+from benchmarks import textbook
 
 GRID = "--grid x=0:1:128 --grid t=0:0.5:32"
 COMMANDS = [
@@ -70,6 +71,7 @@ def calls(inputs: np.ndarray) -> dict[str, Callable[[], object]]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         spare = statistics.median(map(overhead, ("run", "second", "third")))
@@ -82,7 +84,3 @@ def main() -> None:
             print(f"| `{command}` | {python('-m', 'opnet', *command.split()):.2f} |", flush=True)
         for name, call in calls(inputs).items():
             print(f"| {name} | {statistics.median(seconds_of(call) for _ in range(3)):.3f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """What joblib gains over running a sweep's jobs in turn, and whether a long sweep slows down or grows.
 
-    python scripts/benchmark_sweep.py [joblib] [long] [--job "problem=wave loss=hybrid"] [--jobs 8]
+    python -m benchmarks sweep [joblib] [long] [--job "problem=wave loss=hybrid"] [--jobs 8]
 
 Times are of whole commands, so use an idle machine, and leave OMP_NUM_THREADS unset.
 """
@@ -54,7 +54,7 @@ def long_sweep(job: list[str], count: int, folder: Path) -> None:
     print(f"  opnet report: {run('report', str(folder))[0]:.1f} s.")
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["joblib", "long"], help="joblib, long, or both")
     parser.add_argument("--job", default="problem=wave loss=hybrid", help="the overrides of every job")

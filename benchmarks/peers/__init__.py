@@ -1,6 +1,6 @@
 """opnet beside DeepXDE and the textbook recipe, on the same test cases. It needs the `peers` extra.
 
-    python scripts/benchmark_peers.py [CONTEST ...] [--steps 20000] [--textbook-seconds 120] [--out DIR]
+    python -m benchmarks peers [CONTEST ...] [--steps 20000] [--textbook-seconds 120] [--out DIR]
 
 Each run has a process of its own, and they run one at a time. The clock counts training alone.
 """
@@ -22,7 +22,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peers.contests import CONTESTS, OutOfTime, Race
+
+from benchmarks.peers.contests import CONTESTS, OutOfTime, Race
 
 EQUAL_STEPS = 500
 RIVALS = {"opnet": "opnet", "deepxde": "DeepXDE", "textbook": "Textbook"}
@@ -40,7 +41,9 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def prepare(name: str, file: Path) -> None:
-    file.write_bytes(pickle.dumps(importlib.import_module("peers.with_opnet").material_of(CONTESTS[name])))
+    file.write_bytes(
+        pickle.dumps(importlib.import_module("benchmarks.peers.with_opnet").material_of(CONTESTS[name]))
+    )
 
 
 def compete(rival: str, name: str, file: Path, steps: int, seconds: float, equal: bool = False) -> dict:
@@ -51,7 +54,7 @@ def compete(rival: str, name: str, file: Path, steps: int, seconds: float, equal
     material = pickle.loads(file.read_bytes())
     race = Race(material.test, steps, seconds)
     with contextlib.suppress(OutOfTime):
-        importlib.import_module(f"peers.with_{rival}").train(contest, material, race)
+        importlib.import_module(f"benchmarks.peers.with_{rival}").train(contest, material, race)
     step_seconds = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(race.curve)]
     return {
         "curve": race.curve,
@@ -72,9 +75,9 @@ def report(name: str, runs: dict[str, dict]) -> None:
     for rival, run in runs.items():
         steps, seconds, error = run["curve"][-1]
         reached = seconds_to(run["curve"], their_error)
-        evaluation = f"{reached:.2f} s, 1/{their_seconds / reached:.0f} " if rival == "opnet" else ""
+        verdict = f"{reached:.2f} s, 1/{their_seconds / reached:.0f} " if rival == "opnet" else ""
         cells = [name, RIVALS[rival], steps, f"{seconds:.1f} s", f"{100 * error:.2g}%"]
-        cells += [f"{run['step_ms']:.1f} ms", f"{run['peak_mb']:.0f} MB", evaluation]
+        cells += [f"{run['step_ms']:.1f} ms", f"{run['peak_mb']:.0f} MB", verdict]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
@@ -118,7 +121,3 @@ def main() -> None:
         print(
             f"\nEqual networks: opnet {ours:.2f} ms a step, ZCS {theirs:.2f} ms, ratio {theirs / ours:.2f}."
         )
-
-
-if __name__ == "__main__":
-    main()

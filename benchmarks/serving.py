@@ -1,7 +1,7 @@
 """How fast a trained operator answers, and whether it knows when not to.
 
-    python scripts/benchmark_serving.py speed [--runs DIR]
-    python scripts/benchmark_serving.py trust [--runs DIR] [PROBLEM ...]
+    python -m benchmarks serving speed [--runs DIR]
+    python -m benchmarks serving trust [--runs DIR] [PROBLEM ...]
 
 DIR holds a finished run for each problem, as DIR/<problem>; any that is missing is trained first.
 """
@@ -9,33 +9,33 @@ DIR holds a finished run for each problem, as DIR/<problem>; any that is missing
 import argparse
 import contextlib
 import io
+import json
 import math
+import pkgutil
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
-import textbook
 import torch
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 import opnet
+from benchmarks import textbook
 from opnet.errors import UserError
 from opnet.fields import Points
-from opnet.model.chunks import count_cases
-from opnet.report.metrics import answer
+from opnet.problem.problem import Problem, read_problem
 from opnet.report.wording import aligned, duration, percent
-from opnet.runs.coverage import NOISE
-from opnet.runs.folder import StoredRun, read_metrics
-from opnet.runs.refusals import cases_outside
-from opnet.runs.residuals import problem_of
+from opnet.runs.refusals import Outside
 from opnet.runs.surrogate import Surrogate
-from opnet.solvers.reference import Reference
+from opnet.solvers.reference import call_reference
 
 PROBLEMS = Path(__file__).parent.parent / "conf" / "problem"
 FAMILY_CASES = 10_000
+#: The sensor noise that the manual promises to accept, as a share of a case's size.
+NOISE = 0.01
 
 
 def finished(runs: Path, problem: str) -> Surrogate:
@@ -74,9 +74,9 @@ def speed(op: Surrogate) -> list[list[str]]:
         ("10,000 cases", ours, f"a bare product, p = {p}, in PyTorch", in_torch, 1.5),
         ("10,000 cases", ours, "the same in NumPy", in_numpy, 1.5),
     ):
-        evaluation = "met" if own <= target * theirs else "MISSED"
+        verdict = "met" if own <= target * theirs else "MISSED"
         rows.append(
-            [name, duration(own), baseline, duration(theirs), f"{own / theirs:.2f}", str(target), evaluation]
+            [name, duration(own), baseline, duration(theirs), f"{own / theirs:.2f}", str(target), verdict]
         )
     return rows
 
@@ -111,46 +111,57 @@ def strangers(family: Tensor) -> Iterator[Tensor]:
         yield family + odd * 10 ** uniform(-2.5, 0)
 
 
-def true_errors(run: StoredRun, inputs: Mapping[str, Tensor]) -> list[float]:
+def refused(op: Surrogate, inputs: Mapping[str, Tensor]) -> Tensor:
+    mask = torch.zeros(len(next(iter(inputs.values()))), dtype=torch.bool)
+    try:
+        op.predict(inputs, grid={name: ends[:1] for name, ends in op.domain.items()})
+    except Outside as refusal:
+        mask[list(refusal.cases)] = True
+    return mask
+
+
+def true_errors(op: Surrogate, problem: Problem, inputs: Mapping[str, Tensor]) -> list[float]:
     """Each case's error against the reference solution, over all that the run answers for."""
-    problem, domain = problem_of(run), dict(run.signature.domain)
-    reference = Reference.named_in(run.config["problem"], problem)
-    if run.plan["record_end"] is not None and not run.plan["physics"]:
-        domain["t"] = [domain["t"][0], run.plan["record_end"]]
-    count = 50 if len(domain) < 3 else 16
-    points = Points(tuple(textbook.midpoints(*ends, count) for ends in domain.values()), grid=True)
+    reference, domain = pkgutil.resolve_name(problem.reference), dict(op.domain)
+    if op.run.plan["record_end"] is not None and not op.run.plan["physics"]:
+        domain["t"] = [domain["t"][0], op.run.plan["record_end"]]
+    grid = {name: textbook.midpoints(*ends, 50 if len(domain) < 3 else 16) for name, ends in domain.items()}
+    points = Points(tuple(grid.values()), grid=True)
 
     def of(cases: Tensor) -> list[float]:
         own = {name: values[cases] for name, values in inputs.items()}
         try:
-            truth = reference.solve(problem.through(own), points)
+            truth = call_reference(reference, problem, problem.through(own), points)
         except UserError:
             # An answer that the reference cannot check counts as wrong.
             return [math.inf] if len(cases) == 1 else [error for case in cases for error in of(case[None])]
-        found = answer(run.operator, own, points)
+        found = op.predict(own, grid=grid, allow_outside=True)
         by_output = [size_of(found[name] - values) / size_of(values) for name, values in truth.items()]
         return torch.stack(by_output).mean(0).flatten().tolist()
 
-    return [
-        error for cases in torch.arange(count_cases(inputs)).split(32) if len(cases) for error in of(cases)
-    ]
+    batches = torch.arange(len(next(iter(inputs.values())))).split(32)
+    return [error for cases in batches if len(cases) for error in of(cases)]
 
 
-def trust(run: StoredRun, each: int) -> dict[str, float]:
+def trust(op: Surrogate, each: int) -> dict[str, float]:
     """How many inputs of the family are refused, and how many from outside are answered wrongly."""
-    problem = problem_of(run)
+    problem = read_problem(op.run.config["problem"])
     with torch.random.fork_rng(devices=[]):
         generator = torch.manual_seed(20_240_607)
         clean = problem.draw(FAMILY_CASES, generator).sensors
-        noisy = {name: v + NOISE * size_of(v) * torch.randn_like(v) for name, v in clean.items()}
+        # Sensor noise is allowed for in functions only.
+        noisy = {
+            name: v + NOISE * size_of(v) * torch.randn_like(v) if v.ndim > 1 else v
+            for name, v in clean.items()
+        }
         outside = {name: torch.cat(list(strangers(values[:each]))) for name, values in clean.items()}
-    answered = ~cases_outside(run, outside)
-    found = true_errors(run, {name: values[answered] for name, values in outside.items()})
-    metrics = read_metrics(run.path)
+    answered = ~refused(op, outside)
+    found = true_errors(op, problem, {name: values[answered] for name, values in outside.items()})
+    metrics = json.loads((op.run.path / "metrics.json").read_text())
     allowed = max(10 * metrics["interpolation"], 0.05)
     return {
-        "family refused": int(cases_outside(run, clean).sum()),
-        "noisy refused": int(cases_outside(run, noisy).sum()),
+        "family refused": int(refused(op, clean).sum()),
+        "noisy refused": int(refused(op, noisy).sum()),
         "outside": len(answered),
         "answered": len(found),
         "wrongly": sum(not error <= allowed for error in found),
@@ -159,9 +170,9 @@ def trust(run: StoredRun, each: int) -> dict[str, float]:
     }
 
 
-def trust_row(problem: str, run: StoredRun, each: int) -> dict[str, str]:
-    found = trust(run, each)
-    most_wrong = 0 if run.plan["affine"] else 0.01 * found["outside"]
+def trust_row(problem: str, op: Surrogate, each: int) -> dict[str, str]:
+    found = trust(op, each)
+    most_wrong = 0 if op.run.plan["affine"] else 0.01 * found["outside"]
     met = not found["family refused"] + found["noisy refused"] and found["wrongly"] <= most_wrong
     cells = {name: str(value) if isinstance(value, int) else percent(value) for name, value in found.items()}
     return {"problem": problem, **cells, "target": "met" if met else "MISSED"}
@@ -178,10 +189,6 @@ def main() -> None:
     if arguments.what == "speed":
         table = speed(finished(arguments.runs, "wave"))
     else:
-        rows = [trust_row(p, finished(arguments.runs, p).run, arguments.each) for p in arguments.problems]
+        rows = [trust_row(p, finished(arguments.runs, p), arguments.each) for p in arguments.problems]
         table = [list(rows[0]), *(list(row.values()) for row in rows)]
     print("\n".join(aligned(table)))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """The textbook DeepONet recipe in plain PyTorch: the baseline for opnet's errors and times.
 
-    python scripts/textbook.py textbook_beam textbook_hybrid --seeds 0 1 2
-    python scripts/textbook.py --unit
+    python -m benchmarks textbook textbook_beam textbook_hybrid --seeds 0 1 2
+    python -m benchmarks textbook --unit
 
 It shares no code with opnet. A seed changes the weights and the physics points, never the cases.
 """
@@ -244,7 +244,3 @@ def main() -> None:
     for seed in arguments.seeds:
         for preset in arguments.presets or PRESETS:
             print(json.dumps(run(preset, seed, arguments.steps)), flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """opnet on stored data, beside ridge, kernel regression and a plain DeepONet; and its growth with size.
 
-    python scripts/benchmark_data.py FOLDER              the real sets whose subfolders are in FOLDER
-    python scripts/benchmark_data.py --size              large sets: on a grid, with gaps, and in rows
+    python -m benchmarks data FOLDER              the real sets whose subfolders are in FOLDER
+    python -m benchmarks data --size              large sets: on a grid, with gaps, and in rows
 
 Every method gets the same training and test cases. opnet runs as a whole command, with no settings. The
 baselines share no code with it; they regress the values node by node.
@@ -21,8 +21,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from scipy.spatial.distance import cdist
-from textbook import network
 
+from benchmarks.textbook import network
 from opnet.data import files
 
 
@@ -232,7 +232,3 @@ def main() -> None:
             compare(arguments.folder, Path(scratch), arguments.steps)
         if arguments.size:
             size(Path(scratch))
-
-
-if __name__ == "__main__":
-    main()

@@ -9,7 +9,8 @@ import os
 
 import numpy as np
 import torch
-from peers.contests import Contest, Material, Race
+
+from benchmarks.peers.contests import Contest, Material, Race
 
 os.environ["DDE_BACKEND"] = "pytorch"
 import deepxde as dde

@@ -1,9 +1,13 @@
-"""An independent solution for each problem in this folder, named like its file."""
+"""The first dozen problems in physical units. Each function is named like its file in examples/."""
 
 from types import SimpleNamespace
 
 import numpy as np
-from problems.methods import (
+from scipy.interpolate import CubicSpline
+from scipy.linalg import eigh
+from scipy.special import ndtr
+
+from benchmarks.solutions.methods import (
     Line,
     along_axes,
     boundary_value,
@@ -13,9 +17,6 @@ from problems.methods import (
     refined,
     tabulated,
 )
-from scipy.interpolate import CubicSpline
-from scipy.linalg import eigh
-from scipy.special import ndtr
 
 
 def layered_wall(inputs, grid, constants):

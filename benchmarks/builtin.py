@@ -1,24 +1,18 @@
 """Errors and whole-command times of the built-in problems, beside the textbook recipe's time R.
 
-    python scripts/benchmark.py textbook published ablation [--seeds 0 1 2] [--out DIR]
+    python -m benchmarks builtin textbook published ablation [--only burgers] [--seeds 0] [--unit 1500]
 
-R is measured in the same run. Errors are the worst over the seeds, and so are times.
+Errors are the worst over the seeds, and so are times.
 """
 
-import argparse
-import json
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import textbook
 
 import opnet
+from benchmarks import measure
 
 
 def heat_at_the_end(run: Path) -> float:
@@ -102,15 +96,15 @@ def run(row: Row, seed: int, out: Path) -> tuple[list[float | None], float]:
         part.rpartition(".")[2] if "constants" in part else part for part in row.overrides.split()
     )
     folder = out / str(seed) / name.replace("problem=", "").replace("=", "-")
-    command = [sys.executable, "-m", "opnet", "train", *row.overrides.split(), f"seed={seed}"]
-    began = time.perf_counter()
-    subprocess.run([*command, f"hydra.run.dir={folder}"], check=True, stdout=subprocess.DEVNULL)
-    seconds = time.perf_counter() - began
-    metrics = json.loads((folder / "metrics.json").read_text())
-    return [metrics["interpolation"], metrics["extrapolation"], row.extra and row.extra[0](folder)], seconds
+    trained = measure.train([*row.overrides.split(), f"seed={seed}"], folder)
+    if trained.status != "finished":
+        measure.print_remarks({f"{row.overrides} seed={seed}": trained.complaint})
+        return [None] * 3, trained.seconds
+    errors = [trained.metrics["interpolation"], trained.metrics["extrapolation"]]
+    return [*errors, row.extra and row.extra[0](folder)], trained.seconds
 
 
-def report(row: Row, results: list[tuple[list[float | None], float]], unit: float) -> str:
+def report(row: Row, results: list[tuple[list[float | None], float]], unit: float) -> None:
     cells, met = [], True
     targets = (row.inside, row.beyond, row.extra and row.extra[1])
     for errors, target in zip(zip(*(errors for errors, _ in results), strict=True), targets, strict=True):
@@ -118,27 +112,20 @@ def report(row: Row, results: list[tuple[list[float | None], float]], unit: floa
         cells.append("" if worst is None else f"{worst:.2g}%" + (f" ({target:g}%)" if target else ""))
         met &= not target or (worst is not None and worst <= target)
     seconds = max(seconds for _, seconds in results)
-    cells.append(f"{seconds:.1f} s, R/{unit / seconds:.0f}" + (f" (R/{row.speedup})" if row.speedup else ""))
     verdict = "" if not row.speedup else "met" if met and seconds <= unit / row.speedup else "MISSED"
-    return f"| `{row.overrides}` | {' | '.join(cells)} | {verdict} |"
+    measure.print_row(f"`{row.overrides}`", *cells, measure.timing(seconds, unit, row.speedup), verdict)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = measure.table_parser(__doc__, seeds=[0, 1, 2])
     parser.add_argument("tables", nargs="+", choices=TABLES)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--only", default="", help="only the rows whose overrides contain this")
-    parser.add_argument("--out", type=Path, help="where the runs go; a temporary folder by default")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="only rows whose overrides contain one of these"
+    )
     arguments = parser.parse_args()
-    out, unit = arguments.out or Path(tempfile.mkdtemp()), textbook.unit_seconds()
-    print(f"R = {unit:.0f} s. Targets are in brackets. The runs are in {out}.")
+    out, unit = measure.prepare(arguments)
     for table in arguments.tables:
-        print("\n| Run | Inside | Beyond | Other | Time | |\n|---|---|---|---|---|---|")
-        for row in (row for row in TABLES[table] if arguments.only in row.overrides):
-            print(report(row, [run(row, seed, out) for seed in arguments.seeds], unit), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        measure.print_head("Run", "Inside", "Beyond", "Other", "Time", "")
+        for row in TABLES[table]:
+            if any(text in row.overrides for text in arguments.only):
+                report(row, [run(row, seed, out) for seed in arguments.seeds], unit)

@@ -2,10 +2,11 @@
 
 from functools import cache
 
-import textbook
 import torch
-from peers.contests import Contest, Material, Race
 from torch import Tensor
+
+from benchmarks import textbook
+from benchmarks.peers.contests import Contest, Material, Race
 
 
 def train(contest: Contest, material: Material, race: Race) -> None:

@@ -1,9 +1,11 @@
-"""An independent solution for each problem in this folder, named like its file."""
+"""The second dozen problems in physical units. Each function is named like its file in examples/."""
 
 from types import SimpleNamespace
 
 import numpy as np
-from problems.methods import (
+from scipy.linalg import eigh, expm
+
+from benchmarks.solutions.methods import (
     Line,
     along_axes,
     boundary_value,
@@ -13,7 +15,6 @@ from problems.methods import (
     march_periodic,
     tabulated,
 )
-from scipy.linalg import eigh, expm
 
 
 def coated_blade(inputs, grid, constants):

@@ -1,9 +1,9 @@
 """opnet with its defaults. Planning is on its clock, with the collocation solves and the whitening."""
 
 import torch
-from peers.contests import FINE_POSITIONS, FUNCTIONS, Contest, Material, Race, Table
 from torch import Tensor
 
+from benchmarks.peers.contests import FINE_POSITIONS, FUNCTIONS, Contest, Material, Race, Table
 from opnet.config.compose import compose
 from opnet.data.cases import Observations
 from opnet.fields import Points

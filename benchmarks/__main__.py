@@ -1,0 +1,35 @@
+"""Run one benchmark: `python -m benchmarks NAME`, from the root of a clone. `NAME --help` has its options."""
+
+import argparse
+import importlib
+import sys
+
+BENCHMARKS = {
+    "builtin": "errors and times of the built-in problems",
+    "problems": "the problems in examples/, against independent solutions",
+    "hard": "stiff, chaotic and oscillating problems in a folder, against stored solutions",
+    "data": "stored data, beside classical regression",
+    "peers": "beside DeepXDE and the textbook recipe",
+    "textbook": "the textbook recipe in plain PyTorch, and R, the unit of time",
+    "wide": "every model, loss and optimizer, and larger sizes",
+    "commands": "the cost of each command",
+    "serving": "the speed and the refusals of predict",
+    "sweep": "parallel and long sweeps",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="\n".join(f"{name:<10}{about}" for name, about in BENCHMARKS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("name", choices=BENCHMARKS, metavar="NAME")
+    name = parser.parse_args(sys.argv[1:2] or ["--help"]).name
+    sys.argv[:2] = [f"{parser.prog} {name}"]
+    importlib.import_module(f"benchmarks.{name}").main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Independent solutions of the problems in examples/. Each module is one set of problems."""

@@ -47,6 +47,19 @@ class Nodes(Part):
         """(nodes, columns) to (points, columns), for points that all cases share."""
         return self.stencil(points.scattered().coords, orders).of_rows(table)
 
+    def of_cases(self, values: Tensor, coords: Sequence[Tensor], orders: Orders) -> Tensor:
+        """(cases, nodes) to (cases, count), for points of each case's own."""
+        return self.stencil(coords, orders).of_cases(values)
+
+
+def interval_of(starts: Tensor, x: Tensor) -> Tensor:
+    """The last of the rising `starts` at or below each `x`, by bisection: searchsorted does not export."""
+    found, last = torch.zeros_like(x, dtype=torch.long), len(starts) - 1
+    for bit in reversed(range(last.bit_length())):
+        further = (found + 2**bit).clamp(max=last)
+        found = torch.where(starts[further] <= x, further, found)
+    return found
+
 
 class CubicAxis(Part):
     """Cubic interpolation through the four nearest of some rising positions."""
@@ -73,11 +86,7 @@ class CubicAxis(Part):
     def forward(self, x: Tensor, order: int) -> Stencil:
         if order > min(HIGHEST_DERIVATIVE, self.slots - 1):
             raise _too_high(order)
-        # Bisection by hand, because searchsorted does not export.
-        cell, last = torch.zeros_like(x, dtype=torch.long), len(self.positions) - 1
-        for bit in reversed(range(last.bit_length())):
-            further = (cell + 2**bit).clamp(max=last)
-            cell = torch.where(self.positions[further] <= x, further, cell)
+        cell = interval_of(self.positions, x)
         # More than a spacing past either end, the value stays as it is there.
         offset = ((x - self.positions[cell]) / self.spacing[cell]).clamp(-1, 1)
         if not order and _can_look_at(x) and not offset.any():

@@ -1,4 +1,4 @@
-"""Trunks whose basis comes from the data itself: its proper orthogonal decomposition (POD)."""
+"""Trunks whose basis is the data's proper orthogonal decomposition (Lu et al., 2022)."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from opnet.model.operator import Trunk
 
 
 class PodTrunk(Trunk):
-    """`modes` is (nodes, size): each basis function at the nodes, between which it is interpolated."""
+    """`modes` is (nodes, size): each basis function in the form from which `nodes` interpolates it."""
 
     modes: Tensor
 
@@ -24,12 +24,17 @@ class PodTrunk(Trunk):
         self.remembered: tuple[tuple, Sequence[Tensor], Tensor] | None = None
 
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
-        if torch.compiler.is_exporting() or points.shared:
-            return [
-                (coefficients @ self.basis(points, order).T).reshape(-1, *points.shape) for order in orders
-            ]
-        at_nodes = coefficients @ self.modes.T
-        return [self.nodes.stencil(points.coords, order).of_cases(at_nodes) for order in orders]
+        exporting = torch.compiler.is_exporting()
+        if not exporting and not points.shared:
+            at_nodes = coefficients @ self.modes.T
+            return [self.nodes.of_cases(at_nodes, points.coords, order) for order in orders]
+        if not exporting and not coefficients.requires_grad and 2 * len(coefficients) < self.size:
+            # A few cases cost less to interpolate than all the modes.
+            at_nodes = self.modes @ coefficients.T
+            found = [self.nodes.interpolate(at_nodes, points, order).T for order in orders]
+        else:
+            found = [coefficients @ self.basis(points, order).T for order in orders]
+        return [values.reshape(-1, *points.shape) for values in found]
 
     def basis(self, points: Points, orders: Orders) -> Tensor:
         """(points, size). The last one is kept, since training asks for the same points at every step."""

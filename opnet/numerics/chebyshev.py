@@ -26,6 +26,11 @@ class Partition:
     def pieces(self) -> list[tuple[float, float]]:
         return list(pairwise(self.breaks))
 
+    def points(self) -> Tensor:
+        """Each piece's Chebyshev points, rising: one for each term."""
+        own = zip(self.pieces, self.terms, strict=True)
+        return torch.cat([chebyshev_points(low, high, terms) for (low, high), terms in own])
+
     def nodes(
         self, span: Sequence[float] | None = None, density: float = 1.0
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,3 +63,24 @@ def interpolation_matrix(terms: int) -> tuple[Tensor, Tensor]:
     """Chebyshev points, and the matrix that takes values there to coefficients."""
     points = chebyshev.chebpts1(terms)
     return torch.from_numpy(points), torch.from_numpy(np.linalg.inv(chebyshev.chebvander(points, terms - 1)))
+
+
+def chebyshev_points(low: float, high: float, terms: int) -> Tensor:
+    return low + (high - low) * (interpolation_matrix(terms)[0] + 1) / 2
+
+
+def chebyshev_table(x: Tensor, terms: int) -> Tensor:
+    """The first polynomials at `x`, (*x.shape, terms). The recurrence has a gradient at the ends too."""
+    table, twice = [torch.ones_like(x), x], 2 * x
+    while len(table) < terms:
+        table.append(twice * table[-1] - table[-2])
+    return torch.stack(table[:terms], dim=-1)
+
+
+def to_series(values: Tensor, partitions: Sequence[Partition]) -> Tensor:
+    """(count, *grid) values at the partitions' `points`, as Chebyshev coefficients laid out alike."""
+    for axis, partition in enumerate(partitions, start=1):
+        pieces = values.movedim(axis, -1).split(partition.terms, dim=-1)
+        series = [piece @ interpolation_matrix(piece.shape[-1])[1].T for piece in pieces]
+        values = torch.cat(series, dim=-1).movedim(-1, axis)
+    return values

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -11,6 +12,8 @@ from opnet.errors import RunFailed, UserError
 
 #: In a folder of the user's, this lists the outputs that opnet wrote there, and so may replace.
 LEDGER = ".opnet-written"
+#: How much of a file is read to recognise it.
+HEAD_BYTES = 2**14
 
 
 @contextlib.contextmanager
@@ -51,20 +54,35 @@ def check_output(path: Path, suffixes: Collection[str]) -> None:
     refuse_foreign(path)
 
 
-def refuse_foreign(path: Path) -> None:
-    if not os.path.lexists(path):
-        return
-    if path.is_symlink() or not path.is_file() or _entry(path) not in _ledger(path):
+def refuse_foreign(path: Path, known_by: bytes | None = None) -> None:
+    """`known_by` is a pattern for the start of opnet's own file, for one that the ledger does not name."""
+    if os.path.lexists(path) and (path.is_symlink() or not path.is_file() or not _is_ours(path, known_by)):
         raise UserError(
             f"{path} is there already, and is not as opnet wrote it, so it will not be replaced. "
-            "Choose another name, or move that file away."
+            "Move that file away, or write elsewhere."
         )
 
 
+def _is_ours(path: Path, known_by: bytes | None) -> bool:
+    entries = [line for line in _ledger(path) if line.partition(b" ")[2] == os.fsencode(path.name)]
+    if entries or known_by is None:
+        return _entry(path) in entries
+    with path.open("rb") as file:
+        return re.match(known_by, file.read(HEAD_BYTES)) is not None
+
+
+def own_folder(path: Path) -> Path:
+    """Make a folder inside a run's. One that came from elsewhere may have a link in its place."""
+    if path.is_symlink():
+        raise UserError(f"{path} is a link, and opnet writes through none. Remove it.")
+    path.mkdir(exist_ok=True)
+    return path
+
+
 @contextlib.contextmanager
-def replacing_output(path: Path) -> Iterator[BinaryIO]:
+def replacing_output(path: Path, known_by: bytes | None = None) -> Iterator[BinaryIO]:
     """`replacing`, for a name that the user may have given to a file of their own."""
-    refuse_foreign(path)
+    refuse_foreign(path, known_by)
     with replacing(path) as file:
         yield file
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
@@ -76,8 +94,8 @@ def replacing_output(path: Path) -> Iterator[BinaryIO]:
         ledger.write(_entry(path) + b"\n")
 
 
-def write_output(path: Path, content: bytes | memoryview) -> None:
-    with replacing_output(path) as file:
+def write_output(path: Path, content: bytes | memoryview, known_by: bytes | None = None) -> None:
+    with replacing_output(path, known_by) as file:
         file.write(content)
 
 

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -83,7 +84,7 @@ def test_the_summary_gives_the_errors_and_a_command_that_a_shell_reads_back(tmp_
     ]
     assert {*expected, "t 0.1 0.2 | 0.3", "mean 1% 2% | 50%"} <= set(lines)
     _, program, *arguments = shlex.split(lines[-1])
-    assert shutil.which(program)
+    assert shutil.which(program) and Path(program).is_absolute()
     assert arguments == ["--logdir", str(folder)]
 
 
@@ -95,16 +96,33 @@ def test_the_centered_error_is_shown_where_an_offset_flatters(centered, shown, t
 
 @pytest.mark.parametrize(
     ("solver", "told"),
-    [(0.78, "after about 20 queries"), (0.3, "about as fast"), (0.1, "No number"), (None, "")],
+    [(0.51, "after about 20 queries"), (0.03, "never"), (0.002, "under 10 ms"), (None, "")],
 )
 def test_payback_claims_no_more_than_one_timing_can_show(solver, told):
-    said = "".join(payback({"train_seconds": 10, "solver_seconds": solver, "query_seconds": 0.25}))
+    times = {"train_seconds": 10, "solver_seconds": solver, "query_seconds": 0.01}
+    said = "".join(payback(times | {"status": "finished"}))
     assert told in said and bool(said) == bool(told)
+    assert payback(times | {"status": "inaccurate"}) == []
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_the_summary_opens_with_the_verdict_and_shows_the_worst_of_many_outputs(released, tmp_path, capsys):
+    errors = dict(zip("abcdefg", [0.01] * 5 + [0.9, 0.01], strict=True))
+    metrics = {"physical": {n: {"range": [0, 1], "rms_error": e, "max_error": 1} for n, e in errors.items()}}
+    if not released:
+        outputs = {
+            name: {"interpolation": e / 2, "extrapolation": None, "centered": e} for name, e in errors.items()
+        }
+        metrics |= {"verdict": "Inaccurate: f is wrong.", "worst_output": "f", "outputs": outputs}
+    lines = summary(capsys, tmp_path, status="finished" if released else "inaccurate", **metrics)
+    assert lines[1] == ("Finished." if released else "Inaccurate: f is wrong.")
+    assert [line.split()[3] for line in lines if line.startswith("RMS")] == list("abcf")
+    assert released or "Worst output, f 90% its centered error" in lines
 
 
 def logged(folder):
-    (path,) = folder.iterdir()
-    events = LegacyEventFileLoader(str(path)).Load()
+    paths = sorted(folder.rglob("*tfevents*"))
+    events = (event for path in paths for event in LegacyEventFileLoader(str(path)).Load())
     return [(event.step, value) for event in events for value in event.summary.value]
 
 
@@ -129,6 +147,17 @@ def test_a_run_has_one_row_of_hparams_and_its_final_figures(tmp_path):
     assert "error/extrapolation" not in values
 
 
+def test_final_errors_follow_the_candidates_and_can_be_read_however_small(tmp_path):
+    with Board(tmp_path) as board:
+        for step, error in enumerate([0.1, 1e-7, 0.01]):
+            board.scalars(step, {"error/validation": error})
+        board.hparams({}, {"steps": 0, "validation": 1e-7, "interpolation": 4.5e-7})
+    points = [(step, value.simple_value) for step, value in logged(tmp_path) if "log10_error/v" in value.tag]
+    assert sorted(set(points)) == [(0, -1), (1, -7), (2, -2), (3, -7)]
+    (text,) = (value.tensor.string_val[0] for _, value in logged(tmp_path) if value.tag == "summary")
+    assert b"Interpolation error  4.5e-05%" in text
+
+
 @pytest.mark.parametrize("resume_step", [3, 5])
 @pytest.mark.parametrize("torn_bytes", [0, 1, 30, 200])
 def test_a_resumed_run_logs_what_an_unbroken_one_does(tmp_path, resume_step, torn_bytes):
@@ -137,7 +166,7 @@ def test_a_resumed_run_logs_what_an_unbroken_one_does(tmp_path, resume_step, tor
         folder.mkdir()
         with Board(folder) as board:
             run(board, range(1, last + 1))
-    (path,) = broken.iterdir()
+    (path,) = broken.glob("*tfevents*")
     path.write_bytes(path.read_bytes()[: path.stat().st_size - torn_bytes])
 
     with Board(broken, resume_step) as board:

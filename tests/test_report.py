@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -12,9 +13,10 @@ import yaml
 from PIL import Image
 
 from opnet.errors import UserError
+from opnet.files import LEDGER
 from opnet.report.figures.charts import charts
+from opnet.report.jobs import read_jobs, score
 from opnet.report.report import report
-from opnet.report.sweep import read_outcomes
 from opnet.report.table import over_seeds, print_table
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> $\\bad$"
@@ -62,7 +64,7 @@ def sweep(tmp_path):
 
 
 def test_the_table_ranks_by_validation_and_shows_what_did_not_finish(sweep, capsys):
-    print_table(sweep, read_outcomes(sweep))
+    print_table(sweep, read_jobs(sweep))
     printed = capsys.readouterr().out
     heading, *rows = (line.split() for line in printed.strip().splitlines()[:16])
     assert heading[:5] == ["job", "p", "w_phys", "seed", "validation"]
@@ -78,17 +80,73 @@ def test_the_table_ranks_by_validation_and_shows_what_did_not_finish(sweep, caps
 
 
 def test_seeds_are_averaged(sweep):
-    heading, *rows = over_seeds(read_outcomes(sweep))
+    heading, *rows = over_seeds(read_jobs(sweep))
     assert heading[:4] == ["p", "w_phys", "runs", "validation"]
     assert rows[-1][:4] == ["8", "0", "2", "15% +/- 7.07%"]
 
 
-def test_errors_and_residuals_are_not_ranked_together(tmp_path, capsys):
-    write_job(tmp_path / "0", ["loss=physics"], 1e-6, validation_kind="residual")
-    write_job(tmp_path / "1", ["loss=data"], 0.5)
-    print_table(tmp_path, read_outcomes(tmp_path))
-    assert [job.name for job in read_outcomes(tmp_path)] == ["1", "0"]
-    assert "do not compare" in capsys.readouterr().out
+def test_a_job_ranked_by_its_residual_is_pointed_out(tmp_path, capsys):
+    write_job(tmp_path / "0", ["loss=data"], 0.04)
+    write_job(tmp_path / "1", ["loss=physics"], 1e-6, validation_kind="residual")
+    print_table(tmp_path, read_jobs(tmp_path))
+    assert [job.name for job in read_jobs(tmp_path)] == ["1", "0"]
+    assert "only a guide" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_the_whole_domain_decides_in_the_table_over_seeds_and_in_a_search(released, tmp_path):
+    best_first = [(1, 1e-4, 1e-4), (1e-9, 1e-6, 0.3), (0, 1e-8, 0.2), (0.0, 1e-7, 0.1)]
+    for number, (seed, (weight, error, residual)) in enumerate(itertools.product([0, 1], best_first[::-1])):
+        figures = {"settings": {"loss": "hybrid", "w_phys": weight}, "residual": residual}
+        if not released:
+            figures = {"whole_domain": weight > 0, "validation_residual": residual, "residual": 1 - residual}
+        write_job(tmp_path / str(number), [f"w_phys={weight}", f"seed={seed}"], error, **figures)
+    jobs, expected = read_jobs(tmp_path), ["1", "1e-09", "0", "0.0"]
+    assert [job.value("w_phys") for job in jobs[::2]] == expected
+    assert [row[0] for row in over_seeds(jobs)[1:]] == expected
+    scores = [score(job.metrics) for job in jobs[::2]]
+    assert scores == pytest.approx([2e-4, 0.300001, 1000 + 1e-8, 1000 + 1e-7], rel=1e-13)
+
+
+def test_an_inaccurate_job_keeps_its_errors_and_figures_after_the_finished_ones(tmp_path, capsys):
+    write_job(tmp_path / "0", ["p=2"], "It diverged.")
+    write_job(tmp_path / "1", ["p=4"], 0.01, status="inaccurate", verdict="Inaccurate: v is 90% wrong.")
+    write_job(tmp_path / "2", ["p=8"], 0.02)
+    report(tmp_path)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:5]]
+    assert [(row[2], row[-1]) for row in rows] == [("2%", "finished"), ("1%", "inaccurate"), ("-", "failed")]
+    page = (tmp_path / "report.html").read_text()
+    assert "<b>Inaccurate: v is 90% wrong.</b>" in page and page.count("<h3>Figures") == 2
+    assert [score(job.metrics) for job in read_jobs(tmp_path)] == [0.02, 0.01, math.inf]
+
+
+@pytest.mark.parametrize("name", ["results.csv", "report.html"])
+@pytest.mark.parametrize("kind", ["file", "link", "edited"])
+def test_a_report_replaces_nothing_of_the_users(name, kind, tmp_path):
+    write_job(tmp_path / "run", [], 0.1)
+    mine = tmp_path / "mine" if kind == "link" else tmp_path / "run" / name
+    if kind == "edited":
+        report(tmp_path / "run")
+    if kind == "link":
+        (tmp_path / "run" / name).symlink_to(mine)
+    with mine.open("a") as file:
+        file.write("job,status,notes\n")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with pytest.raises(UserError, match=name):
+        report(tmp_path / "run")
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize("ledger_kept", [True, False])
+def test_a_report_replaces_an_earlier_one(ledger_kept, tmp_path):
+    write_job(tmp_path, ["steps=20"], 0.1, constants={"k": 1.0})
+    report(tmp_path)
+    if not ledger_kept:
+        (tmp_path / LEDGER).unlink()
+    (tmp_path / "metrics.json").write_text(json.dumps({"status": "finished", "interpolation": 0.125}))
+    report(tmp_path)
+    assert "0.125" in (tmp_path / "results.csv").read_text()
+    assert "12.5%" in (tmp_path / "report.html").read_text()
 
 
 def test_the_table_needs_neither_torch_nor_matplotlib():
@@ -99,7 +157,7 @@ def test_the_table_needs_neither_torch_nor_matplotlib():
 def test_a_search_over_many_numbers_gets_a_chart_a_key_and_no_heat_map(tmp_path):
     for number in range(14):
         write_job(tmp_path / str(number), [f"optimizer.lr={1e-5 * 1.9**number}", f"p={number}"], 0.1 + number)
-    captions = [caption for caption, _ in charts(read_outcomes(tmp_path))]
+    captions = [caption for caption, _ in charts(read_jobs(tmp_path))]
     assert captions[:2] == ["Against optimizer.lr.", "Against p."]
     assert "Of 14 settings, 8 are shown" in captions[2]
 

@@ -18,6 +18,7 @@ from opnet.config.loader import Loader
 from opnet.config.overrides import task_overrides
 from opnet.errors import UserError, suggest
 from opnet.launch import single, sweep
+from opnet.launch.attempts import conclude_run
 from opnet.launch.process import announce_planning
 
 
@@ -27,8 +28,10 @@ def train(arguments: list[str]) -> None:
         if show(flags, loader):
             return
         is_sweep = flags.multirun or asks_for_sweep(flags, loader)
-    launch = sweep if is_sweep else single
-    launch.run(loader, flags.config_name, flags.overrides)
+    if is_sweep:
+        sweep.run(loader, flags.config_name, flags.overrides)
+    else:
+        conclude_run(single.run(loader, flags.config_name, flags.overrides))
 
 
 def asks_for_sweep(flags: Namespace, loader: Loader) -> bool:

@@ -1,4 +1,4 @@
-"""Carrying on with a run, or with the jobs of a sweep that did not finish."""
+"""Carrying on with a run, or with the jobs of a sweep that did not come to an end."""
 
 from functools import partial
 from pathlib import Path
@@ -7,9 +7,11 @@ from opnet.config.overrides import parse
 from opnet.config.validation import validated
 from opnet.errors import UserError
 from opnet.fit import distributed
-from opnet.launch import jobs
-from opnet.report.records import CONFIG, METRICS, SWEEP
-from opnet.report.sweep import read_outcomes
+from opnet.launch.attempts import attempt, conclude_run, conclude_sweep, running
+from opnet.launch.folders import is_inside, require_same_data
+from opnet.report.jobs import Job, read_jobs
+from opnet.report.records import CONFIG, ENDED, METRICS, SWEEP, sweep_of
+from opnet.report.report import refresh
 from opnet.runs import pipeline
 from opnet.runs.folder import write_config
 from opnet.runs.lock import locked
@@ -21,9 +23,13 @@ def resume(folder: Path, overrides: list[str], trust: bool) -> None:
     steps = new_total(overrides)
     if (folder / SWEEP).exists():
         resume_sweep(folder, steps, trust)
-    else:
-        with distributed.joined():
-            pipeline.resume(folder, steps, trust)
+        return
+    with distributed.joined():
+        run = pipeline.resume(folder, steps, trust)
+    if run.metrics:
+        refresh(folder)
+        refresh(sweep_of(folder))
+    conclude_run(run)
 
 
 def new_total(overrides: list[str]) -> int | None:
@@ -36,26 +42,29 @@ def new_total(overrides: list[str]) -> int | None:
 
 
 def resume_sweep(sweep: Path, steps: int | None, trust: bool) -> None:
-    """One job after another, in this process. With `steps`, finished jobs that are short of it go on too."""
+    """One job after another, in this process. With `steps`, jobs that ended short of it go on too."""
     if distributed.size() > 1:
         raise UserError("torchrun shares out one run. Resume a sweep without it.")
-    with jobs.running(sweep):
-        planned = {sweep / one.name: one for one in jobs.recorded(sweep)}
-        for outcome in sorted(read_outcomes(sweep), key=lambda one: (len(one.name), one.name)):
-            folder = outcome.folder
-            if outcome.status == "finished" and (outcome.measure("steps") or 0) >= (steps or 0):
-                continue
-            typed = [f"{key}={value}" for key, value in outcome.typed.items()]
-            if (folder / CONFIG).exists() or folder in planned:
-                print(f"Job {outcome.name}: {' '.join(typed)}")
-                jobs.attempt(folder, typed, partial(carry_on, folder, planned.get(folder), steps, trust))
-    jobs.conclude(sweep)
+    with running(sweep):
+        jobs = sorted(read_jobs(sweep), key=lambda job: (len(job.name), job.name))
+        if not all(is_inside(job.name, sweep) for job in jobs):
+            raise UserError(f"A job's folder lies outside the sweep's, {sweep}. Resume each run by itself.")
+        left = [job for job in jobs if job.status not in ENDED or (job.measure("steps") or 0) < (steps or 0)]
+        if left:
+            require_same_data(sweep)
+        for job in left:
+            if (job.folder / CONFIG).exists() or job.planned:
+                print(f"Job {job.name}: {' '.join(job.overrides)}")
+                attempt(job.folder, job.overrides, partial(carry_on, job, steps, trust))
+                refresh(job.folder)
+    refresh(sweep)
+    conclude_sweep(sweep)
 
 
-def carry_on(folder: Path, planned: jobs.Job | None, steps: int | None, trust: bool) -> pipeline.Run:
-    if planned and not (folder / CONFIG).exists():
+def carry_on(job: Job, steps: int | None, trust: bool) -> pipeline.Run:
+    if not (job.folder / CONFIG).exists():
         # This makes it a run without a checkpoint, whose settings are trusted no more than any other's.
-        with locked(folder):
-            (folder / METRICS).unlink(missing_ok=True)
-            write_config(folder, planned.config | {"overrides": planned.overrides})
-    return pipeline.resume(folder, steps, trust)
+        with locked(job.folder):
+            (job.folder / METRICS).unlink(missing_ok=True)
+            write_config(job.folder, validated(job.planned) | {"overrides": job.overrides})
+    return pipeline.resume(job.folder, steps, trust)

@@ -1,11 +1,11 @@
 """A sweep: checked and recorded here, then carried out by Hydra's sweeper and launcher."""
 
 import math
-from collections import Counter
-from functools import partial
+import multiprocessing
+from contextlib import ExitStack, redirect_stdout
 from itertools import product
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
@@ -18,15 +18,16 @@ from opnet.config.overrides import parse, quoted, samples, task_overrides
 from opnet.config.problem_file import literal
 from opnet.errors import RunFailed, UserError
 from opnet.fit import distributed
-from opnet.launch import jobs
-from opnet.launch.folders import reserved
-from opnet.launch.jobs import Job
+from opnet.launch import folders
+from opnet.launch.attempts import attempt, conclude_sweep, running
 from opnet.launch.process import describe, spare_collections
 from opnet.report.figures.worker import figure_worker
 from opnet.report.records import CONFIG
 from opnet.runs.lock import resume_command
 
 MOST_JOBS = 10_000
+#: Of a search over more values of one key than this, only the first and the last are checked beforehand.
+MOST_TRIED = 100
 
 
 def run(loader: Loader, config_name: str, overrides: list[str]) -> None:
@@ -37,34 +38,34 @@ def run(loader: Loader, config_name: str, overrides: list[str]) -> None:
         master = loader.load_configuration(config_name, overrides, RunMode.MULTIRUN)
         swept = swept_values(loader, master)
         if master.hydra.runtime.choices["hydra/sweeper"] == "basic":
-            planned = grid(loader, master, swept)
+            planned = checked = grid(loader, master, swept)
             # Written out, a shuffled sweep keeps the order that is recorded.
             overrides = [line for line in overrides if parse(line).is_hydra_override()]
             overrides += [written_out(lines) for lines in swept]
         else:
-            planned = []
-            check_search(loader, master, swept)
-    if len({job.config["problem"]["name"] for job in planned}) > 1:
+            planned, checked = [], check_search(loader, master, swept)
+    if len({job["config"]["problem"]["name"] for job in planned}) > 1:
         master.problem.name = "sweep"
 
-    with reserved(master.hydra.sweep) as folder:
-        check_folders(planned, folder)
-        jobs.record(folder, planned)
+    keys = [parse(lines[0]).key_or_group for lines in swept if len(lines) > 1]
+    with folders.reserved(master.hydra.sweep) as folder:
+        folders.claim(folder, planned, keys, {path for job in checked for path in data_paths(job["config"])})
         overrides.append(f"hydra.sweep.dir={quoted(literal(str(folder)))}")
         try:
             launch(loader, config_name, overrides, folder)
-            jobs.conclude(folder)
+            conclude_sweep(folder)
         except UserError:
-            jobs.withdraw(folder)
+            folders.withdraw(folder)
             raise
 
 
 def launch(loader: Loader, config_name: str, overrides: list[str], folder: Path) -> None:
+    before = folders.subfolders(folder)
     try:
-        with jobs.running(folder):
+        with running(folder):
             Hydra("opnet", loader).multirun(config_name, do_job, overrides)
     except Exception as error:
-        if not any(path.is_dir() for path in folder.iterdir()):
+        if folders.subfolders(folder) == before:
             raise UserError(
                 f"The sweep cannot start. Check hydra.launcher and hydra.sweeper:\n{error}"
             ) from error
@@ -87,35 +88,36 @@ def written_out(lines: list[str]) -> str:
     return ",".join([lines[0], *(line.partition("=")[2] for line in lines[1:])])
 
 
-def grid(loader: Loader, master: DictConfig, swept: list[list[str]]) -> list[Job]:
+def grid(loader: Loader, master: DictConfig, swept: list[list[str]]) -> list[dict[str, Any]]:
     if (count := math.prod(map(len, swept))) > MOST_JOBS:
         raise UserError(f"The sweep has {count:,} jobs, and the limit is {MOST_JOBS:,}. Try fewer values.")
     return [plan(loader, master, list(lines), number) for number, lines in enumerate(product(*swept))]
 
 
-def check_search(loader: Loader, master: DictConfig, swept: list[list[str]]) -> None:
+def check_search(loader: Loader, master: DictConfig, swept: list[list[str]]) -> list[dict[str, Any]]:
     """A search picks its jobs as it goes, so each value is tried beside the first of the other keys'."""
     first = [lines[0] for lines in swept]
-    for index, lines in enumerate(swept):
-        for line in lines if len(lines) <= 20 else [lines[0], lines[-1]]:
-            plan(loader, master, [*first[:index], line, *first[index + 1 :]], 0)
+    return [
+        plan(loader, master, [*first[:index], line, *first[index + 1 :]], 0)
+        for index, lines in enumerate(swept)
+        for line in ([lines[0], lines[-1]] if len(lines) > MOST_TRIED else lines)
+    ]
 
 
-def plan(loader: Loader, master: DictConfig, overrides: list[str], number: int) -> Job:
-    """The job as a launcher will compose it."""
+def plan(loader: Loader, master: DictConfig, overrides: list[str], number: int) -> dict[str, Any]:
+    """The job as a launcher will compose it. Its name is its folder within the sweep's."""
     config = loader.load_sweep_config(master, overrides)
     config.hydra.job.num = config.hydra.job.id = number
     HydraConfig.instance().set_config(config)
-    return Job(str(config.hydra.sweep.subdir), task_overrides(overrides), resolved(config))
+    return {
+        "name": str(config.hydra.sweep.subdir),
+        "overrides": task_overrides(overrides),
+        "config": resolved(config),
+    }
 
 
-def check_folders(planned: list[Job], folder: Path) -> None:
-    for name, uses in Counter(job.name for job in planned).items():
-        if uses > 1 or not jobs.is_inside(name, folder):
-            raise UserError(
-                f"hydra.sweep.subdir gives '{name}', but each job needs its own folder in the sweep's.\n"
-                "Leave it out, or put ${hydra.job.num} in it."
-            )
+def data_paths(settings: dict[str, Any]) -> list[str]:
+    return [path for key in ("train", "test") if (path := settings["data"][key])]
 
 
 def task_lines(hydra: DictConfig) -> list[str]:
@@ -132,7 +134,17 @@ def do_job(config: DictConfig) -> float:
 
     hydra = cast(DictConfig, HydraConfig.get())
     folder, typed = Path(hydra.runtime.output_dir), task_lines(hydra)
-    if not (folder / CONFIG).exists() or read_config(folder).get("overrides") != typed:
-        return jobs.attempt(folder, typed, lambda: pipeline.train(resolved(config), typed, folder))
-    # The sweep's folder held no run when the sweep began, so this one is the user's own.
-    return jobs.attempt(folder, typed, partial(pipeline.resume, folder, trust=True))
+
+    def work() -> pipeline.Run:
+        settings = resolved(config)
+        folders.require_same_data(Path(hydra.sweep.dir), data_paths(settings))
+        if (folder / CONFIG).exists() and read_config(folder).get("overrides") == typed:
+            # The sweep's folder held no run when the sweep began, so this one is the user's own.
+            return pipeline.resume(folder, trust=True)
+        return pipeline.train(settings, typed, folder)
+
+    with ExitStack() as stack:
+        if multiprocessing.parent_process():  # Jobs side by side would talk over each other.
+            log = stack.enter_context((folder / folders.LOG).open("a", buffering=1, encoding="utf-8"))
+            stack.enter_context(redirect_stdout(log))
+        return attempt(folder, typed, work)

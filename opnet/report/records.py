@@ -10,6 +10,8 @@ import yaml
 from opnet.files import write_atomically
 
 CONFIG, METRICS, SWEEP = "config.yaml", "metrics.json", "sweep.json"
+#: The statuses of a run that came to its end, and so has results.
+ENDED = ("finished", "inaccurate", "unverified")
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -25,6 +27,11 @@ def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
     """Strict JSON: a figure that is not finite becomes null."""
     strict = json.loads(json.dumps(metrics, default=float), parse_constant=lambda _: None)
     write_atomically(folder / METRICS, f"{json.dumps(strict, indent=2)}\n".encode())
+
+
+def sweep_of(folder: Path) -> Path | None:
+    """The sweep of which a run is a job."""
+    return next((parent for parent in folder.resolve().parents if (parent / SWEEP).is_file()), None)
 
 
 def job_folders(sweep: Path) -> set[Path]:

@@ -3,46 +3,75 @@
 import base64
 import csv
 import io
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import yaml
 
-from opnet.files import write_atomically
+from opnet.errors import UserError
+from opnet.files import refuse_foreign, write_output
 from opnet.report import summary, table
-from opnet.report.records import CONFIG, read_record
-from opnet.report.sweep import MEASURES, Outcome, read_outcomes, swept_keys
+from opnet.report.jobs import MEASURES, Job, read_jobs, swept_keys
+from opnet.report.records import CONFIG, ENDED, read_record
 from opnet.report.wording import inert
 
 FIGURES = {
     "prediction.png": "Predictions for unseen inputs, beside the truth where it is known.",
     "error_by_time.png": "The error at each time: the mean and the median over the test cases.",
-    "basis.png": "If the singular values fall well below the error before the last one, p is large enough.",
+    "basis.png": (
+        "If the truth's singular values past p are about as large as the error, raise p. "
+        "If they are far smaller, the basis is not the limit."
+    ),
     "animation.gif": "One case through time.",
 }
 JOBS_IN_FULL = 8
+PAGE, SPREADSHEET = "report.html", "results.csv"
+#: How opnet's own files begin, in every version.
+KNOWN_BY = {
+    PAGE: rb"\s*<!DOCTYPE html>\s+<html lang=.en.>\s+<head>(\s+<meta .*)+\s+<title>.*: opnet report</title>",
+    SPREADSHEET: rb"job,.*status,.*,validation_kind,train_seconds,(steps,)?error(,fitted [^,]+)*\r\n",
+}
 
 
 def report(folder: Path) -> None:
-    outcomes = read_outcomes(folder)
-    table.print_table(folder, outcomes)
-    write_atomically(folder / "results.csv", _spreadsheet(outcomes).encode())
-    write_atomically(folder / "report.html", _page(folder, outcomes).encode())
-    print(f"\nWrote {folder / 'report.html'} and {folder / 'results.csv'}")
+    jobs = read_jobs(folder)
+    table.print_table(folder, jobs)
+    _write(folder, jobs)
+    print(f"\nWrote {folder / PAGE} and {folder / SPREADSHEET}")
 
 
-def _spreadsheet(outcomes: Sequence[Outcome]) -> str:
+def refresh(folder: Path | None) -> None:
+    """Bring a report up to date after more training, if there is one."""
+    if folder and (folder / PAGE).exists():
+        try:
+            _write(folder, read_jobs(folder))
+        except UserError as error:
+            print(f"The report is out of date. {error}", file=sys.stderr)
+
+
+def _write(folder: Path, jobs: Sequence[Job]) -> None:
+    for name, start in KNOWN_BY.items():
+        refuse_foreign(folder / name, start)
+    for name, text in ((SPREADSHEET, _spreadsheet(jobs)), (PAGE, _page(folder, jobs))):
+        write_output(folder / name, text.encode(), KNOWN_BY[name])
+
+
+def _spreadsheet(jobs: Sequence[Job]) -> str:
     """A row a job, with errors as fractions in full precision."""
-    keys = swept_keys(outcomes) if len(outcomes) > 1 else list(outcomes[0].typed)
-    figures = (*MEASURES, "centered", "validation_kind", "train_seconds", "steps", "error")
+    keys = swept_keys(jobs) if len(jobs) > 1 else list(jobs[0].typed)
+    figures = (*MEASURES, "centered", "score", "validation_kind", "train_seconds", "steps", "error")
     rows = [
         {"job": job.name, "status": job.status}
-        | {name: job.metrics.get(name) for name in figures if name not in keys}
+        | {
+            name: job.measure(name) if name == "score" else job.metrics.get(name)
+            for name in figures
+            if name not in keys
+        }
         | {f"fitted {name}": value for name, value in (job.metrics.get("constants") or {}).items()}
         | {key: job.typed.get(key) for key in keys}
-        for job in outcomes
+        for job in jobs
     ]
     columns = dict.fromkeys(["job", *keys, *(name for row in rows for name in row)])
     text = io.StringIO()
@@ -51,11 +80,13 @@ def _spreadsheet(outcomes: Sequence[Outcome]) -> str:
     return text.getvalue()
 
 
-def _page(folder: Path, outcomes: Sequence[Outcome]) -> str:
-    is_sweep = outcomes[0].folder != folder
-    keys = swept_keys(outcomes)
-    finished = [job for job in outcomes if job.status == "finished"]
-    problems = dict.fromkeys(str(job.metrics["problem"]) for job in outcomes if "problem" in job.metrics)
+def _page(folder: Path, jobs: Sequence[Job]) -> str:
+    is_sweep = jobs[0].folder != folder
+    keys = swept_keys(jobs)
+    ended = [job for job in jobs if job.status in ENDED]
+    problems = dict.fromkeys(str(job.metrics["problem"]) for job in jobs if "problem" in job.metrics)
+    import jinja2
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -65,30 +96,31 @@ def _page(folder: Path, outcomes: Sequence[Outcome]) -> str:
     return environment.get_template("report.html.jinja").render(
         title=", ".join(problems) or folder.resolve().name,
         is_sweep=is_sweep,
-        count=len(outcomes),
-        finished=len(finished),
-        common=[f"{key}={value}" for key, value in outcomes[0].typed.items() if key not in keys],
-        ranking=table.ranking(outcomes),
-        remarks=table.remarks(outcomes),
-        over_seeds=table.over_seeds(outcomes),
-        charts=_charts(outcomes) if is_sweep else [],
-        jobs=[_job(job, keys) for job in (finished[:JOBS_IN_FULL] if is_sweep else outcomes)],
+        count=len(jobs),
+        finished=sum(job.status == "finished" for job in jobs),
+        ended=len(ended),
+        common=[f"{key}={value}" for key, value in jobs[0].typed.items() if key not in keys],
+        ranking=table.ranking(jobs),
+        remarks=table.remarks(jobs) if is_sweep or not ended else [],
+        over_seeds=table.over_seeds(jobs),
+        charts=_charts(jobs) if is_sweep else [],
+        jobs=[_job(job, keys) for job in (ended[:JOBS_IN_FULL] if is_sweep else jobs)],
     )
 
 
-def _charts(outcomes: Sequence[Outcome]) -> list[tuple[str, str]]:
+def _charts(jobs: Sequence[Job]) -> list[tuple[str, str]]:
     from opnet.report.figures.charts import charts
     from opnet.report.figures.sheet import style
 
     with style():
-        return [(caption, _embedded(image, "png")) for caption, image in charts(outcomes)]
+        return [(caption, _embedded(image, "png")) for caption, image in charts(jobs)]
 
 
 def _embedded(image: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
 
 
-def _job(job: Outcome, keys: Sequence[str]) -> dict[str, Any]:
+def _job(job: Job, keys: Sequence[str]) -> dict[str, Any]:
     problem = read_record(job.folder / CONFIG).get("problem")
     # The report is for passing on, and the problem file's place on this machine is of no use to others.
     problem = problem if isinstance(problem, dict) else {}
@@ -100,8 +132,9 @@ def _job(job: Outcome, keys: Sequence[str]) -> dict[str, Any]:
         "name": job.name,
         "status": job.status,
         "swept": " ".join(f"{key}={job.value(key)}" for key in keys),
-        "findings": summary.findings(job.metrics) if job.status == "finished" else [],
-        "notes": [*(job.metrics.get("notes") or []), *summary.payback(job.metrics)],
+        "findings": summary.findings(job.metrics) if job.status in ENDED else [],
+        "verdict": summary.verdict(job.metrics),
+        "notes": summary.notes(job.metrics),
         "equations": [(name, _equation(entry)) for name, entry in named],
         "problem": _as_yaml(problem) if equations else "",
         "settings": job.metrics.get("settings") or {},

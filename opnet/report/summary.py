@@ -1,36 +1,39 @@
 """What a run says when it ends."""
 
 import math
-import shlex
-import shutil
-import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from opnet.report.wording import NOT_MEASURED, aligned, duration, percent, wrapped, yardstick
+from opnet.report.wording import NOT_MEASURED, aligned, duration, percent, shell_command, wrapped, yardstick
 
 Metrics = Mapping[str, Any]
 
 TIMES_SHOWN, OUTPUTS_SHOWN = 6, 4
-#: Each side is timed once, so a smaller ratio may be chance.
-CLEARLY_FASTER = 2
+#: A solver's time for one case, in seconds, below which the timing is mostly overhead and chance.
+QUICK_SOLVER = 0.01
+#: From this ratio on, an error in the operator's own time hardly changes what a query saves.
+CLEARLY_FASTER = 5
 
 
 def print_summary(folder: Path, metrics: Metrics) -> None:
-    lines = ["", *aligned(findings(metrics))]
-    for paragraph in (_error_by_time(metrics), wrapped([*(metrics.get("notes") or []), *payback(metrics)])):
-        lines += ["", *paragraph] if paragraph else []
-    lines += ["", *aligned([("Run folder", str(folder)), ("Dashboard", tensorboard_command(folder))])]
-    print("\n".join(lines), flush=True)
+    paragraphs = [
+        wrapped([verdict(metrics)]),
+        aligned(findings(metrics)),
+        _error_by_time(metrics),
+        wrapped(notes(metrics)),
+        whereabouts("Run folder", folder),
+    ]
+    print("", "\n\n".join("\n".join(lines) for lines in paragraphs if lines), sep="\n", flush=True)
 
 
-def tensorboard_command(folder: Path) -> str:
-    """With the program's whole path if opnet runs from an environment that is not activated."""
-    program = "tensorboard"
-    if not shutil.which(program):
-        program = str(Path(sys.executable).with_name(program))
-    return shlex.join([program, "--logdir", str(folder.absolute())])
+def whereabouts(title: str, folder: Path) -> list[str]:
+    dashboard = shell_command("tensorboard", "--logdir", str(folder.absolute()))
+    return aligned([(title, str(folder)), ("Dashboard", dashboard)])
+
+
+def verdict(metrics: Metrics) -> str:
+    return str(metrics.get("verdict") or f"{str(metrics.get('status', 'unfinished')).capitalize()}.")
 
 
 def findings(metrics: Metrics) -> list[tuple[str, str, str]]:
@@ -42,18 +45,43 @@ def findings(metrics: Metrics) -> list[tuple[str, str, str]]:
     plain = max(metrics.get("interpolation") or 0, metrics.get("extrapolation") or 0)
     if (metrics.get("centered") or 0) > 2 * plain:
         rows.append(("Centered error", percent(metrics["centered"]), "relative to the truth less its mean"))
-    rows += physical_errors(metrics)[:OUTPUTS_SHOWN]
+    outputs, worst = metrics.get("outputs") or {}, metrics.get("worst_output")
+    if len(outputs) > 1 and worst in outputs:
+        error, kind = max((error or 0, kind) for kind, error in outputs[worst].items())
+        rows.append((f"Worst output, {worst}", percent(error), f"its {kind} error"))
+    if metrics.get("edge_error") is not None:
+        where = "the worst, on corners of the ranges, boundaries and thin layers"
+        rows.append(("Error at the edges", percent(metrics["edge_error"]), where))
+    physical = metrics.get("physical") or {}
+    rows += physical_errors({"physical": {name: physical[name] for name in shown_outputs(physical, metrics)}})
     if metrics.get("residual") is None:
         rows.append(("Residual", NOT_MEASURED, ""))
     else:
         rows.append(("Residual", f"{metrics['residual']:.2e}", "of the scaled equations, on unseen inputs"))
-    rows += [
-        (f"Fitted {name}", f"{value:.6g}", "") for name, value in (metrics.get("constants") or {}).items()
-    ]
+    if metrics.get("solver_error") is not None:
+        rows.append(("Solver's own error", percent(metrics["solver_error"]), metrics.get("solver") or ""))
+    for name, value in (metrics.get("constants") or {}).items():
+        rows.append((f"Fitted {name}", f"{value:.6g}", ""))
     if metrics.get("train_seconds") is not None:
         steps = metrics.get("steps") or 0
-        rows.append(("Training", duration(metrics["train_seconds"]), f"{steps:,} steps" if steps > 1 else ""))
+        how = [metrics.get("route"), f"{steps:,} steps" if steps > 1 else None]
+        rows.append(("Training", duration(metrics["train_seconds"]), ", ".join(filter(None, how))))
     return rows
+
+
+def shown_outputs(names: Iterable[str], metrics: Metrics) -> list[str]:
+    """The first few outputs, with the worst always among them."""
+    physical = metrics.get("physical") or {}
+
+    def share_of_range(name: str) -> float:
+        error, (low, high) = physical[name]["rms_error"], physical[name]["range"]
+        return math.inf if error is None else error / (high - low or abs(high) or 1)
+
+    worst = metrics.get("worst_output") or max(physical, key=share_of_range, default=None)
+    names = list(names)
+    return (
+        [*names[: OUTPUTS_SHOWN - 1], str(worst)] if worst in names[OUTPUTS_SHOWN:] else names[:OUTPUTS_SHOWN]
+    )
 
 
 def physical_errors(metrics: Metrics) -> list[tuple[str, str, str]]:
@@ -67,16 +95,24 @@ def physical_errors(metrics: Metrics) -> list[tuple[str, str, str]]:
     return rows
 
 
+def notes(metrics: Metrics) -> list[str]:
+    lines = list(metrics.get("notes") or [])
+    if len(candidates := metrics.get("candidates") or {}) > 1:
+        tried = ", ".join(f"{name} {percent(error)}" for name, error in candidates.items())
+        lines.append(f"Validation errors of the candidates tried: {tried}.")
+    return lines + payback(metrics)
+
+
 def payback(metrics: Metrics) -> list[str]:
-    """How many queries repay the training, if there is a solver to compare with."""
+    """How many queries repay the training, if the run is of use and there is a solver to compare with."""
     training, solver, query = (metrics.get(f"{part}_seconds") for part in ("train", "solver", "query"))
-    if training is None or solver is None or query is None:
+    if metrics.get("status") != "finished" or training is None or solver is None or query is None:
         return []
-    times = f"in a batch, a case takes {duration(query)}, against the reference solver's {duration(solver)}"
-    if query > CLEARLY_FASTER * solver:
-        return [f"No number of queries repays the training: {times}."]
+    if solver < QUICK_SOLVER:
+        return [f"The solver takes under {duration(QUICK_SOLVER)} a case, so the operator saves little time."]
+    times = f"in a batch, a case takes {duration(query)}, against the solver's {duration(solver)}"
     if solver < CLEARLY_FASTER * query:
-        return [f"The solver is about as fast, so training may never be repaid: {times}."]
+        return [f"The operator is not much faster than the solver, so training may never be repaid: {times}."]
     queries = float(f"{math.ceil(training / (solver - query)):.1g}")
     return [
         f"Training is repaid after about {queries:,.0f} {'query' if queries == 1 else 'queries'}: {times}."

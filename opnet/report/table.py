@@ -1,70 +1,76 @@
-"""The tables of a sweep: every job in order of merit, and means over seeds."""
+"""The tables of a sweep, each a heading and then its rows: every job, and means over seeds."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 
-from opnet.report.summary import tensorboard_command
-from opnet.report.sweep import SEEDS, Outcome, grouped, measured, readings, swept_keys
+from opnet.report.jobs import SEEDS, Job, grouped, measured, merit, readings, swept_keys
+from opnet.report.summary import whereabouts
 from opnet.report.wording import aligned, duration, wrapped
 
-Table = list[list[str]]
-"""A heading and then the rows."""
 
-
-def print_table(folder: Path, outcomes: Sequence[Outcome]) -> None:
-    lines = ["", *aligned(ranking(outcomes)), *wrapped(remarks(outcomes))]
-    if means := over_seeds(outcomes):
+def print_table(folder: Path, jobs: Sequence[Job]) -> None:
+    lines = ["", *aligned(ranking(jobs)), *wrapped(remarks(jobs))]
+    if means := over_seeds(jobs):
         lines += ["", "Mean and standard deviation over seeds", *aligned(means)]
-    lines += ["", *aligned([("Folder", str(folder)), ("Dashboard", tensorboard_command(folder))])]
-    print("\n".join(lines), flush=True)
+    print(*lines, "", *whereabouts("Folder", folder), sep="\n", flush=True)
 
 
-def ranking(outcomes: Sequence[Outcome]) -> Table:
-    keys, measures = swept_keys(outcomes), measured(outcomes)
+def _columns(jobs: Sequence[Job]) -> list[str]:
+    """The score is shown where it says more than the validation figure."""
+    differs = len(jobs) > 1 and readings(jobs, "score") != readings(jobs, "validation")
+    return ["score", *measured(jobs)] if differs else measured(jobs)
+
+
+def ranking(jobs: Sequence[Job]) -> list[list[str]]:
+    keys, measures = swept_keys(jobs), _columns(jobs)
     table = [["job", *keys, *measures, "training", "status"]]
-    for outcome in outcomes:
-        seconds = outcome.measure("train_seconds")
-        figures = [outcome.show(name, outcome.measure(name)) for name in measures]
+    for job in jobs:
+        seconds = job.measure("train_seconds")
+        figures = [job.show(name, job.measure(name)) for name in measures]
         training = "-" if seconds is None else duration(seconds)
-        table.append([outcome.name, *map(outcome.value, keys), *figures, training, outcome.status])
-    return [row[:-1] for row in table] if all(job.status == "finished" for job in outcomes) else table
+        table.append([job.name, *map(job.value, keys), *figures, training, job.status])
+    return [row[:-1] for row in table] if all(job.status == "finished" for job in jobs) else table
 
 
-def remarks(outcomes: Sequence[Outcome]) -> list[str]:
-    """How the jobs are ranked, and why any failed."""
-    kinds = {job.is_error("validation") for job in outcomes if job.measure("validation") is not None}
+def remarks(jobs: Sequence[Job]) -> list[str]:
+    """How the jobs are ranked, and why any did not finish."""
+    kinds = {job.is_error("validation") for job in jobs if job.measure("validation") is not None}
     lines = []
-    if len(kinds) > 1:
+    if "score" in _columns(jobs):
         lines.append(
-            "Validation is an error (%) for some jobs and a residual for others. The two do not compare, "
-            "so each kind is ranked by itself, errors first."
+            "Ranked by score, best first: the validation error inside the record plus the residual over "
+            "the whole domain. Jobs that answer only the record come after the others."
         )
-    elif kinds and len(outcomes) > 1:
+    elif kinds and len(jobs) > 1:
         lines.append(f"Ranked by validation {'error' if True in kinds else 'residual'}, best first.")
-    for job in outcomes:
+    if len(kinds) > 1:
+        lines.append("A job with no validation error is ranked by its residual, which is only a guide to it.")
+    for job in jobs:
         if error := job.metrics.get("error"):
             lines.append(f"Job {job.name} {job.status}: {' '.join(str(error).split())}")
+        elif job.status != "finished" and "verdict" in job.metrics:
+            lines.append(f"Job {job.name}. {job.metrics['verdict']}")
     return lines
 
 
-def over_seeds(outcomes: Sequence[Outcome]) -> Table:
+def over_seeds(jobs: Sequence[Job]) -> list[list[str]]:
     """Empty unless a seed was swept."""
-    swept, measures = swept_keys(outcomes), measured(outcomes)
+    swept, measures = swept_keys(jobs), _columns(jobs)
     keys = [key for key in swept if key not in SEEDS]
     if keys == swept or not measures:
         return []
-    groups = sorted(grouped(outcomes, keys).items(), key=lambda group: _mean_rank(group[1]))
-    rows = [[*values, str(len(jobs)), *(_spread(jobs, name) for name in measures)] for values, jobs in groups]
-    return [[*keys, "runs", *measures], *rows]
+    table = [[*keys, "runs", *measures]]
+    for values, runs in sorted(grouped(jobs, keys).items(), key=lambda group: merit(group[1])):
+        finished = sum(job.status == "finished" for job in runs)
+        count = str(len(runs)) if finished == len(runs) else f"{len(runs)} ({finished} finished)"
+        table.append([*values, count, *(_spread(runs, name) for name in measures)])
+    return table
 
 
-def _mean_rank(jobs: list[Outcome]) -> tuple[bool, bool, float]:
-    scores = readings(jobs, "validation")
-    return not scores, not jobs[0].is_error("validation"), fmean(scores or [0])
-
-
-def _spread(jobs: list[Outcome], name: str) -> str:
+def _spread(jobs: list[Job], name: str) -> str:
     values = readings(jobs, name)
     mean = jobs[0].show(name, fmean(values) if values else None)
-    return f"{mean} +/- {jobs[0].show(name, stdev(values))}" if len(values) > 1 else mean
+    if len(values) < 2 or name == "score":
+        return mean
+    return f"{mean} +/- {jobs[0].show(name, stdev(values))}"

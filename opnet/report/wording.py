@@ -1,10 +1,12 @@
 """Numbers and tables as people read them, the same in the terminal, the figures and the report."""
 
 import math
+import shlex
 import shutil
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 NOT_MEASURED = "not measured"
 
@@ -32,7 +34,7 @@ def yardstick(by_time: Mapping) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
 def number(text: str) -> float:
@@ -48,6 +50,11 @@ def inert(cell: object) -> object:
     if not isinstance(cell, str) or not cell.lstrip().startswith(("=", "+", "-", "@")):
         return cell
     return cell if math.isfinite(number(cell)) else f"'{cell}"
+
+
+def shell_command(program: str, *arguments: str) -> str:
+    """With the program's whole path, since the user's shell may not have this process's PATH."""
+    return shlex.join([shutil.which(program, path=Path(sys.executable).parent) or program, *arguments])
 
 
 def wrapped(sentences: list[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """One writer at a time for a run's folder or a sweep's. Readers take no lock."""
 
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from opnet.errors import UserError
+from opnet.report.wording import shell_command
 
 LOCK = ".lock"
 
@@ -22,6 +22,8 @@ def locked(folder: Path) -> Iterator[None]:
 
     On a file system without flock, the file's existence is the lock, and a killed process may leave it.
     """
+    if (folder / LOCK).is_symlink():
+        raise UserError(f"{folder / LOCK} is a link, and opnet writes through none. Remove it.")
     lock = FileLock(folder / LOCK, timeout=0)
     try:
         lock.acquire()
@@ -39,4 +41,4 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def resume_command(folder: Path) -> str:
-    return shlex.join(["opnet", "resume", str(folder)])
+    return shell_command("opnet", "resume", str(folder.absolute()))

@@ -16,15 +16,16 @@ from opnet.report.figures import sheet as marks
 from opnet.report.figures.scene import evenly
 from opnet.report.figures.sheet import INK, PALETTE, Sheet
 from opnet.report.figures.stills import error_by_time
-from opnet.report.sweep import SEEDS, Outcome, grouped, measured, readings, swept_keys
+from opnet.report.jobs import SEEDS, Job, grouped, measured, readings, swept_keys
+from opnet.report.records import ENDED
 from opnet.report.wording import number, yardstick
 
 MOST_LABELLED = 12
 
 
-def charts(outcomes: Sequence[Outcome]) -> Iterator[tuple[str, bytes]]:
-    """Each chart that applies, with its caption. `outcomes` come best first."""
-    jobs = [job for job in outcomes if job.status == "finished"]
+def charts(ranked: Sequence[Job]) -> Iterator[tuple[str, bytes]]:
+    """Each chart that applies, with its caption. The jobs come best first."""
+    jobs = [job for job in ranked if job.status in ENDED]
     swept = swept_keys(jobs)
     keys = [key for key in swept if key not in SEEDS] or swept
     found = measured(jobs)
@@ -75,7 +76,7 @@ def _lay_out(axes: Axes, values: list[str]) -> dict[str, float]:
     return dict(zip(values, numbers, strict=True))
 
 
-def _against(jobs: list[Outcome], key: str, keys: list[str], measures: list[str]) -> bytes:
+def _against(jobs: list[Job], key: str, keys: list[str], measures: list[str]) -> bytes:
     """A panel for each measure, with a line for each setting of the other keys if those are few."""
     others = [other for other in keys if other != key]
     lines = grouped(jobs, others)
@@ -104,7 +105,7 @@ def _against(jobs: list[Outcome], key: str, keys: list[str], measures: list[str]
     return sheet.png()
 
 
-def _heat_map(jobs: list[Outcome], across: str, up: str, measures: list[str]) -> bytes:
+def _heat_map(jobs: list[Job], across: str, up: str, measures: list[str]) -> bytes:
     columns, rows = (_ordered(job.value(key) for job in jobs) for key in (across, up))
     cells = grouped(jobs, [across, up])
     width, height = max(2.4, 0.72 * len(columns)), max(1.4, 0.45 * len(rows))
@@ -129,7 +130,7 @@ def _heat_map(jobs: list[Outcome], across: str, up: str, measures: list[str]) ->
     return sheet.png()
 
 
-def _overlay(jobs: list[Outcome], keys: list[str]) -> tuple[str, bytes]:
+def _overlay(jobs: list[Job], keys: list[str]) -> tuple[str, bytes]:
     groups = list(grouped(jobs, keys).items())
     curves = {}
     for index in evenly(len(groups), len(PALETTE)):

@@ -15,16 +15,18 @@ from opnet.model.operator import Operator
 from opnet.report.figures import sections
 from opnet.report.figures.scene import Sample, Scene, Spectrum, View, evenly, levels
 from opnet.report.metrics import answer, even_grid
+from opnet.report.summary import shown_outputs
 from opnet.report.wording import percent
 
 # Bounds that keep the figures' cost apart from the data's size.
-OUTPUTS, CASES, MODES = 4, 200, 6
+CASES, MODES = 200, 6
 SURVEYED_POINTS, SHOWN_POINTS = 2500, 200_000
 
 
 @torch.no_grad()
 def stage(operator: Operator, signature: Signature, cases: Observations, metrics: Mapping[str, Any]) -> Scene:
-    outputs = signature.outputs[:OUTPUTS]
+    outputs = shown_outputs(signature.outputs, metrics)
+    cases = Observations(cases.inputs, cases.points, {name: cases.values[name] for name in outputs})
     cases = cases.take(slice(CASES))
     survey = _thin(cases, SURVEYED_POINTS)
     answers = answer(operator, survey.inputs, survey.points)
@@ -80,7 +82,7 @@ def _cases_to_show(answers: Mapping[str, Tensor], cases: Observations) -> dict[i
         truth = _array(values).reshape(len(cases), -1)
         miss = np.nansum((_array(answers[name]).reshape(truth.shape) - truth) ** 2, axis=1)
         ratios.append(np.ma.sqrt(np.ma.divide(miss, np.nansum(truth**2, axis=1))))
-    errors = np.ma.stack(ratios).mean(axis=0)
+    errors = np.ma.stack(ratios).max(axis=0)
     ranked = [int(index) for index in errors.argsort()[: errors.count()]]
     if len(ranked) < 2:
         return {index: f"case {index}" for index in ranked or range(min(2, len(cases)))}
@@ -114,7 +116,7 @@ def _views(operator: Operator, signature: Signature, case: Observations, caption
         on_canvas = answer(operator, case.inputs, canvas)
 
     views = {}
-    for name in signature.outputs[:OUTPUTS]:
+    for name in case.values:
         truth, predicted = _array(case.values[name][0]), _array(on_canvas[name][0])
         error = _array(at_points[name][0]) - truth
         if not np.isfinite(truth).any():

@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from opnet.files import own_folder, write_atomically
+
 if TYPE_CHECKING:
     from opnet.data.cases import Observations, Signature
     from opnet.model.operator import Operator
@@ -54,12 +56,12 @@ class FigureWorker:
         try:
             from opnet.report.figures.staging import stage
 
-            (folder / "figures").mkdir(exist_ok=True)
+            figures = own_folder(folder / "figures")
             for name, image in self._draw(stage(operator, signature, cases, metrics)).items():
                 if isinstance(image, str):
                     _report(name, image)
                     continue
-                (folder / "figures" / name).write_bytes(image)
+                write_atomically(figures / name, image)
                 board.image(metrics.get("steps") or 0, f"figures/{Path(name).stem}", image)
         except Exception as error:
             _report("the figures", f"{type(error).__name__}: {error}")

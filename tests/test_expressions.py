@@ -1,5 +1,6 @@
 """The parser and the evaluator against plain arithmetic, and symbolic derivatives against autograd."""
 
+import json
 import math
 import operator
 from contextlib import suppress
@@ -15,13 +16,18 @@ from opnet.problem.expression import (
     FORGIVING,
     MAX_DEPTH,
     MAX_NODES,
+    Call,
     Reading,
     Symbol,
     differentiate,
     evaluate,
+    from_plain,
     partial,
+    to_plain,
+    walk,
 )
-from opnet.problem.parser import MAX_BRACKETS, MAX_CHARACTERS, Scope
+from opnet.problem.parser import MAX_BRACKETS, MAX_CHARACTERS, Scope, read_field
+from opnet.problem.problem import read_problem
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
@@ -31,6 +37,8 @@ CONSTANTS = {"E": 2.5, "I": 0.75, "gamma": 1.4, "lambda": 0.3, "T_bc": 1.25, "w0
 POINT = {"x": 0.37, "t": 0.81}
 SCOPE = Scope(CONSTANTS, {"x": [0.0, 1.0], "t": [0.0, 1.0]}, {"u": (0, 1), "a": (0,)})
 ONE = {name: getattr(math, name) for name in "sin cos tan exp log sqrt tanh sinh cosh".split()}  # noqa: SIM905
+ONE |= {name: getattr(math, name) for name in ("asin", "acos", "atan", "erf")}
+ONE |= {"ln": math.log, "sech": lambda x: 1 / math.cosh(x)}
 ONE |= {"abs": abs, "step": lambda x: float(x >= 0), "-": operator.neg}
 TWO = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 TWO |= {"**": math.pow, "^": math.pow, "min": min, "max": max}
@@ -113,6 +121,7 @@ def test_any_derivative_is_autograds(tree):
 @pytest.mark.parametrize(
     "text",
     [f"{name}(0.3 + x * x)" for name in ONE if name != "step"]
+    + ["atan2(x^2, t - 3 * x)", "atan2(2, x)", "atan2(x, -2)"]
     + ["x**t", "(1 + x)**x", "2^x", "t / (1 + x^2)", "min(x^3, t)", "max(x^3, t * x)", "abs(x^5 - 1)"],
 )
 def test_every_rule_matches_autograd_to_the_order_that_it_allows(text):
@@ -148,6 +157,9 @@ def test_any_text_is_read_or_refused_as_the_users_mistake(text):
         ("max(1, x, 3) + min(4, 2, x)", 3.37),
         ("2 \u00d7 3 \u2212 1", 5),
         ("step(0)", 1),
+        ("sign(x) + 10 * sign(x - 0.37) + 100 * sign(-t)", -99),
+        ("atan2(1, -x)", math.atan2(1, -0.37)),
+        ("atan2(-x, t)", math.atan2(-0.37, 0.81)),
     ],
 )
 def test_notation(text, expected):
@@ -211,9 +223,59 @@ def test_limits_are_stated_when_passed(text, limit):
         SCOPE.parse(text)
 
 
-@pytest.mark.parametrize("text", ["sqrt(x)", "log(x)", "x**1.5"])
+@pytest.mark.parametrize("text", ["sqrt(x)", "log(x)", "ln(x)", "x**1.5", "asin(1.5 * x)", "acos(x)"])
 def test_forgiving_functions_agree_inside_their_domain_and_stay_finite_outside(text):
     x = torch.tensor([-1.0, 0.0, 0.5], requires_grad=True)
     values = evaluate(SCOPE.parse(text), {Symbol("x"): x}, FORGIVING)
     assert values[2] == evaluate(SCOPE.parse(text), {Symbol("x"): x})[2]
     assert values.isfinite().all() and torch.autograd.grad(values.sum(), x)[0].isfinite().all()
+
+
+def test_forgiving_functions_leave_values_in_tiny_units_alone():
+    root = evaluate(SCOPE.parse("sqrt(x)"), {Symbol("x"): torch.tensor(4e-24)}, FORGIVING)
+    assert float(root) == pytest.approx(2e-12, rel=1e-6, abs=0)
+
+
+def test_sech_and_its_gradient_vanish_far_out():
+    x = torch.tensor([-1e4, 1e4], requires_grad=True)
+    values = evaluate(SCOPE.parse("sech(x)"), {Symbol("x"): x})
+    assert values.tolist() == torch.autograd.grad(values.sum(), x)[0].tolist() == [0, 0]
+
+
+def test_an_equation_keeps_diff_as_written_and_expands_it_in_its_residual():
+    file = {"domain": SCOPE.domain, "outputs": ["u"], "equations": ["u_t = diff(x * u_x, x)"]}
+    (equation,) = read_problem(file).equations
+    (diff,) = (node for node in walk(equation.written) if isinstance(node, Call) and node.function == "diff")
+    assert diff.arguments == (SCOPE.parse("x * u_x"), Symbol("x"))
+    assert equation.residual == SCOPE.parse("u_t - (u_x + x * u_xx)")
+
+
+@pytest.mark.parametrize(
+    ("word", "field"),
+    [
+        ("u", ("u", (0, 0, 0))),
+        ("u_time", ("u", (0, 1, 0))),
+        ("u_ttimet", ("u", (2, 1, 0))),
+        ("u_x_1x_1", ("u", (0, 0, 2))),
+        ("u_t", ("u_t", (0, 0, 0))),
+        ("u_t_t", ("u_t", (1, 0, 0))),
+        ("p.re_t", ("p.re", (1, 0, 0))),
+        *[(word, None) for word in ("u_", "u_tim", "u_x", "v_t", "_t", "")],
+    ],
+)
+def test_fields_are_read_with_names_and_coordinates_of_any_length(word, field):
+    assert read_field(word, ["u", "u_t", "p.re"], ["t", "time", "x_1"]) == field
+
+
+def test_a_tree_comes_back_from_plain_data():
+    node = SCOPE.parse("u_xt(1, t) / (2 - sech(x)) - atan2(a, 3)**u")
+    assert from_plain(json.loads(json.dumps(to_plain(node)))) == node
+
+
+@pytest.mark.parametrize(
+    "items",
+    [[], ["eval", ["x"]], ["+", ["x"]], [1.0, 2.0], [None], [["u", [9], [None]]], ["sin"] * 500 + [["x"]]],
+)
+def test_plain_data_that_is_no_tree_is_refused(items):
+    with pytest.raises(UserError, match=r"damaged|inside one another"):
+        from_plain(items)

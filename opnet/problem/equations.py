@@ -12,6 +12,8 @@ from torch import Tensor
 
 from opnet.errors import UserError, suggest
 from opnet.fields import Field, Fields, Points
+from opnet.geometry.box import Box
+from opnet.geometry.domain import Domain, Region
 from opnet.problem.entries import CUT_AT_COMMA, blaming, mapping
 from opnet.problem.expression import Leaf, Node, Pins, Reading, Symbol, call, leaves, partial
 from opnet.problem.inputs import Sample
@@ -22,7 +24,11 @@ MAX_EQUATIONS = 200
 
 @dataclass(frozen=True, eq=False)
 class Equation:
-    """`residual` is the left side less the right. `spans` gives each free axis its interval."""
+    """`written` is the left side less the right, with each `diff` as a node; `residual` has them expanded.
+
+    `spans` gives each free axis its interval. An equation that a solver makes up for itself needs neither
+    `written` nor a `domain` with a boundary.
+    """
 
     name: str
     text: str
@@ -30,6 +36,14 @@ class Equation:
     spans: dict[int, tuple[float, float]]
     coordinates: list[str]
     outputs: Sequence[str] = field(repr=False)
+    domain: Domain = field(default=Box({}), repr=False)
+    written: Node | None = field(default=None, repr=False)
+
+    @cached_property
+    def region(self) -> Region:
+        """Where it holds. One that joins two places, as periodicity does, holds at the first of them."""
+        pins = self.readings[0].pins
+        return self.domain.region([self.spans.get(axis, pin or 0.0) for axis, pin in enumerate(pins)])
 
     @cached_property
     def leaves(self) -> list[Leaf]:
@@ -57,14 +71,15 @@ class Equation:
 
     @cached_property
     def _requests(self) -> dict[Pins, list[Field]]:
-        return {
-            r.pins: [other.field for other in self.readings if other.pins == r.pins] for r in self.readings
-        }
+        requests: dict[Pins, list[Field]] = {}
+        for reading in self.readings:
+            requests.setdefault(reading.pins, []).append(reading.field)
+        return requests
 
     def values(
         self, rule: Mapping[Pins, Points], outputs: Fields, sample: Sample, constants: Mapping[str, Any]
     ) -> dict[Leaf, Tensor]:
-        """Every leaf at the site's points. They broadcast against each other."""
+        """Every leaf at a quadrature rule's points. They broadcast against each other."""
         free = rule[(None,) * len(self.coordinates)]
         values: dict[Leaf, Tensor] = {}
         for pins, wanted in self._requests.items():
@@ -75,14 +90,12 @@ class Equation:
                     values[leaf] = sample.functions[leaf.field.name].at(rule[leaf.pins], leaf.field.orders)
             elif leaf.name in constants:
                 values[leaf] = torch.as_tensor(constants[leaf.name], dtype=free.coords[0].dtype)
-            elif leaf.name in sample.functions:
-                values[leaf] = sample.functions[leaf.name].at(free, (0,) * len(self.coordinates))
             else:
-                values[leaf] = free.along(self.coordinates.index(leaf.name))
+                values[leaf] = sample.read(leaf, free, self.coordinates)
         return values
 
 
-def read_equations(entries: Any, scope: Scope, outputs: list[str]) -> list[Equation]:
+def read_equations(entries: Any, scope: Scope, domain: Domain, outputs: list[str]) -> list[Equation]:
     if isinstance(entries, str):
         entries = [entries]
     if isinstance(entries, list):
@@ -106,14 +119,17 @@ def read_equations(entries: Any, scope: Scope, outputs: list[str]) -> list[Equat
             if name in ("data", "total"):
                 raise UserError(f"'{name}' is the name of another term of the loss. Choose a different one.")
             where = mapping(entry, ["eq", "where"], ["eq"]).get("where") if isinstance(entry, dict) else None
-            equations.append(_read_equation(str(name), text, where, scope, outputs))
+            equations.append(_read_equation(str(name), text, where, scope, domain, outputs))
     return equations
 
 
-def _read_equation(name: str, text: str, where: Any, scope: Scope, outputs: list[str]) -> Equation:
+def _read_equation(
+    name: str, text: str, where: Any, scope: Scope, domain: Domain, outputs: list[str]
+) -> Equation:
     if text.count("=") != 1:
         raise UserError(f"An equation has exactly one '='; this has {text.count('=')}.")
-    residual = call("-", *map(scope.parse, text.split("=")))
+    written = call("-", *map(scope.as_written, text.split("=")))
+    residual = scope.expanded(written)
     coordinates = list(scope.domain)
     free: set[int] = set()
     for leaf in leaves(residual):
@@ -130,7 +146,7 @@ def _read_equation(name: str, text: str, where: Any, scope: Scope, outputs: list
                 [scope.inside(coordinate, end) for end in scope.interval(ends)]
             )
     by_axis = {coordinates.index(coordinate): (low, high) for coordinate, (low, high) in spans.items()}
-    equation = Equation(name, text, residual, by_axis, coordinates, outputs)
+    equation = Equation(name, text, residual, by_axis, coordinates, outputs, domain, written)
     # Taking the slopes now also refuses, by name, an equation whose derivatives are too large.
     if not equation.slopes:
         raise UserError(f"It says nothing about any output ({', '.join(outputs)}).")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,8 @@ class Reading(NamedTuple):
 
 
 class Call(NamedTuple):
+    """One of `FUNCTIONS` on its arguments. In an equation as written, it may also be `diff`."""
+
     function: str
     arguments: tuple[Node, ...]
     size: int
@@ -79,7 +81,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {**UNARY, **BINARY, **EXTREMES, **ARI
 
 
 def _positive(x: Tensor) -> Tensor:
-    return x.clamp(min=torch.finfo(x.dtype).tiny ** 0.5)
+    return x.masked_fill(x <= 0, torch.finfo(x.dtype).tiny ** 0.5)
 
 
 def _within_one(x: Tensor) -> Tensor:
@@ -152,6 +154,39 @@ def substitute(node: Node, replacements: Mapping[Any, Node]) -> Node:
     if isinstance(node, Call):
         return call(node.function, *[substitute(argument, replacements) for argument in node.arguments])
     return node if isinstance(node, float) else replacements.get(node, node)
+
+
+def to_plain(node: Node) -> list[Any]:
+    """An expanded tree as numbers, texts and lists, in prefix order."""
+    items: list[Any] = []
+    for part in walk(node):
+        if isinstance(part, Reading):
+            items.append([part.field.name, list(part.field.orders), list(part.pins)])
+        elif isinstance(part, Symbol):
+            items.append([part.name])
+        else:
+            items.append(part.function if isinstance(part, Call) else part)
+    return items
+
+
+def from_plain(items: Sequence[Any]) -> Node:
+    """The inverse of `to_plain`. Whatever the items are, the tree has only `FUNCTIONS` and a bounded size."""
+    stack: list[Node] = []
+    for item in reversed(items):
+        match item:
+            case float():
+                stack.append(item)
+            case [str(name)]:
+                stack.append(Symbol(name))
+            case [str(name), [*orders], [*pins]] if all(order in range(MAX_ORDER + 1) for order in orders):
+                stack.append(Reading(Field(name, tuple(orders)), tuple(pins)))
+            case str() if item in FUNCTIONS and len(stack) >= (count := 1 if item in UNARY else 2):
+                stack.append(call(item, *[stack.pop() for _ in range(count)]))
+            case _:
+                raise UserError("A stored expression is damaged.")
+    if len(stack) != 1:
+        raise UserError("A stored expression is damaged.")
+    return stack[0]
 
 
 def _square(node: Node) -> Node:
@@ -233,6 +268,6 @@ def differentiate(
             return 0.0
         if sum(orders) == MAX_ORDER:
             raise UserError(f"It needs a derivative of {name} above order {MAX_ORDER}.")
-        return Reading(Field(name, tuple(n + (i == axis) for i, n in enumerate(orders))), leaf.pins)
+        return Reading(Field(name, tuple(n + 1 if i == axis else n for i, n in enumerate(orders))), leaf.pins)
 
     return _chain(node, of_leaf, across_steps)

@@ -21,7 +21,7 @@ from opnet.problem.parser import Scope
 
 MAX_TERMS = 65_536
 
-Series = tuple[list[Waves], Tensor]
+BasesAndSpread = tuple[list[Waves], Tensor]
 Intervals = Sequence[list[float]]
 
 
@@ -30,7 +30,7 @@ def per_axis(entry: Any, intervals: Intervals, what: str, scope: Scope) -> list[
         values = [scope.number(item) for item in listed(entry)]
     if len(values) not in (1, len(intervals)):
         raise UserError(f"'{what}' needs one number, or one for each of {len(intervals)} coordinate(s).")
-    return values * (len(intervals) // len(values))
+    return values * len(intervals) if len(values) == 1 else values
 
 
 def _refuse_too_many(counts: Sequence[int]) -> None:
@@ -40,7 +40,7 @@ def _refuse_too_many(counts: Sequence[int]) -> None:
 
 def modal(
     turn: float, phases: list[float], entry: dict[str, Any], intervals: Intervals, scope: Scope
-) -> Series:
+) -> BasesAndSpread:
     modes = [whole(n, "'modes'", 1, 4096) for n in per_axis(entry["modes"], intervals, "modes", scope)]
     _refuse_too_many([count * len(phases) for count in modes])
     numbers = [torch.arange(1, count + 1, dtype=torch.float64) for count in modes]
@@ -54,7 +54,7 @@ def modal(
     return waves, evaluate(amplitude, {Symbol("k"): lengths}) * torch.ones_like(lengths)
 
 
-def gaussian_process(entry: dict[str, Any], intervals: Intervals, scope: Scope) -> Series:
+def gaussian_process(entry: dict[str, Any], intervals: Intervals, scope: Scope) -> BasesAndSpread:
     """The kernel's Fourier series, on a period long enough that the two ends do not feel each other."""
     lengths = per_axis(entry["length"], intervals, "length", scope)
     for length, (low, high) in zip(lengths, intervals, strict=True):
@@ -73,7 +73,7 @@ def gaussian_process(entry: dict[str, Any], intervals: Intervals, scope: Scope) 
     return waves, scope.number(entry.get("std", 1)) * reduce(lambda a, b: a[..., None] * b, spreads)
 
 
-Family = Callable[[dict[str, Any], Intervals, Scope], Series]
+Family = Callable[[dict[str, Any], Intervals, Scope], BasesAndSpread]
 
 #: Each family, with its required key and its optional one.
 FAMILIES: dict[str, tuple[Family, str, str]] = {

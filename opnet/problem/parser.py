@@ -5,19 +5,22 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 from opnet.errors import UserError, suggest
 from opnet.fields import MAX_ORDER, Field
+from opnet.geometry.box import rounding
+from opnet.geometry.domain import Bounds
 from opnet.problem.expression import (
     BINARY,
     EXTREMES,
     MAX_DEPTH,
     UNARY,
+    Call,
     Node,
     Reading,
     Symbol,
@@ -50,6 +53,28 @@ FUNCTION_NAMES = [*ARGUMENT_COUNTS, *EXTREMES, "diff"]
 GRAMMAR = "Expressions have numbers, names, + - * / ** and brackets; write every product with *."
 
 
+def read_field(word: str, names: Collection[str], coordinates: Sequence[str]) -> Field | None:
+    """The field that `u`, `u_xt` or `u_time` stands for, if it is one of `names` or a derivative of one."""
+    if word in names:
+        return Field(word, (0,) * len(coordinates))
+    for name in sorted(names, key=len, reverse=True):
+        if word.startswith(f"{name}_") and (axes := _split(word[len(name) + 1 :], coordinates)):
+            if len(axes) > MAX_ORDER:
+                raise UserError(f"'{word}' is a derivative of order {len(axes)}; the limit is {MAX_ORDER}.")
+            return Field(name, tuple(map(axes.count, coordinates)))
+    return None
+
+
+def _split(subscript: str, coordinates: Sequence[str]) -> list[str] | None:
+    """The coordinates that spell the subscript, where one's name may be the start of another's."""
+    spelled: dict[int, list[str]] = {0: []}
+    for start in range(len(subscript)):
+        for name in coordinates:
+            if start in spelled and subscript.startswith(name, start):
+                spelled.setdefault(start + len(name), [*spelled[start], name])
+    return spelled.get(len(subscript))
+
+
 @dataclass(frozen=True)
 class Scope:
     """The names that an expression may use.
@@ -60,15 +85,38 @@ class Scope:
     """
 
     values: Mapping[str, Node]
-    domain: Mapping[str, list[float]] = field(default_factory=dict)
+    domain: Bounds = field(default_factory=dict)
     axes_of: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     extremes: Mapping[tuple[str, Node], Node] = field(default_factory=dict)
     withheld: Mapping[str, str] = field(default_factory=dict)
 
     def parse(self, text: Any) -> Node:
+        return self.expanded(self.as_written(text))
+
+    def as_written(self, text: Any) -> Node:
+        """The tree in which `diff(a, x)` is still a call, with the arguments `a` and `Symbol("x")`."""
         if isinstance(text, bool) or not isinstance(text, str | int | float):
             raise UserError(f"Expected a number or an expression, found {text!r}.")
         return _Reader(self, str(text)).tree()
+
+    def expanded(self, node: Node) -> Node:
+        """The same expression with each `diff` worked out by the chain rule, so that it can be evaluated."""
+        if not isinstance(node, Call):
+            return node
+        arguments = [self.expanded(argument) for argument in node.arguments]
+        if node.function != "diff":
+            return call(node.function, *arguments)
+        inner, letter = arguments[0], cast(Symbol, arguments[1]).name
+        axis = list(self.domain).index(letter)
+        slope = differentiate(inner, axis, letter, self.axes_of)
+        # People write diff(u(1, t), x) for the slope at that end. Taking it as zero would drop the term.
+        held = [leaf for leaf in leaves(inner) if isinstance(leaf, Reading) and leaf.pins[axis] is not None]
+        if held and slope == 0.0:
+            raise UserError(
+                f"'diff' along {letter} is zero here, since {letter} is held fixed inside it. For the "
+                f"slope at that point, write {held[0].field.name}_{letter}(...)."
+            )
+        return slope
 
     def number(self, text: Any) -> float:
         node = self.parse(text)
@@ -81,17 +129,17 @@ class Scope:
             raise UserError(f"Expected [low, high], found {ends!r}.")
         low, high = map(self.number, ends)
         if not low < high:
-            raise UserError(f"The low end, {low:g}, must be below the high end, {high:g}.")
+            raise UserError(f"The low end, {low:.15g}, must be below the high end, {high:.15g}.")
         return [low, high]
 
     def inside(self, coordinate: str, value: float) -> float:
         """The position, moved onto an end of the domain that it misses only by rounding."""
         low, high = self.domain[coordinate]
         for end in (low, high):
-            if abs(value - end) <= 1e-9 * (high - low):
+            if abs(value - end) <= rounding(low, high):
                 return end
         if not low < value < high:
-            raise UserError(f"{coordinate} = {value:g} is outside the domain, [{low:g}, {high:g}].")
+            raise UserError(f"{coordinate} = {value:.15g} is outside the domain, [{low:.15g}, {high:.15g}].")
         return value
 
 
@@ -128,7 +176,8 @@ class _Reader:
         for found in PRIMED.finditer(self.text):
             if axes := scope.axes_of.get(found["name"]):
                 meant[found["name"]] = list(scope.domain)[axes[0]] * len(found["primes"])
-        for name, letters in meant.items():
+        if meant:
+            name, letters = next(iter(meant.items()))
             raise UserError(f"A derivative is written with a subscript, as in {name}_{letters}.")
 
     def placeholder(self, word: re.Match[str]) -> str:
@@ -168,18 +217,15 @@ class _Reader:
         raise UserError(f"Unknown name '{word}'. {suggest(word, known)}")
 
     def field(self, word: str) -> Field | None:
-        coordinates = list(self.scope.domain)
-        name, _, letters = (word, "", "") if word in self.scope.axes_of else word.rpartition("_")
-        if name not in self.scope.axes_of or word == f"{name}_" or not set(letters) <= set(coordinates):
+        found = read_field(word, self.scope.axes_of, list(self.scope.domain))
+        if found is None:
             return None
-        if len(letters) > MAX_ORDER:
-            raise UserError(f"'{word}' is a derivative of order {len(letters)}; the limit is {MAX_ORDER}.")
-        for letter in letters:
-            if coordinates.index(letter) not in self.scope.axes_of[name]:
+        for axis, letter in enumerate(self.scope.domain):
+            if found.orders[axis] and axis not in self.scope.axes_of[found.name]:
                 raise UserError(
-                    f"'{word}' differentiates {name} along {letter}, on which it does not depend."
+                    f"'{word}' differentiates {found.name} along {letter}, on which it does not depend."
                 )
-        return Field(name, tuple(map(letters.count, coordinates)))
+        return found
 
     def apply(self, word: str, arguments: list[Node]) -> Node:
         scope = self.scope
@@ -200,23 +246,13 @@ class _Reader:
         function = self.name(word)
         if not isinstance(function, Reading):
             raise UserError(f"'{word}' is not a function, so it takes no arguments. For a product, write *.")
-        return self.pinned(word, function.field, arguments)
+        return self.pinned(word, function.field, [scope.expanded(a) for a in arguments])
 
     def diff(self, arguments: list[Node]) -> Node:
         coordinates = [Symbol(name) for name in self.scope.domain]
         if len(arguments) != 2 or arguments[1] not in coordinates:
             raise UserError("'diff' takes 2 arguments, an expression and a coordinate: diff(k * T_x, x).")
-        axis = coordinates.index(arguments[1])
-        letter = coordinates[axis].name
-        slope = differentiate(arguments[0], axis, letter, self.scope.axes_of)
-        # People write diff(u(1, t), x) for the slope at that end. Taking it as zero would drop the term.
-        for leaf in leaves(arguments[0]):
-            if slope == 0.0 and isinstance(leaf, Reading) and leaf.pins[axis] is not None:
-                raise UserError(
-                    f"'diff' along {letter} is zero here, since {letter} is held fixed inside it. For the "
-                    f"slope at that point, write {leaf.field.name}_{letter}(...)."
-                )
-        return slope
+        return call("diff", *arguments)
 
     def pinned(self, word: str, found: Field, arguments: list[Node]) -> Reading:
         coordinates, axes = list(self.scope.domain), self.scope.axes_of[found.name]

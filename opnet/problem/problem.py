@@ -14,6 +14,7 @@ from torch import Tensor
 from opnet.data.cases import Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Fields, Points
+from opnet.geometry.box import Box
 from opnet.problem.declarations import read_input
 from opnet.problem.entries import blaming, listed, mapping
 from opnet.problem.equations import Equation, read_equations
@@ -180,7 +181,9 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
     guess_scope = Scope({**values, **scalars}, domain, axes_of, withheld=unsolved)
     guess = _read_guess(file.get("guess"), guess_scope, outputs, constants.guesses)
     axes_of = axes_of | dict.fromkeys(outputs, tuple(range(len(domain))))
-    equations = read_equations(file["equations"], Scope({**values, **scalars}, domain, axes_of), outputs)
+    equations = read_equations(
+        file["equations"], Scope({**values, **scalars}, domain, axes_of), Box(domain), outputs
+    )
     problem = Problem(
         domain,
         known,
@@ -251,8 +254,6 @@ def _check_use(problem: Problem) -> None:
             if name not in used:
                 raise UserError(f"{kind} '{name}' is in no equation. Use it in one, or remove it.")
     for name, item in problem.inputs.items():
-        if (
-            item.drawable
-            and not item.draw(64, torch.Generator().manual_seed(0), DOUBLE).at_sensors().isfinite().all()
-        ):
+        generator = torch.Generator().manual_seed(0)
+        if item.drawable and not item.draw(64, generator, DOUBLE).at_sensors().isfinite().all():
             raise UserError(f"Input '{name}' is not finite for some draws. Check its formula and transform.")

@@ -1,21 +1,21 @@
-"""The points at which equations are checked: a Gauss grid, or fresh random points."""
+"""Each equation's quadrature rule, from its region, and its residual there."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache, reduce
-from itertools import pairwise
+from functools import cached_property, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opnet.fields import Field, Fields, Points
+from opnet.geometry.resolution import AxisRule, Grid, Resolution, Scatter, gauss_axes, stratified_axes
 from opnet.numerics.chebyshev import Partition
 from opnet.problem.equations import Equation
-from opnet.problem.expression import Pins, Reading
-
-Span = tuple[float, float]
+from opnet.problem.expression import FUNCTIONS, Pins, Reading, evaluate
+from opnet.problem.inputs import Sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,64 +43,56 @@ class Quadrature:
         return (values * self.weight).flatten(1).sum(1)
 
 
-def _points(
-    equation: Equation, free: Sequence[Tensor], pinned: Callable[[float], Tensor], grid: bool
-) -> dict[Pins, Points]:
-    ways = [(None,) * len(free), *(leaf.pins for leaf in equation.leaves if isinstance(leaf, Reading))]
-    return {
-        pins: Points(
-            tuple(x if pin is None else pinned(pin) for x, pin in zip(free, pins, strict=True)), grid
-        )
-        for pins in dict.fromkeys(ways)
-    }
+class Residual:
+    """An equation at its quadrature rule, for some outputs. Training passes `FORGIVING` as `functions`."""
+
+    def __init__(
+        self,
+        equation: Equation,
+        rule: Quadrature,
+        outputs: Fields,
+        sample: Sample,
+        constants: Mapping[str, Any],
+        functions: Mapping[str, Callable[..., Any]] = FUNCTIONS,
+    ) -> None:
+        self.equation, self.rule, self.functions = equation, rule, functions
+        self.values = equation.values(rule.points, outputs, sample, constants)
+
+    def weighted(self, tamed: bool = False) -> Tensor:
+        """(cases, *shape): each case's squares sum to its mean square residual.
+
+        `tamed` takes the residual's asinh, which is the same where it is small and grows slowly where not.
+        """
+        residual = evaluate(self.equation.residual, self.values, self.functions)
+        return (residual.asinh() if tamed else residual) * self.rule.root
+
+    def slopes(self) -> dict[Reading, Tensor | float]:
+        """The unweighted residual's derivative with respect to each reading of an output."""
+        slopes = self.equation.slopes
+        return {reading: evaluate(slope, self.values, self.functions) for reading, slope in slopes.items()}
 
 
-def grid_rules(
-    equations: Sequence[Equation], on_axis: Callable[[int, Span], tuple[Tensor, Tensor]], like: Tensor
-) -> list[Quadrature]:
-    """`rule` gives an axis's points and weights on a span. Equations share axes, and so the work on them."""
-    pinned = cache(lambda value: like.new_full((1,), value))
-    on_axis = cache(on_axis)
-    rules = []
-    for equation in equations:
-        axes = [
-            on_axis(axis, equation.spans[axis]) if axis in equation.spans else (pinned(0.0), pinned(1.0))
-            for axis in range(len(equation.coordinates))
-        ]
-        rules.append(
-            Quadrature(_points(equation, [x for x, _ in axes], pinned, grid=True), [w for _, w in axes])
-        )
-    return rules
+def _rule(equation: Equation, resolution: Resolution) -> Quadrature:
+    """The region's points, and the same moved to each place at which the equation reads a field."""
+    free, weights, _ = equation.region.quadrature(resolution)
+    points: dict[Pins, Points] = {(None,) * len(free.coords): free}
+    for leaf in equation.leaves:
+        if isinstance(leaf, Reading) and leaf.pins not in points:
+            pairs = zip(free.coords, leaf.pins, strict=True)
+            coords = tuple(x if pin is None else resolution.constant(pin) for x, pin in pairs)
+            points[leaf.pins] = Points(coords, free.grid)
+    return Quadrature(points, weights)
+
+
+def grid_rules(equations: Sequence[Equation], on_axis: AxisRule, like: Tensor) -> list[Quadrature]:
+    grid = Grid(on_axis, like)
+    return [_rule(equation, grid) for equation in equations]
 
 
 def gauss_rules(
     equations: Sequence[Equation], meshes: Sequence[Partition], like: Tensor, density: float = 1.0
 ) -> list[Quadrature]:
-    def on_axis(axis: int, span: Span) -> tuple[Tensor, Tensor]:
-        points, _, weights = meshes[axis].nodes(span, density)
-        return points.to(like), weights.to(like)
-
-    return grid_rules(equations, on_axis, like)
-
-
-@lru_cache
-def _pieces(edges: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Each piece's map from [0, 1) and its weight. They are kept, as a copy to a GPU makes the host wait."""
-    rows = [
-        (low - number * (high - low), (len(edges) - 1) * (high - low), (high - low) ** 2)
-        for number, (low, high) in enumerate(pairwise(edges))
-    ]
-    return torch.tensor(rows, dtype=dtype, device=device)
-
-
-def _spread(unit: Tensor, mesh: Partition, span: Span) -> tuple[Tensor, Tensor]:
-    """Points from [0, 1) put evenly on the mesh's pieces, with the same weighting as its Gauss points."""
-    edges = [span[0], *(edge for edge in mesh.breaks if span[0] < edge < span[1]), span[1]]
-    if len(edges) == 2:
-        return span[0] + (span[1] - span[0]) * unit, torch.ones_like(unit)
-    pieces = _pieces(tuple(edges), unit.dtype, unit.device)
-    shift, slope, weight = pieces[(unit * len(pieces)).long().clamp(max=len(pieces) - 1)].unbind(-1)
-    return torch.addcmul(shift, slope, unit).clamp(*span), weight
+    return grid_rules(equations, gauss_axes(meshes, like, density), like)
 
 
 def jittered_rules(
@@ -111,15 +103,7 @@ def jittered_rules(
     like: Tensor,
 ) -> list[Quadrature]:
     """A fresh grid, with one random point in each of `count` cells an axis."""
-
-    def on_axis(axis: int, span: Span) -> tuple[Tensor, Tensor]:
-        jitter = like.new_empty(count).uniform_(generator=generator)
-        points, weights = _spread(
-            (jitter + torch.arange(count, device=like.device)) / count, meshes[axis], span
-        )
-        return points, weights / weights.sum()
-
-    return grid_rules(equations, on_axis, like)
+    return grid_rules(equations, stratified_axes(meshes, count, generator, like), like)
 
 
 def scattered_rule(
@@ -129,21 +113,12 @@ def scattered_rule(
     generator: torch.Generator,
     like: Tensor,
 ) -> Quadrature:
-    """Fresh random points, of shape (1 or cases, count)."""
-    shape = shape if equation.spans else (1, 1)
-    free, weight = (
-        list(like.new_empty(len(meshes), *shape).uniform_(generator=generator)),
-        like.new_ones(shape),
-    )
-    for axis, span in equation.spans.items():
-        free[axis], weights = _spread(free[axis], meshes[axis], span)
-        weight = weight * weights
-    points_by_pins = _points(equation, free, lambda value: like.new_full(shape, value), grid=False)
-    return Quadrature(points_by_pins, [weight / weight.sum(1, keepdim=True)])
+    """Fresh random points, of shape (1 or cases, count). An equation at a single point needs only that."""
+    return _rule(equation, Scatter(meshes, shape if equation.spans else (1, 1), generator, like))
 
 
 def asked_at_once(fields: Fields, equations: Sequence[Equation], rules: Sequence[Quadrature]) -> Fields:
-    """The same fields at scattered sites, from one pass through the trunk in place of one for each."""
+    """The same fields at scattered rules, from one pass through the trunk in place of one for each."""
     places = list(
         dict.fromkeys(
             rule.points[r.pins] for e, rule in zip(equations, rules, strict=True) for r in e.readings

@@ -12,10 +12,10 @@ import torch
 
 from opnet.fields import Field, Fields
 from opnet.problem.equations import Equation
-from opnet.problem.expression import Node, call, evaluate, leaves
+from opnet.problem.expression import Node, call, leaves
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
-from opnet.problem.quadrature import Quadrature
+from opnet.problem.quadrature import Quadrature, Residual
 
 TermSizes = Sequence[Sequence[float]]
 """For each reading of an output in an equation: the size of that field, and of the residual's slope in it."""
@@ -48,12 +48,11 @@ class Scales:
         constants: Mapping[str, Any],
     ) -> TermSizes:
         """The sizes of an equation's terms, with slopes that depend on the outputs taken at `outputs`."""
-        values = equation.values(rule.points, outputs, sample, constants)
-        fields, slopes = [self.size(reading.field) for reading in equation.slopes], []
-        for slope in equation.slopes.values():
-            squares = (torch.ones_like(rule.weight) * evaluate(slope, values) ** 2).nan_to_num(0, 0, 0)
-            slopes.append(float(rule.mean(squares).mean().sqrt()))
-        return list(zip(fields, slopes, strict=True))
+        sizes = []
+        for reading, slope in Residual(equation, rule, outputs, sample, constants).slopes().items():
+            squares = (torch.ones_like(rule.weight) * slope**2).nan_to_num(0, 0, 0)
+            sizes.append((self.size(reading.field), float(rule.mean(squares).mean().sqrt())))
+        return sizes
 
 
 def typical_size(terms: TermSizes) -> float:
@@ -88,4 +87,4 @@ def usable_spread(spread: float, mean: float) -> float:
 
 
 def along(axis: int, order: int, coordinates: Sequence[str] | Mapping[str, Any]) -> tuple[int, ...]:
-    return tuple(order * (other == axis) for other in range(len(coordinates)))
+    return tuple(order if other == axis else 0 for other in range(len(coordinates)))

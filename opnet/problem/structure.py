@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from opnet.fields import Field
+from opnet.geometry.box import rounding
+from opnet.geometry.domain import Bounds
 from opnet.problem.equations import Equation
 from opnet.problem.expression import (
     Call,
@@ -25,7 +28,10 @@ from opnet.problem.expression import (
     walk,
 )
 
-Domain = Mapping[str, list[float]]
+#: The search for kinks starts from this many points, to which it adds where an expression turns.
+KINK_GRID = 2049
+#: Each round cuts a bracket into this many parts. Six rounds bring a cell of that grid down to rounding.
+SECTIONS, ROUNDS = 256, 6
 
 
 class Face(NamedTuple):
@@ -54,7 +60,7 @@ def nonlinear_term(equations: Iterable[Equation], names: Collection[str]) -> str
     """Describes the first term that keeps the equations from being affine in `names` jointly, if any."""
     for equation in equations:
         for node in walk(equation.residual):
-            if not isinstance(node, Call) or node.function in "+-":
+            if not isinstance(node, Call) or node.function in ("+", "-"):
                 continue
             found = [[leaf for leaf in leaves(a) if name_of(leaf) in names] for a in node.arguments]
             scaled = (node.function == "*" and not all(found)) or (node.function == "/" and not found[1])
@@ -74,7 +80,7 @@ def _sketch(node: Call, found: Sequence[list[Leaf]], coordinates: Sequence[str])
     return f" {node.function} ".join(shown)
 
 
-def _linear_form(equation: Equation, domain: Domain) -> tuple[dict[Face, float], float] | None:
+def _linear_form(equation: Equation, domain: Bounds) -> tuple[dict[Face, float], float] | None:
     """The equation as `sum(factor * face) + constant = 0`, if it is that and holds on whole faces."""
     intervals = list(domain.values())
     if len(equation.pinned) != 1 or len(equation.leaves) != len(equation.readings):
@@ -94,15 +100,16 @@ def _linear_form(equation: Equation, domain: Domain) -> tuple[dict[Face, float],
     return (factors, constant) if isinstance(constant, float) else None
 
 
-def fixed_face(equation: Equation, domain: Domain) -> tuple[Face, float] | None:
+def fixed_face(equation: Equation, domain: Bounds) -> tuple[Face, float] | None:
     """The face and its value, if the equation holds one at a fixed number."""
     factors, constant = _linear_form(equation, domain) or ({}, 0.0)
-    return next(
-        ((face, 0.0 - constant / factor) for face, factor in factors.items() if len(factors) == 1), None
-    )
+    if len(factors) != 1:
+        return None
+    ((face, factor),) = factors.items()
+    return face, 0.0 - constant / factor
 
 
-def wrapped_face(equation: Equation, domain: Domain) -> Face | None:
+def wrapped_face(equation: Equation, domain: Bounds) -> Face | None:
     """The low face, if the equation makes it equal to the high one."""
     factors, constant = _linear_form(equation, domain) or ({}, 0.0)
     if len(factors) != 2 or constant or sum(factors.values()):
@@ -111,41 +118,60 @@ def wrapped_face(equation: Equation, domain: Domain) -> Face | None:
     return low if low._replace(end=1) == high else None
 
 
-def with_periodic_slopes(equations: list[Equation], domain: Domain) -> list[Equation]:
+def with_periodic_slopes(equations: list[Equation], domain: Bounds) -> list[Equation]:
     """Equal values at two ends mean periodicity, so add the matching derivatives that are not stated."""
     stated = {face: equation for equation in equations if (face := wrapped_face(equation, domain))}
     added = []
     for face, equation in stated.items():
-        for slope in range(1, 0 if face.order else order(equations, face.output, face.axis)):
+        if face.order:
+            continue
+        for slope in range(1, order(equations, face.output, face.axis)):
             if face._replace(order=slope) not in stated:
-                field = Field(face.output, tuple(slope * (axis == face.axis) for axis in range(len(domain))))
+                orders = tuple(slope if axis == face.axis else 0 for axis in range(len(domain)))
+                field = Field(face.output, orders)
                 residual = substitute(
                     equation.residual, {r: Reading(field, r.pins) for r in equation.readings}
                 )
-                added.append(replace(equation, residual=residual))
+                added.append(replace(equation, residual=residual, written=residual))
     return equations + added
 
 
 def kinks(expressions: Iterable[Node], coordinate: str, low: float, high: float) -> set[float]:
-    """Where a step, abs, min or max of this coordinate alone changes sides."""
-    found: set[float] = set()
-    symbol = Symbol(coordinate)
+    """Where, between the ends, a step, sign, abs, min or max of this coordinate alone changes sides."""
+    symbol, switches = Symbol(coordinate), set()
     for node in (node for expression in expressions for node in walk(expression)):
-        if not (isinstance(node, Call) and node.function in ("step", "abs", "min", "max")):
-            continue
-        switch = call("-", *node.arguments) if len(node.arguments) == 2 else node.arguments[0]
+        if isinstance(node, Call) and node.function in ("step", "abs", "min", "max"):
+            switches.add(call("-", *node.arguments) if len(node.arguments) == 2 else node.arguments[0])
+    found = []
+    for switch in switches:
         if leaves(switch) != [symbol]:
             continue
-        grid = torch.linspace(low, high, 2049, dtype=torch.float64)
-        side = evaluate(switch, {symbol: grid}) >= 0
-        crossed = side[1:] != side[:-1]
-        left, right = grid[:-1][crossed], grid[1:][crossed]
-        for _ in range(45):
-            middle = (left + right) / 2
-            stays = (evaluate(switch, {symbol: middle}) >= 0) == side[:-1][crossed]
-            left, right = torch.where(stays, middle, left), torch.where(stays, right, middle)
-        found.update(right.tolist())
-    return found
+        # Two crossings within one cell have a turning point between them. That of a narrow bump, whose
+        # slope is zero to rounding on the grid, is where some part of the expression crosses zero.
+        grid = torch.linspace(low, high, KINK_GRID, dtype=torch.float64)
+        for part in dict.fromkeys([*reversed(list(walk(switch))[1:]), partial(switch, symbol)]):
+            if isinstance(part, Call):
+                grid = torch.cat([grid, _crossings(part, symbol, grid)]).unique()
+        found += _crossings(switch, symbol, grid).tolist()
+    distinct, slack = [low], rounding(low, high)
+    for position in sorted(found):
+        if min(position - distinct[-1], high - position) > slack:
+            distinct.append(position)
+    return set(distinct[1:])
+
+
+def _crossings(node: Node, symbol: Symbol, grid: Tensor) -> Tensor:
+    """A zero in each cell of the grid over which the expression changes sign, by repeated subdivision."""
+    side = evaluate(node, {symbol: grid}) >= 0
+    crossed = side[1:] != side[:-1]
+    left, right, left_side = grid[:-1][crossed, None], grid[1:][crossed, None], side[:-1][crossed, None]
+    shares = torch.linspace(0, 1, SECTIONS + 1, dtype=grid.dtype)
+    for _ in range(ROUNDS):
+        cuts = left.lerp(right, shares)
+        changed = (evaluate(node, {symbol: cuts[:, 1:]}) >= 0) != left_side
+        first = changed.byte().argmax(dim=1, keepdim=True)
+        left, right = cuts.gather(1, first), cuts.gather(1, first + 1)
+    return torch.where(left_side, left, right).flatten()
 
 
 def speeds(equations: Iterable[Equation], names: Collection[str]) -> dict[str, str]:

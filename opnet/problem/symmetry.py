@@ -12,14 +12,18 @@ from opnet.problem.expression import Reading, Symbol
 from opnet.problem.inputs import Functions, Sample
 from opnet.problem.problem import Problem
 
+#: The series may miss by this share of the inputs' spread, which is below an operator's usual error.
+SERIES_TOLERANCE = 1e-4
+#: An input without any spread is missed by rounding alone.
+ROUNDING = 1e-12
+
 
 def find_alignment(problem: Problem, sample: Sample) -> Alignment | None:
     """The way to move inputs like these along such an axis, if there is one."""
     for axis, (name, ends) in enumerate(problem.domain.items()):
         wrapped = {e: face for e in problem.equations if (face := structure.wrapped_face(e, problem.domain))}
-        if {face.output for face in wrapped.values() if face.axis == axis and not face.order} != set(
-            problem.outputs
-        ):
+        periodic = {face.output for face in wrapped.values() if face.axis == axis and not face.order}
+        if periodic != set(problem.outputs):
             continue
         others = [e for e in problem.equations if e not in wrapped or wrapped[e].axis != axis]
         placed = any(
@@ -50,7 +54,8 @@ def _is_its_series(functions: Functions, phase: Phase, ends: list[float]) -> boo
     )
     true = functions.at(points, (0,) * len(points.coords)).expand(functions.count, *points.shape).flatten(1)
     series = functions.at_sensors() @ phase.analysis @ phase.waves(between, 0).T
-    return bool((series - true).norm() <= 1e-4 * true.norm())
+    allowed = SERIES_TOLERANCE * (true - true.mean()).norm() + ROUNDING * true.norm()
+    return bool((series - true).norm() <= allowed)
 
 
 def aligned(sample: Sample, alignment: Alignment) -> Sample:

@@ -1,0 +1,1 @@
+"""Domains, their regions, and the points and weights that integrate over those."""

@@ -1,0 +1,47 @@
+"""What every kind of domain offers: regions, on which equations hold."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from opnet.fields import Points
+from opnet.geometry.resolution import Resolution, Span
+
+Bounds = Mapping[str, list[float]]
+"""Each coordinate's [low, high]."""
+
+Extent = Sequence[Span | float]
+"""For each coordinate, the span over which it ranges, or the value at which it is held."""
+
+
+class Nodes(NamedTuple):
+    """Quadrature points on a region.
+
+    The product of the `weights` sums to one: a grid has a factor for each axis, and other points have one.
+    On a boundary, `normals` has the outward unit normal's component along each coordinate.
+    """
+
+    points: Points
+    weights: list[Tensor]
+    normals: tuple[Tensor | float, ...] | None
+
+
+class Region(ABC):
+    """A part of a domain or of its boundary. `inputs` are the cases' scalars, on which a shape may depend."""
+
+    @abstractmethod
+    def quadrature(self, resolution: Resolution, inputs: Mapping[str, Tensor] | None = None) -> Nodes: ...
+
+    @abstractmethod
+    def contains(self, points: Points, inputs: Mapping[str, Tensor] | None = None) -> Tensor:
+        """Whether each point is in the region, up to rounding: (1 or cases, *points.shape)."""
+
+
+class Domain(ABC):
+    @abstractmethod
+    def region(self, extent: Extent | None = None) -> Region:
+        """The part of the domain within `extent`; by default, all of it."""

@@ -158,3 +158,9 @@ def test_draws_follow_from_the_seed_and_its_purpose():
         problem.draw(4, seeded(*key)).sensors["a"] for key in [(0, "a"), (0, "a"), (1, "a"), (0, "b")]
     )
     assert torch.equal(first, again) and not any(torch.allclose(first, other) for other in others)
+
+
+def test_values_given_at_the_sensors_come_back_exactly():
+    values = torch.randn(2, 300, dtype=torch.float64, generator=seeded(0, "test"))
+    sample = problem_with({"over": "x", "sensors": 300}).through({"a": values})
+    assert torch.equal(sample.sensors["a"], values)

@@ -139,6 +139,8 @@ class Functions:
         return values.reshape(self.count, *shape) if points.grid else values
 
     def at_sensors(self) -> Tensor:
+        if self.series is not None and all(isinstance(basis, Spline) for basis in self.input.bases):
+            return self.series  # the splines' coefficients are the values at the sensors
         points = self.input.stations(self.like)
         values = self.at(points, (0,) * len(points.coords)).expand(self.count, *points.shape)
         return values.reshape(self.count, *map(len, self.input.sensors.values()))

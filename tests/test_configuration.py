@@ -2,6 +2,7 @@
 
 import shutil
 
+import hydra
 import pytest
 
 from opnet.config.compose import compose
@@ -87,6 +88,33 @@ def test_paths_are_taken_as_typed(name, tmp_path):
     assert (config["problem"]["name"], config["problem"]["folder"]) == (name, str(tmp_path))
     assert config["problem"]["constants"] == {"k": 0.001}
     assert config["data"]["train"] == str(tmp_path / f"{name}.npz")
+
+
+def test_numbers_are_decimal_in_problems_options_and_overrides(tmp_path):
+    numbers = "{a: 010, b: -09, c: 1:30, d: 1:30.5, e: 010.5, f: 1e3, g: 1_000, h: 0x10, i: -.inf, j: 2.}"
+    expected = [10, -9, "1:30", "1:30.5", 10.5, 1000.0, 1000, 16, float("-inf"), 2.0]
+    write(tmp_path / "rod.yaml", f"constants: {numbers}")
+    write(tmp_path / "mine/optimizer/odd.yaml", f"name: odd\noptions: {numbers}")
+    write(tmp_path / "mine/experiment/e.yaml", "# @package _global_\nsteps: 010\nloss: {scaled: no}")
+    config = compose(["problem=rod.yaml", "optimizer=odd", "experiment=e", "features.options.t=1:30"], "mine")
+    for found in (config["problem"]["constants"], config["optimizer"]["options"]):
+        assert list(map(repr, found.values())) == list(map(repr, expected))
+    assert (config["steps"], config["loss"]["scaled"], config["features"]["options"]["t"]) == (
+        10,
+        False,
+        "1:30",
+    )
+    with pytest.raises(UserError, match="whole number, but is '010'"):
+        compose(["steps=010"])
+
+
+def test_a_hydra_application_that_calls_opnet_keeps_its_own_configuration(tmp_path):
+    write(tmp_path / "app/config.yaml", "defaults: [problem: mine, _self_]")
+    write(tmp_path / "app/problem/mine.yaml", "size: 3")
+    for _ in range(2):
+        with hydra.initialize_config_dir(str(tmp_path / "app"), version_base="1.3"):
+            assert compose(["problem=heat"], "app")["problem"]["name"] == "heat"
+            assert hydra.compose("config").problem.size == 3
 
 
 def test_a_problem_file_stays_text(tmp_path):

@@ -176,6 +176,23 @@ def test_a_failure_is_reported_and_the_next_job_still_gets_its_figures(tmp_path,
     assert "prediction.png" in paint(tmp_path / "next", operator, signature, cases, metrics)
 
 
+@pytest.mark.parametrize("name", ["figures", "figures/prediction.png", "events.out.tfevents.1.opnet"])
+def test_nothing_is_written_through_a_link(name, tmp_path):
+    mine, run = tmp_path / "mine/prediction.png", tmp_path / "run"
+    for folder in (mine.parent, (run / name).parent):
+        folder.mkdir(parents=True)
+    mine.write_text("mine")
+    (run / name).symlink_to(mine.parent if name == "figures" else mine)
+    paint(run, *example(""))
+    assert list(mine.parent.iterdir()) == [mine] and mine.read_text() == "mine"
+
+
+def test_the_worst_of_many_outputs_is_drawn():
+    *subject, metrics = example("x", outputs=tuple("abcdef"))
+    scene = stage(*subject, metrics | {"worst_output": "f"})
+    assert [views[0].output for views in scene.views] == [one.output for one in scene.spectra] == list("abcf")
+
+
 def test_jobs_of_one_process_share_a_worker(tmp_path):
     figure_worker.start()
     worker = figure_worker.worker

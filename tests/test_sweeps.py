@@ -3,11 +3,13 @@
 import json
 import logging
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -129,6 +131,46 @@ def test_a_strangers_sweep_runs_no_code_and_writes_nowhere_else(folder, tmp_path
         result = cli("resume", str(folder))
         assert result.exit_code == 2 and told in result.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["my sweep", "solver.py"]
+
+
+@pytest.mark.parametrize("name", ["multirun.yaml", "optimization_results.yaml", "0/log.txt", "notes/log.txt"])
+def test_a_sweep_in_the_users_folder_neither_replaces_nor_removes_their_files(name, folder):
+    (folder / name).parent.mkdir(parents=True)
+    (folder / name).write_text("mine")
+    before = set(folder.rglob("*"))
+    result = sweep("p=2,3", "device=cuda:99")
+    assert result.exit_code == 2 and ("cuda:99" if "notes" in name else "there already") in result.stderr
+    assert set(folder.rglob("*")) == before and (folder / name).read_text() == "mine"
+
+
+def test_a_sweep_is_not_resumed_on_other_data(folder, tmp_path):
+    def save(factor):
+        a, x = np.linspace(1, 2, 30)[:, None], np.linspace(0, 1, 5)
+        np.savez(tmp_path / "d.npz", a=a, x=x, u=factor * a * x)
+
+    save(1)
+    stored = ["problem=dataset", "data.train=d.npz", "data.inputs=[a]", "data.outputs=[u]"]
+    assert cli("train", "-m", *stored, "seed=0,1", "hydra.sweep.dir=my sweep").exit_code == 0
+    shutil.rmtree(folder / "1")
+    save(2)
+    result = cli("resume", folder)
+    assert result.exit_code == 2 and "d.npz has changed" in result.stderr and not (folder / "1").exists()
+    save(1)
+    assert cli("resume", folder).exit_code == 0 and statuses(folder) == dict.fromkeys("01", "finished")
+
+
+def test_resume_leaves_an_inaccurate_job_and_with_more_steps_renews_the_report(folder):
+    assert sweep("seed=0,1").exit_code == 0
+    assert sorted(file.parent.name for file in folder.rglob("*tfevents*")) == ["seed=0", "seed=1"]
+    judged = json.dumps(metrics(folder)["0"] | {"status": "inaccurate"})
+    (folder / "0/metrics.json").write_text(judged)
+    assert cli("resume", folder).exit_code == 1 and (folder / "0/metrics.json").read_text() == judged
+
+    cli("report", folder)
+    assert "steps=4" in (folder / "report.html").read_text()
+    assert cli("resume", folder, "steps=6").exit_code == 0
+    assert "steps=6" in (folder / "report.html").read_text()
+    assert len(list(folder.rglob("*tfevents*"))) == 2
 
 
 def test_optuna_minimises_validation_error_and_outlives_a_failure(folder):

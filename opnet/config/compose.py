@@ -4,15 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import yaml
-from hydra.errors import HydraException
+from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from opnet.config.loader import Loader
 from opnet.config.validation import validated
-from opnet.errors import UserError
+from opnet.errors import UserError, suggest
 
 
 def compose(overrides: Sequence[str], config_dir: str | None = None) -> dict[str, Any]:
@@ -34,16 +33,18 @@ def plain_value(value: Any) -> Any:
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """Turns the complaints of Hydra, OmegaConf and YAML into short messages for the user."""
+    """Turns the complaints of Hydra and OmegaConf into short messages for the user."""
     try:
         yield
-    except yaml.YAMLError as error:
-        raise UserError(f"A configuration file is not valid YAML:\n{error}") from None
     except (HydraException, OmegaConfBaseException) as error:
+        if isinstance(error, MissingConfigException) and error.options:
+            group, _, option = str(error.missing_cfg_file).rpartition("/")
+            more = (
+                " More come with the extras joblib, slurm and optuna." if group.startswith("hydra/") else ""
+            )
+            raise UserError(f"Unknown {group} '{option}'. {suggest(option, error.options)}{more}") from None
         cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else ""
         message = f"{error}\n{cause}".partition("Config search path:")[0]
         noise = ("To append", "reference_type", "object_type")
         lines = [line for line in message.splitlines() if line.strip() and not line.strip().startswith(noise)]
-        if "Could not find 'hydra/launcher/" in message or "Could not find 'hydra/sweeper/" in message:
-            lines.append("More come with opnet's extras: joblib, slurm and optuna.")
         raise UserError("\n".join(lines)) from None

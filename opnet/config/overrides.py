@@ -5,6 +5,7 @@ import os
 import re
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
@@ -19,6 +20,7 @@ PATH_KEYS = ("problem", "data.train", "data.test", "hydra.run.dir", "hydra.sweep
 HYDRA_SYNTAX = r"""\$\{|(^|,)['"]|^(choice|glob|shuffle|sort)\(.*\)$"""
 # Mappings whose keys are the problem's own names, so that a new one is most likely a slip.
 NAMED = ("problem.constants", "problem.domain", "problem.inputs", "problem.equations")
+MOST_JOBS = 10_000
 
 
 def quoted(text: str) -> str:
@@ -69,6 +71,14 @@ def task_overrides(lines: list[str]) -> list[str]:
     return [line for line in lines if not parse(line).is_hydra_override()]
 
 
+def limit_jobs(count: float, source: str) -> None:
+    if not count <= MOST_JOBS:
+        raise UserError(
+            f"{source} gives more than {MOST_JOBS:,} jobs, which is the limit. "
+            "Try fewer values, or search an interval(LOW,HIGH) with hydra/sweeper=optuna."
+        )
+
+
 def samples(override: Override, loader: ConfigLoader) -> list[str]:
     """An override for each value of a sweep; for an interval, its ends and a value between them."""
     if not override.is_sweep_override():
@@ -79,6 +89,9 @@ def samples(override: Override, loader: ConfigLoader) -> list[str]:
         between = sweep.start + type(sweep.start)((sweep.end - sweep.start) / math.e)
         values = [sweep.start, between, sweep.end]
     else:
+        if override.is_range_sweep():  # Hydra would list all of it to shuffle it.
+            count = len(list(islice(sweep.range(), MOST_JOBS + 1))) if sweep.step else math.inf
+            limit_jobs(count, f"'{override.input_line}'")
         values = list(replace(override, config_loader=loader).sweep_string_iterator())
     if not values:
         raise UserError(f"'{override.input_line}' has no values to sweep over.")

@@ -1,4 +1,4 @@
-"""A problem file as plain data. Its text is never interpolated or executed."""
+"""Problem files and options as plain data. A problem's text is never interpolated or executed."""
 
 import re
 from collections.abc import Iterator
@@ -15,13 +15,20 @@ MOST_VALUES = 20_000
 TAG = "tag:yaml.org,2002:"
 
 
-class PlainLoader(yaml.SafeLoader):
-    """YAML as people mean it: `NO` and `on` are names, `1e-3` is a number, and no key comes twice."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, form) for tag, form in resolvers if tag not in (f"{TAG}bool", f"{TAG}timestamp")]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+def resolvers_without(loader: type[yaml.SafeLoader], *kinds: str) -> dict[str, list[Any]]:
+    return {
+        first: [(tag, form) for tag, form in resolvers if tag.removeprefix(TAG) not in kinds]
+        for first, resolvers in loader.yaml_implicit_resolvers.items()
     }
+
+
+class OptionLoader(yaml.SafeLoader):
+    """Numbers as in YAML 1.2, where `010` is ten, `1e-3` a number and `1:30` text; and no key comes twice."""
+
+    yaml_implicit_resolvers = resolvers_without(yaml.SafeLoader, "int", "float", "timestamp", "value")
+
+    def construct_whole(self, node: yaml.ScalarNode) -> int:
+        return int(node.value, 0 if re.search("[xob]", node.value) else 10)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -33,23 +40,38 @@ class PlainLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-PlainLoader.add_implicit_resolver(f"{TAG}bool", re.compile(r"(?:true|false)$", re.I), list("tTfF"))
-PlainLoader.add_implicit_resolver(
-    f"{TAG}float", re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
+DIGITS = r"[0-9]+(?:_[0-9]+)*"
+WHOLE = rf"[-+]?(?:{DIGITS}|0x[0-9a-fA-F]+|0o[0-7]+|0b[01]+)$"
+DECIMAL = rf"[-+]?(?:(?:{DIGITS}(?:\.(?:{DIGITS})?)?|\.{DIGITS})(?:e[-+]?[0-9]+)?|\.inf)$|\.nan$"
+OptionLoader.add_implicit_resolver(f"{TAG}int", re.compile(WHOLE), list("-+0123456789"))
+OptionLoader.add_implicit_resolver(f"{TAG}float", re.compile(DECIMAL, re.I), list("-+.0123456789"))
+OptionLoader.add_constructor(f"{TAG}int", OptionLoader.construct_whole)
+
+
+class ProblemLoader(OptionLoader):
+    """In a problem `NO` and `on` are names."""
+
+    yaml_implicit_resolvers = resolvers_without(OptionLoader, "bool")
+
+
+ProblemLoader.add_implicit_resolver(f"{TAG}bool", re.compile(r"(?:true|false)$", re.I), list("tTfF"))
+
+
+def read_yaml(file: Path, loader: type[OptionLoader], kind: str) -> Any:
+    try:
+        with file.open("rb") as stream:
+            return plain(yaml.load(stream, loader), iter(range(MOST_VALUES)))
+    except OSError as error:
+        raise UserError(f"Cannot read the {kind} {file}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"The {kind} {file} is not valid YAML:\n{error}") from None
+    except RecursionError:
+        raise UserError(f"The {kind} {file} is nested too deeply.") from None
 
 
 def read_problem(file: Path) -> dict[str, Any]:
     """The file's mapping, with the `name` of the file and, unless it is built in, its `folder`."""
-    try:
-        with file.open("rb") as stream:
-            problem = plain(yaml.load(stream, PlainLoader), iter(range(MOST_VALUES)))
-    except OSError as error:
-        raise UserError(f"Cannot read the problem file {file}: {error.strerror}.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"The problem file {file} is not valid YAML:\n{error}") from None
-    except RecursionError:
-        raise UserError(f"The problem file {file} is nested too deeply.") from None
+    problem = read_yaml(file, ProblemLoader, "problem file")
     if not isinstance(problem, dict):
         raise UserError(f"The problem file {file} must hold the keys domain, outputs and equations.")
     problem.pop("folder", None)

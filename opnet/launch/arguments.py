@@ -2,15 +2,12 @@
 
 import os
 import re
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from difflib import get_close_matches
 from itertools import pairwise
+from typing import Any
 
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
-from hydra.core.hydra_config import HydraConfig
-from hydra.main import _get_rerun_conf
 from hydra.types import RunMode
 
 from opnet.config.compose import explained, resolved
@@ -20,6 +17,24 @@ from opnet.errors import UserError, suggest
 from opnet.launch import single, sweep
 from opnet.launch.attempts import conclude_run
 from opnet.launch.process import announce_planning
+
+#: Hydra's flags, each with its spellings and what argparse is to make of it.
+SWITCH = {"action": "store_true"}
+INFO = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
+FLAGS: dict[str, dict[str, Any]] = {
+    "--multirun -m": SWITCH | {"help": "Sweep over the listed values"},
+    "--run -r": SWITCH | {"help": "Train one run"},
+    "--cfg -c": {"choices": ["job", "hydra", "all"], "help": "Show the settings of job, hydra or all"},
+    "--resolve": SWITCH | {"help": "With --cfg, resolve interpolations"},
+    "--package -p": {"help": "With --cfg, the part to show"},
+    "--info -i": {"nargs": "?", "const": "all", "choices": INFO, "help": f"Show one of: {', '.join(INFO)}"},
+    "--config-dir -cd": {"help": "A folder of your own options"},
+    "--config-path -cp": {"help": "A folder in place of opnet's conf/"},
+    "--config-name -cn": {"default": "config", "help": "The primary configuration"},
+    "--shell-completion -sc": SWITCH | {"help": "With install=bash, print a script that completes settings"},
+    "--help -h": SWITCH | {"help": "Show the groups and the settings"},
+    "--hydra-help": SWITCH | {"help": "Show this page"},
+}
 
 
 def train(arguments: list[str]) -> None:
@@ -62,25 +77,27 @@ def complete(query: str) -> None:
             train(["--shell-completion", query])
 
 
+def parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        "opnet", "opnet train [OVERRIDES] [-m]; --hydra-help lists the flags", add_help=False
+    )
+    parser.add_argument("overrides", nargs="*", help="Settings, as KEY=VALUE")
+    for names, options in FLAGS.items():
+        parser.add_argument(*names.split(), **options)
+    return parser
+
+
 def read(arguments: list[str]) -> tuple[Namespace, Loader]:
-    parser = get_args_parser()
-    parser.prog, parser.usage = "opnet", "opnet train [OVERRIDES] [-m]; --hydra-help lists the flags"
-    parser.set_defaults(config_name="config")
-    flags, unknown = parser.parse_known_intermixed_args(arguments)
+    flags, unknown = parser().parse_known_intermixed_args(arguments)
     if unknown:
-        known = [flag for flag in parser._option_string_actions if flag.startswith("--")]
-        raise unknown_flag(unknown[0], arguments, known)
+        raise unknown_flag(unknown[0], arguments, [names.split()[0] for names in FLAGS])
     if flags.package and not flags.cfg:  # -p and --p are short for it.
         raise UserError(f"--package goes with --cfg. Settings take no dashes: p={flags.package}")
     if sum(map(bool, (flags.run, flags.multirun, flags.cfg, flags.info, flags.shell_completion))) > 1:
         raise UserError("Give only one of --run, --multirun, --cfg, --info and --shell-completion.")
     if flags.resolve and not (flags.cfg or flags.help):
         raise UserError("--resolve goes with --cfg, as in: --cfg job --resolve")
-    loader = Loader(flags.config_dir, flags.config_path)
-    if flags.experimental_rerun:
-        _get_rerun_conf(flags.experimental_rerun, [])
-        flags.overrides = [*HydraConfig.get().overrides.task, *flags.overrides]
-    return flags, loader
+    return flags, Loader(flags.config_dir, flags.config_path)
 
 
 def unknown_flag(word: str, arguments: list[str], known: list[str]) -> UserError:
@@ -95,11 +112,11 @@ def unknown_flag(word: str, arguments: list[str], known: list[str]) -> UserError
 
 def show(flags: Namespace, loader: Loader) -> bool:
     """Answer a flag that asks Hydra for information, if there is one."""
-    hydra, name = Hydra("opnet", loader), flags.config_name
+    hydra, name = loader.hydra, flags.config_name
     if flags.help:
-        hydra.app_help(name, get_args_parser(), flags)
+        hydra.app_help(name, parser(), flags)
     elif flags.hydra_help:
-        hydra.hydra_help(name, get_args_parser(), flags)
+        hydra.hydra_help(name, parser(), flags)
     elif flags.cfg == "hydra" and flags.resolve:  # The folders are named after the problem, so keep it.
         hydra.show_cfg(name, flags.overrides, "all", flags.package or "hydra", resolve=True)
     elif flags.cfg:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import io
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from hydra._internal.callbacks import Callbacks
-from hydra.core.utils import JobStatus, run_job
-from hydra.types import HydraContext, RunMode
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import configure_log
+from hydra.types import RunMode
 
 from opnet.config.compose import explained, resolved
 from opnet.config.loader import Loader
@@ -31,15 +31,22 @@ def train(overrides: list[str], config_dir: str | None = None) -> Run:
 def run(loader: Loader, config_name: str, overrides: list[str]) -> Run:
     with explained():
         config = loader.load_configuration(config_name, overrides, RunMode.RUN)
-        callbacks = Callbacks(config)
     settings = resolved(config)
     typed = task_overrides(overrides)
-    config.hydra.mode = RunMode.RUN
     if distributed.rank() == 0:
         announce_planning()
         figure_worker.start()
 
     from opnet.runs import pipeline
+
+    def work(_: object) -> Run | Exception:
+        """A failure is handed back, since Hydra would print a line of its own before raising it."""
+        hydra: Any = HydraConfig.get()
+        configure_log(hydra.job_logging, hydra.verbose)
+        try:
+            return pipeline.train(settings, typed, folder)
+        except Exception as error:
+            return error
 
     with ExitStack() as stack:
         stack.enter_context(distributed.joined())
@@ -48,16 +55,8 @@ def run(loader: Loader, config_name: str, overrides: list[str]) -> Run:
         else:
             folder = distributed.from_first(Path())
             stack.enter_context(redirect_stdout(io.StringIO()))
-        config.hydra.run.dir = literal(str(folder))
-        callbacks.on_run_start(config=config, config_name=config_name)
-        outcome = run_job(
-            task_function=lambda _: pipeline.train(settings, typed, folder),
-            config=config,
-            job_dir_key="hydra.run.dir",
-            job_subdir_key=None,
-            hydra_context=HydraContext(loader, callbacks),
-        )
-        callbacks.on_run_end(config=config, config_name=config_name, job_return=outcome)
-    if outcome.status != JobStatus.COMPLETED:
-        raise outcome._return_value  # The public property would first print a line of Hydra's own.
-    return outcome.return_value
+        loader.fixed = {"mode": RunMode.RUN, "run": {"dir": literal(str(folder))}}
+        outcome = loader.hydra.run(config_name, work, overrides, with_log_configuration=False).return_value
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome

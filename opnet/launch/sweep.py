@@ -7,14 +7,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any, cast
 
-from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from opnet.config.compose import explained, resolved
 from opnet.config.loader import Loader
-from opnet.config.overrides import parse, quoted, samples, task_overrides
+from opnet.config.overrides import limit_jobs, parse, samples, task_overrides
 from opnet.config.problem_file import literal
 from opnet.errors import RunFailed, UserError
 from opnet.fit import distributed
@@ -25,7 +24,6 @@ from opnet.report.figures.worker import figure_worker
 from opnet.report.records import CONFIG
 from opnet.runs.lock import resume_command
 
-MOST_JOBS = 10_000
 #: Of a search over more values of one key than this, only the first and the last are checked beforehand.
 MOST_TRIED = 100
 
@@ -33,12 +31,13 @@ MOST_TRIED = 100
 def run(loader: Loader, config_name: str, overrides: list[str]) -> None:
     if distributed.size() > 1:
         raise UserError("torchrun shares out one run. For a sweep, leave it out and set hydra/launcher.")
-    overrides = [*overrides, "hydra.mode=MULTIRUN"]
+    loader.fixed = {"mode": RunMode.MULTIRUN}
     with explained():
         master = loader.load_configuration(config_name, overrides, RunMode.MULTIRUN)
         swept = swept_values(loader, master)
         if master.hydra.runtime.choices["hydra/sweeper"] == "basic":
-            planned = checked = grid(loader, master, swept)
+            planned = [plan(loader, master, list(job), n) for n, job in enumerate(product(*swept))]
+            checked = planned
             # Written out, a shuffled sweep keeps the order that is recorded.
             overrides = [line for line in overrides if parse(line).is_hydra_override()]
             overrides += [written_out(lines) for lines in swept]
@@ -50,7 +49,7 @@ def run(loader: Loader, config_name: str, overrides: list[str]) -> None:
     keys = [parse(lines[0]).key_or_group for lines in swept if len(lines) > 1]
     with folders.reserved(master.hydra.sweep) as folder:
         folders.claim(folder, planned, keys, {path for job in checked for path in data_paths(job["config"])})
-        overrides.append(f"hydra.sweep.dir={quoted(literal(str(folder)))}")
+        loader.fixed["sweep"] = {"dir": literal(str(folder))}
         try:
             launch(loader, config_name, overrides, folder)
             conclude_sweep(folder)
@@ -63,7 +62,7 @@ def launch(loader: Loader, config_name: str, overrides: list[str], folder: Path)
     before = folders.subfolders(folder)
     try:
         with running(folder):
-            Hydra("opnet", loader).multirun(config_name, do_job, overrides)
+            loader.hydra.multirun(config_name, do_job, overrides)
     except Exception as error:
         if folders.subfolders(folder) == before:
             raise UserError(
@@ -78,20 +77,23 @@ def swept_values(loader: Loader, master: DictConfig) -> list[list[str]]:
     configured = [f"{key}={value}" for key, value in (master.hydra.sweeper.get("params") or {}).items()]
     typed = map(parse, [*configured, *task_lines(master.hydra)])
     latest = {override.get_key_element(): override for override in typed}.values()
-    is_grid = master.hydra.runtime.choices["hydra/sweeper"] == "basic"
-    if is_grid and (intervals := [one.input_line for one in latest if one.is_interval_sweep()]):
-        raise UserError(f"'{intervals[0]}' needs a search: add hydra/sweeper=optuna, or list the values.")
-    return [samples(override, loader) for override in latest]
+    sweeper, choices = master.hydra.sweeper, master.hydra.runtime.choices
+    intervals: list[Any] = [one for one in latest if one.is_interval_sweep()]
+    if intervals and choices["hydra/sweeper"] == "basic":
+        raise UserError(
+            f"'{intervals[0].input_line}' needs a search: add hydra/sweeper=optuna, or list the values."
+        )
+    swept = [samples(override, loader) for override in latest]
+    limit_jobs(sweeper.get("n_trials") or 1, "hydra.sweeper.n_trials")
+    if choices["hydra/sweeper"] == "basic" or choices.get("hydra/sweeper/sampler") == "grid":
+        sizes = [len(lines) for one, lines in zip(latest, swept, strict=True) if one not in intervals]
+        sizes += [abs(one.value().end - one.value().start) for one in intervals]
+        limit_jobs(math.prod(sizes), "The sweep's grid")
+    return swept
 
 
 def written_out(lines: list[str]) -> str:
     return ",".join([lines[0], *(line.partition("=")[2] for line in lines[1:])])
-
-
-def grid(loader: Loader, master: DictConfig, swept: list[list[str]]) -> list[dict[str, Any]]:
-    if (count := math.prod(map(len, swept))) > MOST_JOBS:
-        raise UserError(f"The sweep has {count:,} jobs, and the limit is {MOST_JOBS:,}. Try fewer values.")
-    return [plan(loader, master, list(lines), number) for number, lines in enumerate(product(*swept))]
 
 
 def check_search(loader: Loader, master: DictConfig, swept: list[list[str]]) -> list[dict[str, Any]]:

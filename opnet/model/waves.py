@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opnet.model.part import Part
+from opnet.numerics.splines import CardinalSplines
 
 SINE, COSINE = 0.0, math.pi / 2
+#: Equations may ask for an input's fourth derivative, which is then still continuous.
+SPLINE_DEGREE = 5
 
 
 class Features(Part):
@@ -79,34 +81,10 @@ class Spline(Features):
 
     def __init__(self, positions: Sequence[float]) -> None:
         super().__init__()
-        from scipy.interpolate import BSpline, make_interp_spline  # slow to import, and few runs need it
-
-        self.size, self.degree = len(positions), min(5, len(positions) - 1)
-        spline = make_interp_spline(positions, np.eye(self.size), k=self.degree)
-        edges, each = np.unique(spline.t), np.arange(self.degree + 1)
-        # Only `degree + 1` neighbouring B-splines reach a piece, so a sum over every so many isolates one.
-        combs = BSpline(spline.t, np.arange(self.size)[:, None] % len(each) == each, self.degree)
-        widths, first = np.diff(edges), np.arange(len(edges) - 1)[:, None]
-        taylor = [combs(edges[:-1], nu=n) * widths[:, None] ** n for n in each]
-        self.keep("edges", torch.from_numpy(edges))
-        self.keep("taylor", torch.from_numpy(np.stack(taylor)))
-        self.keep("reaching", torch.from_numpy(first + (each - first) % len(each)))
-        self.keep("weights", torch.from_numpy(spline.c))
-
-    edges: Tensor
-    taylor: Tensor
-    reaching: Tensor
-    weights: Tensor
+        self.size = len(positions)
+        for name, tensor in CardinalSplines.through(positions, SPLINE_DEGREE)._asdict().items():
+            self.keep(name, tensor)
 
     def forward(self, x: Tensor, order: int) -> Tensor:
-        edges, flat = self.edges.to(x), x.flatten()
-        piece = torch.bucketize(flat, edges[1:-1], right=True)
-        width = edges.diff()[piece, None]
-        local, taylor = (flat[:, None] - edges[piece, None]) / width, self.taylor.to(x)[:, piece]
-        values = torch.zeros_like(taylor[0])
-        for power in range(self.degree, order - 1, -1):
-            values = values * local / (power - order + 1) + taylor[power]
-        summed = torch.nn.functional.embedding_bag(
-            self.reaching[piece], self.weights.to(x), per_sample_weights=values / width**order, mode="sum"
-        )
-        return summed.view(*x.shape, self.size)
+        splines = CardinalSplines(*map(self.get_buffer, CardinalSplines._fields))
+        return splines.table(x.flatten(), order).view(*x.shape, self.size)

@@ -16,13 +16,18 @@ from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.problem.inputs import Functions, Sample
 from opnet.problem.problem import Problem
-from opnet.problem.source import Source
+from opnet.problem.source import Source, seeded
 from opnet.problem.structure import kinks
 from opnet.solvers.solver import Solution, Solver, Unsolved
+from opnet.solvers.verification import misses
 from opnet.trust import load
 
 #: A function's cost cannot be counted from outside, so it is taken to be that of a small marched case.
 COST = 1e8
+#: A reference may miss an equation by this share of its largest term, as a plain finite difference does.
+ALLOWED_MISS = 0.02
+#: The median of three cases is not swayed by one odd draw.
+CHECKED_CASES = 3
 
 
 def _on_grid(functions: Functions, *positions: Any) -> np.ndarray:
@@ -98,11 +103,31 @@ class ReferenceSolver(Solver):
             raise Unsolved("the problem names no reference")
         self.function = load("reference", self.problem.reference, True, self.problem.folder)
         self.title = f"the reference {self.problem.reference}"
+        if unchecked := self._check():
+            self.title += f" (which could not be checked against {', '.join(unchecked)})"
         residuals = [equation.residual for equation in self.problem.equations]
         self.nodes = [
             torch.tensor(sorted({*ends, *kinks(residuals, name, *ends)}), dtype=torch.float64)
             for name, ends in self.problem.domain.items()
         ]
+
+    def _check(self) -> list[str]:
+        """Refuse a function that solves other equations. Names those that it is too rough to judge by."""
+        problem, sample = self.problem, self.source.draw(CHECKED_CASES, seeded(self.seed, "reference"))
+        found = misses(problem, sample, partial(call_reference, self.function, problem, sample))
+        by_equation = dict(zip(problem.equations, found, strict=True))
+        worst, miss = max(by_equation.items(), key=lambda pair: pair[1].least)
+        if miss.least > ALLOWED_MISS:
+            raise UserError(
+                f"The reference '{problem.reference}' does not solve equation '{worst.name}' ({worst.text}): "
+                f"it misses by at least {min(miss.least, 1):.0%} of the equation's largest term.\n"
+                "If the equations were edited, update the reference, and if it is coarse, refine it. "
+                "Or remove it (problem.reference=null), and opnet solves the equations itself."
+            )
+        unchecked = (
+            f"'{equation.name}'" for equation, own in by_equation.items() if own.doubt > ALLOWED_MISS
+        )
+        return list(dict.fromkeys(unchecked))
 
     def solve(self, sample: Sample) -> Solution:
         def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:

@@ -6,13 +6,12 @@ from itertools import combinations, product
 
 import pytest
 import torch
+from serving_runs import selected
 
-from opnet.config.compose import compose
 from opnet.errors import UserError
-from opnet.fit.loop import Loop
-from opnet.fit.terms import Objective
-from opnet.planning.resolve import resolve
-from opnet.report.metrics import errors
+from opnet.fit.loop import GradientDescent
+from opnet.planning.supply import Supply
+from opnet.report.metrics import errors, even_grid
 
 PROBLEMS = {
     "rod": """
@@ -69,16 +68,16 @@ def plan(tmp_path):
     def plan(settings):
         problem, *typed = settings.split()
         (tmp_path / "problem.yaml").write_text(PROBLEMS[problem.removeprefix("problem=")])
-        typed += [f"problem={tmp_path / 'problem.yaml'}", "data.test_cases=2", "steps=2"]
-        return resolve(compose(typed), typed)
+        typed += [f"problem={tmp_path / 'problem.yaml'}", "steps=2"]
+        return selected(*typed)
 
     return plan
 
 
-def error_of(experiment):
-    situation = experiment.situation
-    found = errors(experiment.operator, situation.signature, situation.cases.test, experiment.plan.record_end)
-    return found["interpolation"]
+def error_of(facts, operator):
+    supply = Supply(facts.solver)
+    test = supply.observe(supply.draw("test", 2), even_grid(facts.signature, 9))[1]
+    return errors(operator, facts.signature, test, None)["interpolation"]
 
 
 @pytest.mark.parametrize(
@@ -91,12 +90,12 @@ def error_of(experiment):
     ],
 )
 def test_a_combination_trains(plan, settings):
-    experiment = plan(settings)
-    operator, situation = experiment.operator, experiment.situation
+    facts, candidate = plan(settings)
+    operator = candidate.operator
     before = torch.nn.utils.parameters_to_vector(operator.parameters()).clone()
-    objective = Objective(experiment.plan, situation.known.problem, situation.cases.train, operator)
-    (progress,) = Loop(objective, experiment.plan.recipe, 0, trust=False).run(2)
-    assert 0 < progress.losses["total"] < math.inf and math.isfinite(error_of(experiment))
+    fitter = GradientDescent(candidate.plan, facts.problem, candidate.train, 0, trust=False)
+    (progress,) = fitter.fit(operator, {"steps": 2})
+    assert 0 < progress.losses["total"] < math.inf and math.isfinite(error_of(facts, operator))
     assert not torch.equal(before, torch.nn.utils.parameters_to_vector(operator.parameters()))
     assert "dtype" not in settings or settings.endswith(str(operator.like.dtype).removeprefix("torch."))
 
@@ -111,8 +110,8 @@ def test_a_combination_trains(plan, settings):
     ],
 )
 def test_least_squares_needs_no_steps(plan, settings):
-    experiment = plan(f"{settings} optimizer=lstsq")
-    assert experiment.plan.recipe is None and error_of(experiment) < 1e-4
+    facts, candidate = plan(f"{settings} optimizer=lstsq")
+    assert candidate.plan.recipe is None and error_of(facts, candidate.operator) < 1e-4
 
 
 @pytest.mark.parametrize(

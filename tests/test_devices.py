@@ -8,14 +8,11 @@ import numpy as np
 import pytest
 import simulated_device
 import torch
-from serving_runs import cli, train
+from serving_runs import cli, selected, train
 from test_combinations import PROBLEMS
 
 import opnet
-from opnet.config.compose import compose
-from opnet.fit.loop import Loop
-from opnet.fit.terms import Objective
-from opnet.planning.resolve import resolve
+from opnet.fit.loop import GradientDescent, Loop
 
 LAYERED = """
     domain: {x: [0, 1]}
@@ -70,7 +67,7 @@ def device(request, monkeypatch):
         yield
         assert not waits
 
-    monkeypatch.setattr("opnet.planning.recipes.accelerators", lambda: ["meta"])
+    monkeypatch.setattr("opnet.planning.devices.accelerators", lambda: ["meta"])
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda _: None)
     with simulated_device.simulated() as waits:
         yield simulated_device.DEVICE, waiting_forbidden
@@ -98,15 +95,14 @@ def overrides(tmp_path, monkeypatch):
 @pytest.fixture
 def experiment(request, overrides):
     typed = [*overrides(request.param), "optimizer=adam", "steps=100"]
-    return resolve(compose(typed), typed)
+    return selected(*typed)
 
 
 @pytest.mark.parametrize("experiment", RUNS, indirect=True)
 def test_a_step_never_waits_for_the_device(experiment, device):
-    (place, waiting_forbidden), situation = device, experiment.situation
-    operator, problem = experiment.operator.to(place), situation.known and situation.known.problem
-    objective = Objective(experiment.plan, problem, situation.cases.train, operator)
-    loop = Loop(objective, experiment.plan.recipe, 0, trust=False)
+    (place, waiting_forbidden), (facts, candidate) = device, experiment
+    fitter = GradientDescent(candidate.plan, facts.problem, candidate.train, 0, trust=False)
+    loop = fitter.loop(candidate.operator.to(place))
     loop.advance()  # the first step copies the fixed tables over
     with waiting_forbidden():
         losses = loop.advance()
@@ -115,7 +111,7 @@ def test_a_step_never_waits_for_the_device(experiment, device):
 
 @pytest.fixture
 def begun_on_the_cpu(request, overrides, tmp_path):
-    with mock.patch("opnet.planning.recipes.accelerators", list):
+    with mock.patch("opnet.planning.devices.accelerators", list):
         return train(tmp_path / "run", *overrides(request.param), "steps=3").path
 
 

@@ -1,25 +1,23 @@
 """The manual's commands run, at a reduced size, and its examples are true."""
 
 import re
-import runpy
 import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from serving_runs import STRING, cli
+from serving_runs import STRING, cli, selected
 
 import opnet
+from benchmarks.problems import independent_error
 from opnet.config import problem_file
-from opnet.config.compose import compose
 from opnet.config.schema import Settings
 from opnet.config.validation import keys
-from opnet.planning.resolve import resolve
 from opnet.problem.problem import read_problem
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = ROOT / "scripts" / "problems" / "first"
+EXAMPLES = ROOT / "examples"
 MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
 
 BLOCKS = sorted(re.findall(r"^```\w*\n(.*?)^```", MANUAL.replace("\\\n", ""), re.M | re.S))
@@ -70,7 +68,7 @@ def trained(tmp_path_factory):
 
 
 def reduced(command):
-    words = [word.replace("=scripts/", f"={ROOT}/scripts/") for word in command]
+    words = [word.replace("=examples/", f"={ROOT}/examples/") for word in command]
     words = [re.sub(r"^steps=\d+", "steps=4", re.sub(r"n_trials=\d+", "n_trials=2", word)) for word in words]
     if "-m" in words:
         words = [re.sub(r"^(\w+=[\d.]+),.*", r"\1", word) for word in words]
@@ -92,9 +90,9 @@ def test_a_command_runs_and_each_of_its_settings_counts(command, readers_folder,
 
 def test_the_example_feature_map_and_optimizer_plug_in(readers_folder):
     typed = ["problem=conduction", "features=octaves", "optimizer=adamw"]
-    experiment = resolve(compose(typed, str(Path("DIR").absolute())), typed, describe_only=True)
-    assert experiment.plan.decisions["features per axis"][0] == [2 * 4 + 1]
-    assert experiment.plan.recipe.optimizer == "torch.optim.AdamW"
+    _, candidate = selected(*typed, config_dir=str(Path("DIR").absolute()))
+    assert candidate.plan.decisions["features per axis"][0] == [2 * 4 + 1]
+    assert candidate.plan.recipe.optimizer == "torch.optim.AdamW"
 
 
 def test_every_setting_is_documented():
@@ -112,9 +110,7 @@ def test_a_problem_in_the_manual_is_valid_and_one_that_is_quoted_matches_its_fil
 
 
 @pytest.mark.parametrize("name", ["rlc_circuit", "tapered_cantilever"])
-def test_an_example_with_no_settings_agrees_with_an_independent_solution(name, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    independent_error = runpy.run_path(str(ROOT / "scripts" / "benchmark_problems.py"))["independent_error"]
+def test_an_example_with_no_settings_agrees_with_an_independent_solution(name, tmp_path):
     file = EXAMPLES / f"{name}.yaml"
     run = opnet.train([f"problem={file}", f"hydra.run.dir={tmp_path / 'run'}"])
-    assert independent_error(file, run.path) < 5e-4
+    assert independent_error(file, run.path)[0] < 5e-4

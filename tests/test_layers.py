@@ -13,6 +13,7 @@ LAYERS = [
         "files",
         "memory",
         "trust",
+        "plugins",
         "config",
         "numerics",
         "geometry",

@@ -32,15 +32,15 @@ KILLED = """
 import os, signal
 from pathlib import Path
 from opnet.cli import app
-from opnet.runs import session
+from opnet.runs import training
 
-def save(run, real=session.save):
+def save(run, real=training.save):
     if run.training["step"] == 80:
         Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     if run.training["step"] % 40 == 0:
         real(run)
 
-session.CHECKPOINT_SECONDS, session.save = 0, save
+training.CHECKPOINT_SECONDS, training.save = 0, save
 app()
 """
 

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 import pytest
 import torch
+from opnet.fit.regression.selection import select
 
 from opnet.config.choices import Choices
 from opnet.config.schema import Settings
@@ -13,7 +14,6 @@ from opnet.fields import Field, Points
 from opnet.fit.regression import ridge
 from opnet.fit.regression.encoding import encode
 from opnet.fit.regression.projection import project
-from opnet.fit.regression.selection import select
 from opnet.model.nodes import Lattice, Mesh
 from opnet.model.part import build, describe
 from opnet.model.pod import PodTrunk

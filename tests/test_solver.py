@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from opnet.planning.generated import Generator
+from opnet.planning.knowledge import Knowledge
 from torch.testing import assert_close
 
 from opnet.config.choices import Choices
 from opnet.config.compose import compose
 from opnet.data.cases import Observations
 from opnet.fields import Points
-from opnet.planning.generated import Generator
-from opnet.planning.knowledge import Knowledge
 from opnet.problem.problem import read_problem
 from opnet.problem.source import Source, seeded
 from opnet.solvers.collocation.cases import solve_cases

@@ -1,6 +1,7 @@
 """opnet with its defaults. Planning is on its clock, with the collocation solves and the whitening."""
 
 import torch
+from opnet.planning.resolve import resolve
 from torch import Tensor
 
 from benchmarks.peers.contests import FINE_POSITIONS, FUNCTIONS, Contest, Material, Race, Table
@@ -9,7 +10,6 @@ from opnet.data.cases import Observations
 from opnet.fields import Points
 from opnet.fit.loop import Loop, arithmetic
 from opnet.fit.terms import Objective
-from opnet.planning.resolve import resolve
 from opnet.problem.source import seeded
 from opnet.report.metrics import answer
 

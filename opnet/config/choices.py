@@ -1,7 +1,13 @@
 """The one place where a user's setting meets a derived default, and where the reason is written down."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, TypeVar
+
+from opnet.config.schema import Settings
 
 Value = TypeVar("Value")
 
@@ -34,6 +40,22 @@ class Choices:
 
     def note(self, topic: str, value: Any, why: str) -> None:
         self.decisions[topic] = (value, why)
+
+    def fork(self) -> Choices:
+        """For one model among several: it adds decisions of its own to those so far."""
+        own = copy.copy(self)
+        own.decisions = dict(self.decisions)
+        return own
+
+    def changed(self, keys: Iterable[str]) -> list[str]:
+        """Those of these settings, or of the ones under them, that are not at their defaults."""
+        defaults, found = Choices(asdict(Settings())), []
+        for key in keys:
+            if isinstance(default := defaults.peek(key), dict) and default:
+                found += self.changed(f"{key}.{part}" for part in default)
+            elif self.peek(key) != default:
+                found.append(key)
+        return found
 
     def idle(self) -> list[str]:
         """The settings that the user typed and that nothing has read."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opnet.data.cases import Observations
 from opnet.errors import RunFailed
 from opnet.fit import distributed
+from opnet.fit.fitter import Fitter, Progress
 from opnet.fit.optimizers import make_optimizer
-from opnet.fit.plan import Recipe
+from opnet.fit.plan import Plan, Recipe
 from opnet.fit.preconditioner import Preconditioner
 from opnet.fit.terms import Objective
+from opnet.model.operator import Operator
+from opnet.problem.problem import Problem
 
 #: Steps between reports. Only a report waits for the device.
 STRIDE = 20
-#: When a nonlinear problem's whitening is renewed, as shares of the schedule.
+#: When a nonlinear problem's preconditioner is renewed, as shares of the schedule.
 RENEWALS = (0.03, 0.1, 0.3)
 #: For this share of the schedule the unknown constants keep their scanned values. An operator that is still
 #: far off would drag them along a flat valley, from which they hardly come back.
@@ -40,13 +44,25 @@ def arithmetic(threads: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-@dataclass(frozen=True)
-class Progress:
-    """The state after `step` steps. `losses` are that step's, unweighted but for the total."""
+@dataclass(frozen=True, eq=False)
+class GradientDescent(Fitter):
+    plan: Plan
+    problem: Problem | None
+    train: Observations | None
+    seed: int
+    trust: bool
 
-    step: int
-    rate: float
-    losses: dict[str, float]
+    def loop(self, operator: Operator) -> Loop:
+        assert self.plan.recipe
+        objective = Objective(self.plan, self.problem, self.train, operator)
+        return Loop(objective, self.plan.recipe, self.seed, self.trust)
+
+    def fit(self, operator: Operator, state: Mapping[str, Any]) -> Generator[Progress, None, None]:
+        loop = self.loop(operator)
+        with arithmetic(loop.recipe.threads):
+            if "optimizer" in state:
+                loop.load_state_dict(state)
+            yield from loop.run(state["steps"])
 
 
 class Loop:
@@ -60,9 +76,10 @@ class Loop:
         self.renewals = {0}
         if objective.plan.ridge:
             self.preconditioner = Preconditioner(operator, objective.plan, objective.problem, objective.train)
-            self.renewals |= {
-                int(recipe.steps * share) for share in RENEWALS if not self.preconditioner.linear
-            }
+            if not self.preconditioner.linear:
+                self.renewals |= {
+                    recipe.start + int((recipe.steps - recipe.start) * share) for share in RENEWALS
+                }
             preconditioned = set(self.preconditioner.weights)
             self.moved = [self.preconditioner.step, *(w for w in self.weights if w not in preconditioned)]
         self.optimizer = make_optimizer(recipe, self.moved, trust)
@@ -77,7 +94,7 @@ class Loop:
             "anchor": self.preconditioner and self.preconditioner.anchor,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step = state["step"]
         self.optimizer.load_state_dict(state["optimizer"])
         self.objective.constants.load_state_dict(state["changes"])
@@ -93,7 +110,7 @@ class Loop:
         losses = {"total": total.detach(), **{name: value.detach() for name, (_, value) in terms.items()}}
         distributed.average([*gradients, *losses.values()])
         by_weight = dict(zip(self.weights, gradients, strict=True))
-        if self.step < HELD * self.recipe.steps:
+        if self.step < HELD * self.recipe.steps and not self.recipe.start:
             for change in self.objective.constants.changes:
                 by_weight[change].zero_()
         if preconditioner := self.preconditioner:
@@ -125,6 +142,8 @@ class Loop:
                     self.step,
                     self.recipe.rate(self.step - 1),
                     {name: float(value) for name, value in losses.items()},
+                    {name: float(value.detach()) for name, value in self.objective.constants().items()},
+                    self.state_dict,
                 )
 
     def _require_finite(self, totals: list[float]) -> None:

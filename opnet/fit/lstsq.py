@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from opnet.data.cases import Observations
+from opnet.fit.fitter import Fitter, Progress
 from opnet.fit.plan import Plan
-from opnet.fit.preconditioner import data_rows, equation_rows, space_of, spectral_weights
+from opnet.fit.preconditioner import data_rows, equation_rows, space_of
 from opnet.model.operator import Operator
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
@@ -16,8 +21,27 @@ from opnet.solvers.collocation.levenberg_marquardt import solve
 from opnet.solvers.collocation.space import Rows
 
 
+@dataclass(frozen=True, eq=False)
+class LeastSquares(Fitter):
+    """`sample` has generated training inputs, which are known between their sensors too."""
+
+    plan: Plan
+    problem: Problem
+    train: Observations | None
+    sample: Sample | None
+    dtype: torch.dtype
+
+    def fit(self, operator: Operator, state: Mapping[str, Any]) -> Iterator[Progress]:
+        sample, device = self.sample, operator.like.device
+        if sample is None and self.train:
+            sample = self.problem.through(self.train.to(torch.float64).inputs)
+        _solve_weights(operator.to("cpu", torch.float64), self.plan, self.problem, self.train, sample)
+        operator.to(device, self.dtype)
+        return iter(())
+
+
 @torch.no_grad()
-def fit(
+def _solve_weights(
     operator: Operator, plan: Plan, problem: Problem, train: Observations | None, train_sample: Sample | None
 ) -> None:
     """Set the trunks of a fresh float64 spectral operator, whose affine branch passes its code on.
@@ -34,7 +58,7 @@ def fit(
             space, rows, sample, code.new_zeros(len(code), space.size), 0.0, 1e-14, limit=16
         ).coefficients
 
-    rank = len(spectral_weights(operator)[0])  # type: ignore[operator]
+    rank = len(operator.linear_weights[0])
     weights = DOUBLE.new_zeros(rank, space.size)
     code = weights[:0, :rank]
     if plan.data and train and train_sample is not None:
@@ -47,5 +71,5 @@ def fit(
         weights = torch.linalg.lstsq(*solved(draws, rows), driver="gelsd").solution
     if len(code):
         weights += torch.linalg.lstsq(code, coefficients - code @ weights, driver="gelsd").solution
-    for weight, own in zip(spectral_weights(operator), weights.split(space.sizes, dim=1), strict=True):
+    for weight, own in zip(operator.linear_weights, weights.split(space.sizes, dim=1), strict=True):
         weight.copy_(own.reshape(weight.shape))

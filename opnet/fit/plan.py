@@ -1,6 +1,6 @@
 """The plan: everything that training needs to know, with no `auto` left, in plain values."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opnet.numerics.chebyshev import Partition
@@ -41,7 +41,7 @@ class PhysicsFit:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A gradient fit. The rate is multiplied by `gamma` every `step_size` steps, until step `steps`."""
+    """A gradient fit. The rate is multiplied by `gamma` every `step_size` steps, from `start` to `steps`."""
 
     optimizer: str
     options: dict[str, Any]
@@ -50,34 +50,38 @@ class Recipe:
     gamma: float
     steps: int
     threads: int
+    start: int = 0
 
     def rate(self, step: int) -> float:
-        return self.lr * self.gamma ** (min(step, self.steps - 1) // self.step_size)
+        return self.lr * self.gamma ** ((min(step, self.steps - 1) - self.start) // self.step_size)
+
+    def restarted(self, factor: int) -> "Recipe":
+        """A warm restart (Loshchilov and Hutter, 2017): the same stages, each `factor` times as long."""
+        more = factor * (self.steps - self.start)
+        return replace(self, start=self.steps, steps=self.steps + more, step_size=factor * self.step_size)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`physics` says that the equations have weight. Without a `recipe`, the fit is in closed form.
+    """`physics` says that the equations have weight. Without a `recipe`, the fit takes no gradient steps.
 
-    `term_sizes` has the sizes of each equation's terms, by which its residual is divided, and
-    `meshes` resolve the solution. `constants` holds the starting value of each unknown one. `validation`
-    is set where a closed-form fit has used the validation cases, so that it cannot be measured again.
-    With a `ridge`, the trunk's weights are whitened; it bounds how far a flat direction is stretched.
+    `term_sizes` has the sizes of each equation's terms, by which its residual is divided, and `meshes`
+    resolve the solution. `constants` holds the starting value of each unknown one, and `noise` the size of
+    each stored output's. With a `ridge`, the loss is preconditioned; it bounds how far that stretches a flat
+    direction.
     """
 
-    data: DataFit | None
-    equations: PhysicsFit | None
-    recipe: Recipe | None
-    physics: bool
-    affine: bool
     record_end: float | None
+    physics: bool = False
+    affine: bool = False
+    data: DataFit | None = None
+    equations: PhysicsFit | None = None
+    recipe: Recipe | None = None
     term_sizes: list[Any] = field(default_factory=list)
     meshes: list[dict[str, Any]] = field(default_factory=list)
     constants: dict[str, float] = field(default_factory=dict)
     noise: dict[str, float] = field(default_factory=dict)
     ridge: float | None = None
-    solver_seconds: float | None = None
-    validation: float | None = None
     decisions: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

@@ -18,7 +18,6 @@ from opnet.fit.plan import Plan
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
 from opnet.model.part import build, describe
-from opnet.model.trunks import Spectral
 from opnet.numerics.linear import cholesky
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
@@ -31,11 +30,6 @@ from opnet.solvers.collocation.space import Linearised, Rows, Space, observed_ro
 ANCHOR_CASES, MOST_SCATTERED = 16, 4096
 WARM_UP, FULL_PACE_SIZE = 60, 900
 BAND = 256
-
-
-def spectral_weights(operator: Operator) -> list[Tensor]:
-    """Each output's weights, (p, *features); none for other trunks."""
-    return [trunk.weight for trunk in operator.trunk_of.values() if isinstance(trunk, Spectral)]
 
 
 def space_of(operator: Operator, plan: Plan) -> Space:
@@ -74,7 +68,7 @@ class Preconditioner:
         self, operator: Operator, plan: Plan, problem: Problem | None, train: Observations | None
     ) -> None:
         self.operator, self.ridge = operator, plan.ridge or 0.0
-        self.weights = spectral_weights(operator)
+        self.weights = operator.linear_weights
         self.space = space_of(operator, plan)
         self.step = operator.like.new_zeros(len(self.weights[0]), self.space.size)
         self.sample = Sample({})

@@ -15,7 +15,7 @@ from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator
 from opnet.problem import quadrature
 from opnet.problem.equations import Equation
-from opnet.problem.expression import FORGIVING, Call, evaluate, leaves, walk
+from opnet.problem.expression import FORGIVING, Call, leaves, walk
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
 from opnet.problem.symmetry import aligned
@@ -94,12 +94,9 @@ class PhysicsTerms:
             fields = quadrature.asked_at_once(fields, self.equations, places)
         parts: dict[str, list[Tensor]] = defaultdict(list)
         for equation, rule in zip(self.equations, places, strict=True):
-            residual = evaluate(
-                equation.residual, equation.values(rule.points, fields, sample, constants), FORGIVING
-            )
-            if equation in self.explosive:
-                residual = residual.asinh()  # the same where it is small, and tame where it is not
-            parts[equation.name].append((residual * rule.root).square().sum() / len(residual))
+            residual = quadrature.Residual(equation, rule, fields, sample, constants, FORGIVING)
+            weighted = residual.weighted(tamed=equation in self.explosive)
+            parts[equation.name].append(weighted.square().sum() / len(weighted))
         return {e.name: (weight, sum(parts[e.name][1:], parts[e.name][0])) for e, weight in self.terms}
 
 

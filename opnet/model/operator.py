@@ -18,6 +18,8 @@ class Trunk(Part):
     size: int
     #: The answer is linear in the coefficients, so the trunk is a fixed basis: `coefficients @ basis`.
     fixed_basis = True
+    #: It is linear in its one `weight` too, so the loss has a known shape, and least squares can fit it.
+    linear_in_weights = False
 
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
         """(cases, size) to one (cases, *points.shape) for each derivative in `orders`."""
@@ -54,6 +56,11 @@ class Operator(Part):
 
     like: Tensor
     """An empty value with the operator's dtype and device."""
+
+    @property
+    def linear_weights(self) -> list[Tensor]:
+        """Each output's weights, (p, *features), if its trunk is linear in them."""
+        return [trunk.weight for trunk in self.trunk_of.values() if trunk.linear_in_weights]  # type: ignore[misc]
 
     def coefficients(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         joined = self.branch(self.encoder(inputs))

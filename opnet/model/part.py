@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
-import pkgutil
 from typing import Any
 
 from torch import Tensor, nn
 
-import opnet.model
+from opnet import plugins
 from opnet.errors import UserError
 from opnet.trust import load
 
@@ -80,8 +78,9 @@ def build(description: Any, trust: bool = False) -> Any:
 
 def _class_named(name: str, trust: bool) -> type[Part]:
     if name not in OWN_PARTS:
-        for module in pkgutil.iter_modules(opnet.model.__path__):
-            importlib.import_module(f"opnet.model.{module.name}")
+        plugins.import_all("opnet.model")
+    if name not in OWN_PARTS:
+        plugins.import_all("opnet.architectures")
     kind = OWN_PARTS.get(name) or load("model class", name, trust)
     if not (isinstance(kind, type) and issubclass(kind, Part)):
         raise UserError(f"This run is built from {name}, which is not a model class.")

@@ -45,6 +45,8 @@ class Series(Trunk):
 class Spectral(Series):
     """Each of the p basis functions is a learned sum of products of the axes' features."""
 
+    linear_in_weights = True
+
     def __init__(self, features: Sequence[Features], p: int) -> None:
         super().__init__(features)
         self.weight = nn.Parameter(torch.randn(p, *self.shape) * 0.01 / (p * self.size) ** 0.5)

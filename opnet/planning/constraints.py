@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from opnet.config.choices import Choices
 from opnet.problem import structure
 from opnet.problem.equations import Equation
 from opnet.problem.problem import Problem
@@ -30,9 +31,10 @@ class Constraints:
         return equation in self.faces.values() or (face is not None and (face.output, face.axis) in wrapped)
 
 
-def find_constraints(kind: str, problem: Problem, equations: Sequence[Equation]) -> Constraints:
+def find_constraints(choices: Choices, problem: Problem) -> Constraints:
     """An output can be held at one value, such as a wall's temperature, on any number of faces."""
-    found = Constraints()
+    kind, weights = choices.pick("constraint.name", "auto", "the default"), choices.peek("loss.weights")
+    found, equations = Constraints(), [e for e in problem.equations if weights.get(e.name) != 0]
     if kind == "soft":
         return found
     coordinates = list(problem.domain)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from opnet.planning.resolve import Experiment
+from collections.abc import Sequence
+
+from opnet.planning.facts import Facts
+from opnet.planning.model import Model
+from opnet.planning.testing import TEST_SETTINGS
 from opnet.problem.equations import Equation
 from opnet.report.wording import aligned
 
@@ -13,9 +17,8 @@ def _where(equation: Equation) -> str:
     )
 
 
-def description(experiment: Experiment) -> str:
-    situation, plan = experiment.situation, experiment.plan
-    signature, train = situation.signature, situation.cases.train
+def description(facts: Facts, models: Sequence[Model]) -> str:
+    signature, choices = facts.signature, models[0].choices
     rows = [
         (
             "domain",
@@ -30,8 +33,7 @@ def description(experiment: Experiment) -> str:
         )
     rows.append(("outputs", ", ".join(signature.outputs)))
     sections = {"Problem": aligned(rows)}
-    if known := situation.known:
-        problem = known.problem
+    if problem := facts.problem:
         stated = {equation.name: equation for equation in reversed(problem.equations)}
         sections["Equations"] = aligned(
             [
@@ -43,24 +45,22 @@ def description(experiment: Experiment) -> str:
         sections["Constants"] = aligned(
             constants + [(name, f"unknown, guessed at {value:g}") for name, value in problem.unknowns.items()]
         )
-    sections["Cases"] = list(situation.cases.notes)
-    if generator := situation.generator:
-        if train:
-            sections["Cases"].append(
-                f"{len(train)} for training, on a grid of {' x '.join(map(str, train.points.shape))}."
-            )
-        if reference := generator.known.reference:
-            sections["Cases"].append(f"Solved by {reference.name}.")
-        elif generator.solvable:
-            sections["Cases"].append(
-                f"Solved by collocation; two resolutions differ by {generator.known.solver.uncertainty:.1e}."
-            )
-        else:
-            sections["Cases"].append(f"No error can be measured, only residuals: {generator.why_unsolved}.")
-    if plan.record_end is not None:
-        sections["Cases"].append(f"The record ends at t = {plan.record_end:g}.")
-    sections["Decisions"] = aligned(
-        [(topic, str(value), why) for topic, (value, why) in plan.decisions.items()]
-    )
-    sections["Notes"] = plan.notes
+    sections["Cases"] = lines = list(facts.stored.notes) if facts.stored else []
+    if facts.solver:
+        lines.append(f"Solved by {facts.solver.title}, whose own error is about {facts.solver.error:.1e}.")
+        choices.read |= TEST_SETTINGS
+    elif facts.unsolved:
+        lines.append(f"No error can be measured, so the run would end unverified: {facts.unsolved}.")
+    if facts.recording and facts.recording.fixed:
+        lines.append(f"The record lies on a grid of {' x '.join(map(str, facts.recording.points.shape))}.")
+    if facts.record_end is not None:
+        lines.append(f"The record ends at t = {facts.record_end:g}.")
+
+    decisions = [(topic, str(value), why) for topic, (value, why) in choices.decisions.items()]
+    sections["Decisions"] = aligned(decisions)
+    later = [(model.name, model.choices.decisions["model"][1]) for model in models[1:]]
+    sections["Tried next, if the validation error is not small enough"] = aligned(later)
+    choices.given("tolerance")
+    idle = [f"The setting {key} does nothing in this run." for key in choices.idle()]
+    sections["Notes"] = [*(facts.stored.guesses if facts.stored else []), *idle]
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)

@@ -1,98 +1,123 @@
-"""The equations' part of the plan: their scales and weights, and their cases and points a step."""
+"""The equations' part of a network's plan: their scales and weights, and their cases and points a step."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+import torch
+
+from opnet.config.choices import Choices
 from opnet.errors import UserError
+from opnet.fields import Field, Points
 from opnet.fit.plan import PhysicsFit, Plan
-from opnet.planning import effort
-from opnet.planning.architecture import Design
-from opnet.planning.brief import Brief
-from opnet.planning.knowledge import Knowledge
-from opnet.planning.situation import Situation
-from opnet.planning.sizing import term_sizes
-from opnet.planning.unknowns import starting_constants
-from opnet.problem.scales import typical_size
+from opnet.planning.facts import Facts
+from opnet.planning.needs import Needs
+from opnet.planning.recipes import cases_a_step
+from opnet.problem.problem import DOUBLE
+from opnet.problem.quadrature import gauss_rules
+from opnet.problem.scales import TermSizes, typical_size
+from opnet.problem.source import Source, seeded
 
 #: Cases and points a step, for each layout. A jittered grid has that many points an axis.
 BATCHES = {"gauss": (32, 0), "jittered": (32, 32), "shared": (32, 256), "per_case": (64, 32)}
+#: A record is noisy above this share of its spread, and large from this many cases.
+NOISY, LARGE_RECORD = 1e-3, 256
 
 
-def with_equations(plan: Plan, situation: Situation, known: Knowledge, brief: Brief, made: Design) -> Plan:
-    """Even equations without weight get their scales, so that the run can report their residual."""
-    choices, problem, train = situation.choices, known.problem, situation.cases.train
-    if problem.unknowns and train:
-        constants, shares = starting_constants(problem, situation.weights.equations, brief.sizing, train)
-        choices.note("constants", constants, "starting values, from a scan against the measurements")
-        noise = {name: record.noise * record.spread for name, record in situation.records.items()}
-        notes = [
-            f"The scatter of the measurements leaves {name} uncertain by about {100 * share:.2g}% "
-            "(one standard deviation)."
-            for name, share in shares.items()
-        ]
-        plan = replace(plan, constants=constants, noise=noise, notes=notes)
-    plan = replace(plan, term_sizes=term_sizes(brief.sizing, known.source, plan.constants))
-    met = [e for e in problem.equations if brief.constraints.meets(e, problem, made.wrapped)]
+class Shape(NamedTuple):
+    """What the loss must know of a network. `wrapped` has each exactly periodic (output, axis)."""
+
+    layout: str
+    spectral: bool
+    components: int
+    wrapped: Collection[tuple[str, int]]
+
+
+def with_equations(
+    plan: Plan, choices: Choices, facts: Facts, needs: Needs, shape: Shape, recorded: int
+) -> Plan:
+    """`recorded` counts the record's cases. Equations without weight get scales too, for their residual."""
+    assert facts.source
+    problem = facts.source.problem
+    plan = replace(plan, term_sizes=_term_sizes(needs, facts.source, plan.constants))
+    met = [
+        equation
+        for equation in problem.equations
+        if needs.constraints.meets(equation, problem, shape.wrapped)
+    ]
     names = ", ".join(dict.fromkeys(equation.name for equation in met))
     choices.note("exact conditions", names or "none", "built into the model")
-    if not situation.weights.physics:
+    if not needs.weights.physics:
         return plan
-    w_phys = choices.pick("w_phys", *_best_w_phys(situation, made.polynomial))
+
+    w_phys = choices.pick("w_phys", *_best_w_phys(facts, needs, shape.spectral, recorded))
     scaled, weights = choices.given("loss.scaled") is not False, []
-    for equation, own, sizes in zip(
-        problem.equations, situation.weights.equations, plan.term_sizes, strict=True
-    ):
+    for equation, own, sizes in zip(problem.equations, needs.weights.equations, plan.term_sizes, strict=True):
         weights.append(0.0 if equation in met else w_phys * own)
         if scaled and weights[-1]:
             why = f"the size of its terms ({equation.kind})"
             choices.note(f"scale of '{equation.name}'", f"{typical_size(sizes):.3g}", why)
-    cases, points, on_faces = _batch(situation, known, brief, made)
-    fit = PhysicsFit(weights, scaled, made.layout, cases, points, _recorded(situation, known), on_faces)
-    return replace(plan, equations=fit)
+    from_record = list(facts.source.recorded)
+    if not needs.exact and choices.given("loss.draw") == "record":
+        if not recorded:
+            raise UserError(
+                "loss.draw=record takes the inputs from the training cases, and loss=physics has none."
+            )
+        from_record = list(problem.inputs)
+    cases, points, on_faces = _batch(choices, facts, needs, shape)
+    return replace(
+        plan, equations=PhysicsFit(weights, scaled, shape.layout, cases, points, from_record, on_faces)
+    )
 
 
-def _recorded(situation: Situation, known: Knowledge) -> list[str]:
-    """The inputs that the equations take from the training cases."""
-    if situation.exact or situation.choices.given("loss.draw") != "record":
-        return list(known.source.recorded)
-    if not situation.cases.train:
-        raise UserError(
-            "loss.draw=record takes the inputs from the training cases, and loss=physics has none."
-        )
-    return list(known.problem.inputs)
+def _term_sizes(needs: Needs, source: Source, constants: Mapping[str, float]) -> list[TermSizes]:
+    scales, generator = needs.scales, seeded(0, "scales")
+
+    def typical(points: Points, wanted: Sequence[Field]) -> dict[Field, torch.Tensor]:
+        """Random values of the outputs' sizes, where there is no solution to take them from."""
+        shape = (len(wanted), 16, *(1 for _ in points.shape))
+        draws = 2 * torch.rand(shape, dtype=torch.float64, generator=generator) - 1
+        return {
+            field: scales.size(field) * draw + (0 if any(field.orders) else scales.means[field.name])
+            for field, draw in zip(wanted, draws, strict=True)
+        }
+
+    found, equations = needs.survey, source.problem.equations
+    fields, sample = (found.trial.fields, found.sample) if found else (typical, source.draw(16, generator))
+    rules = gauss_rules(equations, needs.partitions, DOUBLE, 1.0 if len(needs.partitions) < 3 else 0.3)
+    return [
+        scales.of_terms(e, rule, fields, sample, constants) for e, rule in zip(equations, rules, strict=True)
+    ]
 
 
-def _batch(situation: Situation, known: Knowledge, brief: Brief, made: Design) -> tuple[int, int, int | None]:
+def _batch(choices: Choices, facts: Facts, needs: Needs, shape: Shape) -> tuple[int, int, int | None]:
     """The cases, the points, and the points on a face."""
-    choices, dimensions = situation.choices, len(known.problem.domain)
-    cases, points = BATCHES[made.layout]
-    if situation.exact:
+    (cases, points), dimensions = BATCHES[shape.layout], len(needs.partitions)
+    if needs.exact:
         return cases, points, None
-    if made.layout == "gauss" and known.nonlinear_term:
-        cases = effort.cases_a_step(math.prod(sum(mesh.terms) for mesh in brief.sizing.meshes))
-    elif made.polynomial:
-        cases = max(cases, 2 * (made.components + 1))  # twice as many as fix an affine operator
-    elif made.layout == "jittered" and dimensions > 2:
+    if shape.layout == "gauss" and facts.nonlinear:
+        cases = cases_a_step(math.prod(sum(axis.terms) for axis in needs.partitions))
+    elif shape.spectral:
+        cases = max(cases, 2 * (shape.components + 1))  # twice as many as fix an affine operator
+    elif shape.layout == "jittered" and dimensions > 2:
         points = 36 // dimensions
     return (
         choices.pick("loss.cases", cases, "fresh inputs a step"),
         points and choices.pick("loss.points", points, "fresh points a step"),
-        choices.given("loss.face_points") if made.layout in ("shared", "per_case") else None,
+        choices.given("loss.face_points") if shape.layout in ("shared", "per_case") else None,
     )
 
 
-def _best_w_phys(situation: Situation, preconditioned: bool) -> tuple[float, str]:
-    if situation.weights.data:
-        if situation.generator:
-            noise = situation.choices.peek("data.noise") or 0
-        else:
-            noise = max(record.noise for record in situation.records.values())
-        if noise > 1e-3:
+def _best_w_phys(facts: Facts, needs: Needs, preconditioned: bool, recorded: int) -> tuple[float, str]:
+    if needs.weights.data:
+        noise = facts.recording.noise if facts.recording else max(own.noise for own in needs.records.values())
+        if noise > NOISY:
             return 100.0, "the record is noisy, so the equations count for more"
         if not preconditioned:
-            return 0.1, "without whitening, a heavier residual slows the fit"
-        if situation.known and situation.known.nonlinear_term and len(situation.cases.train or ()) >= 256:
+            return 0.1, "without a preconditioner, a heavier residual slows the fit"
+        if facts.nonlinear and recorded >= LARGE_RECORD:
             return 0.1, "a record this large carries most of the answer"
     return 1.0, "data and equations are scaled alike"

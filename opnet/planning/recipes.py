@@ -1,48 +1,66 @@
-"""The device, the precision, the batches and the optimizer's schedule."""
+"""A gradient fit's precision, batches and schedule. Effort is counted in operations, never in seconds."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations, Signature
 from opnet.errors import UserError
 from opnet.fit.optimizers import make_optimizer
-from opnet.fit.plan import DataFit, Recipe
+from opnet.fit.plan import DataFit, Plan, Recipe
 from opnet.model.operator import Operator
-from opnet.problem.scales import Scales
+from opnet.planning.needs import Needs
 
 OPTIMIZERS = {"soap": "opnet.fit.soap.Soap", "adam": "torch.optim.Adam"}
 #: The most (case, point) pairs in one step's data term, for a fixed basis and for one that moves.
 MOST_PAIRS, MOST_MOVING_PAIRS = 2**19, 2**12
+#: Past this much arithmetic a step, more threads help.
+HEAVY = 1e8
+#: Single precision serves for offsets up to this many spreads, sizes up to 10 to this power, and this error.
+MOST_OFFSET, MOST_DECADES, SINGLE_FLOOR = 300, 15, 1e-5
 
 
-def accelerators() -> list[str]:
-    """The devices that this machine has beside the CPU, with the one that `auto` takes first."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    return ["cuda", *gpus] if torch.cuda.is_available() else []
+@dataclass(frozen=True)
+class Schedule:
+    """A model's defaults for a gradient fit. Its steps are `heavy` if several threads speed them up."""
+
+    steps: int
+    lr: float
+    halvings: int
+    heavy: bool
+    options: dict[str, Any] = field(default_factory=dict)
+    optimizer: str = "soap"
 
 
-def devices() -> list[str]:
-    return [*accelerators(), "cpu", *["mps"] * torch.backends.mps.is_available()]
+def network_schedule(operator: Operator, heavy: bool) -> Schedule:
+    deep = any(isinstance(layer, torch.nn.Linear) for layer in operator.modules())
+    return Schedule(2000, 7e-3 if deep else 4e-2, 8, heavy, {"betas": [0.95, 0.95]})
 
 
-def find_device(name: str | None) -> torch.device:
-    present = devices()
-    if name not in (None, "auto", *present):
-        raise UserError(f"There is no device '{name}' here. Choose from: auto, {', '.join(present)}.")
-    return torch.device(name if name in present else present[0])
+def trunk_arithmetic(plan: Plan, operator: Operator, train: Observations | None) -> float:
+    """A rough count for one step of a trunk network, whose weights act on every point of every derivative."""
+    rows = 0
+    if plan.data and train:
+        rows += (plan.data.points or train.points.count) * (1 if train.points.shared else len(train))
+    if plan.equations:
+        rows += 6 * plan.equations.points  # a few derivatives, and the faces' points too
+    return 6 * rows * sum(weight.numel() for weight in operator.trunks.parameters())
 
 
-def choose_dtype(
-    choices: Choices, signature: Signature, scales: Scales, inputs: Mapping[str, Tensor], exact: bool
-) -> torch.dtype:
+def cases_a_step(points: int) -> int:
+    """A network branch gains much from large batches, which are cheap where a case has few points."""
+    return min(256, max(32, 2 ** round(math.log2(2**16 / points))))
+
+
+def choose_dtype(choices: Choices, signature: Signature, needs: Needs) -> torch.dtype:
     """Single precision, unless it would lose a small variation on a large offset, or leave its range."""
+    scales, inputs = needs.scales, needs.examples
     offsets = [abs(scales.means[name]) / spread for name, spread in scales.spreads.items()]
     offsets += [max(map(abs, ends)) / (ends[1] - ends[0] or 1.0) for ends in signature.domain.values()]
     offsets += [
@@ -56,16 +74,29 @@ def choose_dtype(
     ]
     sizes += [float(values[:256].abs().max()) or 1.0 for values in inputs.values()]
     default = "float32", "enough for these scales"
-    if exact:
+    if needs.exact:
         default = "float64", "least squares reaches far below single precision"
-    elif max(offsets, default=0) > 300 or any(abs(math.log10(size)) > 15 for size in sizes):
+    elif max(offsets, default=0) > MOST_OFFSET or any(abs(math.log10(size)) > MOST_DECADES for size in sizes):
         default = "float64", "single precision would lose digits at these scales"
+    elif (choices.peek("tolerance") or 1.0) < SINGLE_FLOOR:
+        default = "float64", "the tolerance asks for it"
     name = choices.pick("dtype", *default)
     if name == "float64" and choices.peek("device") == "mps":
         raise UserError(
             "device=mps has no float64, which this run needs or asks for. Use device=cpu or dtype=float32."
         )
     return getattr(torch, name)
+
+
+def network_data_fit(choices: Choices, needs: Needs, train: Observations, layout: str) -> DataFit:
+    scaled = choices.given("loss.scaled") is not False
+    return data_fit(
+        needs.weights.data,
+        {name: needs.scales.spreads[name] if scaled else 1.0 for name in train.values},
+        train,
+        layout="per_case" if needs.alignment else layout,
+        most_cases=cases_a_step(train.points.count) if needs.nonlinear else None,
+    )
 
 
 def data_fit(
@@ -102,17 +133,21 @@ def data_fit(
     )
 
 
-def recipe(choices: Choices, operator: Operator, defaults: Mapping[str, Any], heavy: bool) -> Recipe:
-    """`defaults` has the optimizer with its options and lr, the steps, and how often the rate is halved."""
-    name = choices.pick("optimizer.name", defaults["optimizer"], "the default for a gradient fit")
+def recipe(choices: Choices, operator: Operator, schedule: Schedule, why: str) -> Recipe:
+    """The schedule, less what the user has set. `why` is the reason for its number of steps."""
+    name = choices.pick("optimizer.name", schedule.optimizer, "the default for a gradient fit")
     target = choices.given("optimizer._target_") or OPTIMIZERS[name]
-    own = target == OPTIMIZERS[defaults["optimizer"]]
-    options = {**(defaults["options"] if own else {}), **choices.given("optimizer.options")}
-    steps = choices.pick("steps", defaults["steps"], "the default for this kind of problem")
-    lr = choices.pick("optimizer.lr", defaults["lr"] if own else 3e-3, "the default")
-    stages = 1 + (defaults["halvings"] if own else 5)
-    step_size = choices.pick("optimizer.step_size", math.ceil(steps / stages), f"{stages} stages")
-    gamma = choices.pick("optimizer.gamma", 0.5, "the default")
-    found = Recipe(target, options, lr, step_size, gamma, steps, torch.get_num_threads() if heavy else 1)
-    make_optimizer(found, list(operator.parameters()), trust=True)
+    if target != OPTIMIZERS[schedule.optimizer]:
+        schedule = Schedule(schedule.steps, 3e-3, 5, schedule.heavy)
+    steps, stages = choices.pick("steps", schedule.steps, why), 1 + schedule.halvings
+    found = Recipe(
+        optimizer=target,
+        options=schedule.options | choices.given("optimizer.options"),
+        lr=choices.pick("optimizer.lr", schedule.lr, "the default"),
+        step_size=choices.pick("optimizer.step_size", math.ceil(steps / stages), f"{stages} stages"),
+        gamma=choices.pick("optimizer.gamma", 0.5, "the default"),
+        steps=steps,
+        threads=torch.get_num_threads() if schedule.heavy else 1,
+    )
+    make_optimizer(found, list(operator.parameters()), trust=True)  # to refuse bad options now
     return found

@@ -15,6 +15,8 @@ from opnet.fields import Field, Points
 from opnet.model.chunks import case_slices, in_chunks
 from opnet.model.operator import Operator
 
+EVEN_POINTS = {1: 101, 2: 101, 3: 25, 4: 11}
+SPANS = ("interpolation", "extrapolation", "centered")
 MOST_DISTINCT_TIMES, TIME_BINS = 256, 25
 MOST_GROWTH_IN_DECAY = 2
 #: Fewer scattered readings than this do not show how large a case is.
@@ -23,7 +25,8 @@ FEW_READINGS = 16
 VALUES_AT_ONCE = 2**16
 
 
-def even_grid(signature: Signature, per_axis: int) -> Points:
+def even_grid(signature: Signature, per_axis: int | None = None) -> Points:
+    per_axis = per_axis or EVEN_POINTS[len(signature.domain)]
     ends = signature.domain.values()
     return Points(tuple(torch.linspace(a, b, per_axis, dtype=torch.float64) for a, b in ends), grid=True)
 
@@ -42,30 +45,43 @@ def answer(
 
 
 def errors(
-    operator: Operator, signature: Signature, cases: Observations, record_end: float | None
+    operator: Operator,
+    signature: Signature,
+    cases: Observations,
+    record_end: float | None,
+    floor: float = 0.0,
 ) -> dict[str, Any]:
-    """`interpolation`, `extrapolation`, `centered`, `spread`, `by_time` and `physical`.
+    """`interpolation`, `extrapolation`, `centered`, `spread`, `outputs`, `by_time` and `physical`.
 
     All but `physical` are relative L2 errors per case, averaged over cases and then outputs, or None where
-    unmeasurable. Missing values are left out.
+    unmeasurable. Missing values are left out. None is less than `floor`, the truth's own error.
     """
     slots = _TimeSlots(signature, cases.points, record_end)
     (miss, truth, centered, count), largest = _sums_of_squares(operator, cases, slots)
     scattered = (2 * count.sum(-1) < cases.points.count) | (not cases.points.shared)
 
-    def over(span: Tensor, size: Tensor) -> dict[str, float] | None:
+    def over(span: Tensor, size: Tensor, sparse: Tensor | bool) -> Tensor:
         misses, sizes, counts = (part[..., span].sum(-1) for part in (miss, size, count))
-        return spread_of(_relative(misses, sizes, counts, scattered & (counts < FEW_READINGS)))
+        return _relative(misses, sizes, counts, sparse & (counts < FEW_READINGS)).clamp(min=floor)
 
-    spread = {
-        "interpolation": over(slots.recorded, truth),
-        "extrapolation": over(~slots.recorded, truth),
-        "centered": over(torch.ones_like(slots.recorded), centered),
+    # An output that varies by no more than rounding has no centered error.
+    varies = centered.sum((1, 2), keepdim=True) > 1e-20 * truth.sum((1, 2), keepdim=True)
+    relative = {
+        "interpolation": over(slots.recorded, truth, scattered),
+        "extrapolation": over(~slots.recorded, truth, scattered),
+        # A few values may lie at the mean by chance, wherever their points are.
+        "centered": over(torch.ones_like(slots.recorded), centered * varies, True),
     }
+    spread = {span: spread_of(own) for span, own in relative.items()}
+    means = {span: own.nanmean(1).tolist() for span, own in relative.items()}
     sparse = scattered & (count.sum(-1) < FEW_READINGS)
     return {
         **{span: figures and figures["mean"] for span, figures in spread.items()},
         "spread": spread,
+        "outputs": {
+            name: {span: None if math.isnan(means[span][output]) else means[span][output] for span in SPANS}
+            for output, name in enumerate(cases.values)
+        },
         "by_time": _by_time(slots.times, miss, truth, count, sparse) if "t" in signature.domain else None,
         "physical": {
             name: {
@@ -77,6 +93,15 @@ def errors(
             if count[output].any()
         },
     }
+
+
+def largest_error(
+    outputs: Mapping[str, Mapping], spans: Sequence[str] = SPANS
+) -> tuple[str | None, float | None]:
+    """The worst of the `outputs` that `errors` gives, and its largest mean error."""
+    known = [(own[span], name) for name, own in outputs.items() for span in spans if own[span] is not None]
+    error, name = max(known, default=(None, None))
+    return name, error
 
 
 def _range(values: Tensor) -> list[float]:
@@ -95,7 +120,8 @@ class _TimeSlots:
             self.times = self.ends = points.coords[self.axis].cpu().unique().double()
             if record_end is not None:
                 # Single precision can round the last recorded time to just past the end.
-                end = record_end + 2 * torch.finfo(torch.float32).eps * abs(record_end)
+                low, high = signature.domain["t"]
+                end = record_end + 1e-6 * (high - low)
             if len(self.times) > MOST_DISTINCT_TIMES and not points.grid:
                 first, last = self.times[0].item(), self.times[-1].item()
                 edges = torch.linspace(first, last, TIME_BINS + 1, dtype=torch.float64)
@@ -167,14 +193,19 @@ def _relative(miss: Tensor, size: Tensor, count: Tensor, sparse: Tensor) -> Tens
 
 
 def spread_of(relative: Tensor) -> dict[str, float] | None:
-    """The mean, median, 95th percentile and worst over cases, of figures laid out as (outputs, cases)."""
+    """The mean, median, 95th percentile over cases, and the worst of all, of figures as (outputs, cases)."""
     by_case = relative.nanmean(0)
     by_case = by_case[~by_case.isnan()]
     if not len(by_case):
         return None
     median, p95 = by_case.quantile(by_case.new_tensor([0.5, 0.95])).tolist()
     mean = relative.nanmean(1).nanmean().item()
-    return {"mean": mean, "median": median, "p95": p95, "worst": by_case.max().item()}
+    return {
+        "mean": mean,
+        "median": median,
+        "p95": p95,
+        "worst": relative.nan_to_num(0, math.inf).max().item(),
+    }
 
 
 def _by_time(

@@ -18,15 +18,17 @@ from opnet.data.cases import Cases, Observations, Signature
 from opnet.errors import UserError
 from opnet.fields import Points
 from opnet.files import write_atomically
+from opnet.fit import distributed
 from opnet.model.operator import Operator
 from opnet.model.part import build, describe
 from opnet.report.records import CONFIG, METRICS, read_record
 from opnet.runs import migration
 from opnet.runs.archive import Damaged, is_intact, read_archive, write_archive
 from opnet.runs.coverage import Coverage
-from opnet.runs.lock import locked, resume_command
+from opnet.runs.lock import LOCK, locked, resume_command
 
 CASES, CHECKPOINT, PREVIOUS = "cases.pt", "checkpoint.pt", "checkpoint.previous.pt"
+SOLVED = ".solved-{}.pt"
 SPLITS = ("train", "validation", "test", "edges")
 MOST_STORED_BYTES = 200e6
 
@@ -35,9 +37,9 @@ MOST_STORED_BYTES = 200e6
 class StoredRun:
     """All that is needed to use a run or to carry on with it.
 
-    `plan` has at least `record_end`, `physics` (the equations had weight) and `affine`. `training` is the
-    state of the fit. `layout` is where answers are given when no points are asked for. `recovered` says that
-    the last checkpoint was lost, and that this is the one before it.
+    `plan` is a `Plan` in plain values. `layout` is where answers are given when no points are asked for.
+    `training` is the state of the fit, and `history` says how the operator was come by and tested.
+    `recovered` says that the last checkpoint was lost, and that this is the one before it.
     """
 
     path: Path
@@ -48,6 +50,7 @@ class StoredRun:
     plan: dict[str, Any]
     layout: Points
     training: dict[str, Any] = field(default_factory=dict)
+    history: dict[str, Any] = field(default_factory=dict)
     recovered: bool = False
     status: str = "unfinished"
 
@@ -68,11 +71,21 @@ def refuse_if_taken(folder: Path) -> None:
 
 @contextmanager
 def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[None]:
-    """Hold `folder` for a new run, and write its configuration. Of two runs that race, one gets it."""
+    """Hold `folder` for a new run, and write its configuration. Of two runs that race, one gets it.
+
+    A run that is refused before its first checkpoint leaves the folder as it found it.
+    """
     with locked(folder):
         refuse_if_taken(folder)
         write_config(folder, config)
-        yield
+        try:
+            yield
+        except UserError:
+            if not has_checkpoint(folder):
+                SolvedBatches(folder).clear()
+                for name in (CONFIG, LOCK):
+                    (folder / name).unlink(missing_ok=True)
+            raise
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:
@@ -112,9 +125,8 @@ def has_checkpoint(folder: Path) -> bool:
     return (folder / CHECKPOINT).exists() or (folder / PREVIOUS).exists()
 
 
-def save(run: StoredRun) -> None:
-    """Write a checkpoint. The last good one stays beside it, in case this one is damaged later."""
-    content = {
+def content_of(run: StoredRun) -> dict[str, Any]:
+    return {
         "signature": asdict(run.signature),
         "operator": describe(run.operator),
         "dtype": run.operator.like.dtype,
@@ -124,9 +136,26 @@ def save(run: StoredRun) -> None:
         # Points of each case's own are no layout for new cases; two cases are enough to show that.
         "layout": vars(run.layout.take(slice(2))),
         "training": run.training,
+        "history": run.history,
     }
+
+
+def from_content(folder: Path, config: dict[str, Any], content: Mapping[str, Any], trust: bool) -> StoredRun:
+    # Building draws starting weights, which must not disturb the caller's random numbers.
+    with torch.random.fork_rng(devices=[]):
+        operator = build(content["operator"], trust).to(content["dtype"])
+    operator.load_state_dict(content["weights"])
+    signature, coverage = Signature(**content["signature"]), Coverage.from_state(content["coverage"])
+    plan, layout = content["plan"], Points(**content["layout"])
+    return StoredRun(
+        folder, config, signature, operator, coverage, plan, layout, content["training"], content["history"]
+    )
+
+
+def save(run: StoredRun) -> None:
+    """Write a checkpoint. The last good one stays beside it, in case this one is damaged later."""
     path = run.path / CHECKPOINT
-    write_archive(path, content, keep_old_as=run.path / PREVIOUS if is_intact(path) else None)
+    write_archive(path, content_of(run), keep_old_as=run.path / PREVIOUS if is_intact(path) else None)
 
 
 def open_run(folder: Path, trust: bool = False) -> StoredRun:
@@ -135,17 +164,11 @@ def open_run(folder: Path, trust: bool = False) -> StoredRun:
     config = read_config(folder)
     content, recovered = _last_good_checkpoint(folder)
     try:
-        content = migration.checkpoint(content)
-        # Building draws starting weights, which must not disturb the caller's random numbers.
-        with torch.random.fork_rng(devices=[]):
-            operator = build(content["operator"], trust).to(content["dtype"])
-        operator.load_state_dict(content["weights"])
-        signature, coverage = Signature(**content["signature"]), Coverage.from_state(content["coverage"])
-        plan, layout, training = content["plan"], Points(**content["layout"]), content["training"]
+        run = from_content(folder, config, migration.checkpoint(content), trust)
     except (AttributeError, ImportError, KeyError, RuntimeError, TypeError) as error:
         raise UserError(f"The operator in {folder / CHECKPOINT} cannot be rebuilt: {error!r}") from error
-    status = str(read_metrics(folder).get("status", "unfinished"))
-    return StoredRun(folder, config, signature, operator, coverage, plan, layout, training, recovered, status)
+    run.recovered, run.status = recovered, str(read_metrics(folder).get("status", "unfinished"))
+    return run
 
 
 def _last_good_checkpoint(folder: Path) -> tuple[dict[str, Any], bool]:
@@ -181,3 +204,22 @@ def open_cases(folder: Path) -> Cases:
         if (part := content.get(split)) is not None:
             content[split] = Observations(part["inputs"], Points(**part["points"]), part["values"])
     return Cases(**content)
+
+
+class SolvedBatches:
+    """Slow solves, kept until the first checkpoint, so that a killed run need not repeat them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def get(self, key: str) -> dict[str, Any] | None:
+        path = self.folder / SOLVED.format(key)
+        return read_archive(path) if is_intact(path) else None
+
+    def __setitem__(self, key: str, batch: dict[str, Any]) -> None:
+        if not distributed.rank():
+            write_archive(self.folder / SOLVED.format(key), batch)
+
+    def clear(self) -> None:
+        for path in self.folder.glob(SOLVED.format("[0-9a-f]" * 64)):
+            path.unlink()

@@ -20,10 +20,22 @@ def checkpoint(content: dict[str, Any]) -> dict[str, Any]:
         return content
     content = _with_stable_names(content)
     content["coverage"] = content.pop("guard")
-    content["training"]["baseline"] = content["training"].pop("rival", None)
-    recipe = content["plan"]["recipe"]
-    if recipe and recipe["optimizer"] == FORMAT_1_SOAP:
-        recipe["optimizer"] = SOAP
+    plan, training = content["plan"], content["training"]
+    if plan["recipe"] and plan["recipe"]["optimizer"] == FORMAT_1_SOAP:
+        plan["recipe"]["optimizer"] = SOAP
+    model = plan["decisions"].get("model", ["network"])[0]
+    history = {key: plan.pop(key) for key in ("solver_seconds", "validation")}
+    content["history"] = history = history | {"candidates": {}, "route": model}
+    if rival := training.pop("rival", None):
+        decisions = plan["decisions"] | {"model.branch": [rival["name"], "the best on the validation cases"]}
+        training["baseline"] = content | {
+            "operator": rival["operator"],
+            "dtype": rival["dtype"],
+            "weights": {},
+            "plan": plan | {"recipe": None, "decisions": decisions},
+            "training": {},
+            "history": history | {"validation": rival["error"]},
+        }
     return content
 
 

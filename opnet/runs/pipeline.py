@@ -1,38 +1,38 @@
-"""One run, from its configuration to its folder: check, train, or resume."""
+"""One run, from its settings to its folder. `_complete` is the whole sequence."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from opnet.config.choices import Choices
-from opnet.data.cases import Cases, Observations
+from opnet.data.cases import Cases
 from opnet.errors import RunFailed, UserError
 from opnet.fit import distributed
-from opnet.fit.plan import Plan
 from opnet.planning.description import description
-from opnet.planning.recipes import devices, find_device
-from opnet.planning.resolve import read_stored, resolve
+from opnet.planning.devices import find_device
+from opnet.planning.facts import analyse
+from opnet.planning.model import Contest, choose
+from opnet.planning.supply import Supply
+from opnet.planning.testing import validation_cases
 from opnet.report.board import Board
 from opnet.report.figures.worker import figure_worker
-from opnet.report.metrics import even_grid
-from opnet.report.records import METRICS, write_metrics
+from opnet.report.records import ENDED, METRICS, write_metrics
 from opnet.report.summary import print_summary
-from opnet.runs import evaluation
 from opnet.runs import folder as files
-from opnet.runs.coverage import Coverage
+from opnet.runs.evaluation import cases_to_show, evaluate
 from opnet.runs.folder import StoredRun
 from opnet.runs.lock import locked, resume_command
-from opnet.runs.residuals import problem_of
-from opnet.runs.session import carry_on
+from opnet.runs.selection import select
+from opnet.runs.start import record_again, start
+from opnet.runs.training import finish_fit
 from opnet.trust import require_settings
-
-LAYOUT_POINTS = {1: 101, 2: 101, 3: 25, 4: 11}
 
 
 @dataclass(frozen=True)
@@ -42,41 +42,94 @@ class Run:
 
 
 def check(config: Mapping[str, Any], typed: Sequence[str]) -> str:
-    return description(resolve(config, typed, describe_only=True))
+    """What a run would do. It solves a few draws, and fits nothing."""
+    with _deciding({**config, "overrides": typed}) as choices:
+        facts = analyse(choices)
+        models = choose(choices, facts)
+        models[0].describe(Supply(facts.solver) if facts.solver else None)
+    return description(facts, models)
 
 
 def train(config: Mapping[str, Any], typed: Sequence[str], folder: Path) -> Run:
     files.refuse_if_taken(folder)
     config = {**config, "overrides": list(typed)}
-    run, cases = _prepare(config, folder)
     distributed.from_first(None)  # nobody may still be asking whether the folder is free
     with _if_first(files.claimed(folder, config)):
-        return _see_through(run, cases, fresh=True, trust=True)
+        return _complete(folder, config, trust=True)
 
 
 def resume(folder: Path, steps: int | None = None, trust: bool = False) -> Run:
     config = files.read_config(folder)
     with _if_first(locked(folder)):
-        if fresh := not files.has_checkpoint(folder):
+        if not files.has_checkpoint(folder):
             require_settings(config, trust)
-            run, cases = _prepare(config, folder)
-        else:
-            run, cases = files.open_run(folder, trust), files.open_cases(folder)
-        if steps is not None and run.plan["recipe"]:
-            _set_total(run, steps)
+            return _complete(folder, config, trust, steps=steps)
+        run, cases = files.open_run(folder, trust), files.open_cases(folder)
         metrics = files.read_metrics(folder)
         distributed.from_first(None)  # nobody may still be reading the folder
-        if (
-            not fresh
-            and metrics.get("status") == "finished"
-            and run.training["step"] == run.training["steps"]
-        ):
+        if run.status in ENDED and (not run.plan["recipe"] or steps in (None, run.training["step"])):
             fix = "Give a larger steps=N to train on." if run.plan["recipe"] else "Its fit takes no steps."
-            print(f"{folder} is finished. {fix}")
+            print(f"{folder} is {run.status}. {fix}")
             return Run(folder, metrics)
-        if run.plan["data"] and cases.train is None:
-            cases = replace(cases, train=_record_again(run, trust))
-        return _see_through(run, cases, fresh, trust)
+        if run.plan["recipe"] and run.plan["data"] and cases.train is None:
+            cases = replace(cases, train=record_again(run, cases, trust))
+        return _complete(folder, config, trust, (run, cases), steps)
+
+
+def _complete(
+    folder: Path,
+    config: dict[str, Any],
+    trust: bool,
+    stored: tuple[StoredRun, Cases] | None = None,
+    steps: int | None = None,
+) -> Run:
+    """`stored` is the run as its last checkpoint has it, and `steps` a new total of gradient steps."""
+    with _recording_the_end(folder, config):
+        if stored:
+            run, cases = stored
+        else:
+            began = time.perf_counter()
+            with _deciding(config) as choices:
+                facts = analyse(choices)
+                models = choose(choices, facts)
+                supply = Supply(facts.solver, files.SolvedBatches(folder)) if facts.solver else None
+                contest = Contest(supply, validation_cases(facts, supply), errors={})
+                selection = select(models, contest, choices.given("tolerance"))
+                run, cases = start(folder, choices, facts, contest, selection, time.perf_counter() - began)
+        if steps is not None and run.plan["recipe"]:
+            _set_total(run, steps)
+        if distributed.rank():
+            finish_fit(run, cases, None, trust)
+            return Run(folder, {})
+
+        figure_worker.start()
+        with Board(folder, run.training["step"] if stored else None) as board:
+            if not stored:
+                files.save_cases(folder, cases)
+            files.save(run)
+            files.SolvedBatches(folder).clear()
+            (folder / METRICS).unlink(missing_ok=True)
+            run = finish_fit(run, cases, board, trust)
+            metrics = evaluate(run, cases)
+            board.hparams(metrics["settings"], metrics)
+            figure_worker.paint(
+                folder, board, run.operator, run.signature, cases_to_show(run, cases), metrics
+            )
+            write_metrics(folder, metrics)
+    metrics = files.read_metrics(folder)
+    print_summary(folder, metrics)
+    return Run(folder, metrics)
+
+
+@contextmanager
+def _deciding(config: Mapping[str, Any]) -> Iterator[Choices]:
+    """The settings, with the random numbers that follow from `seed`. The caller's own are left alone."""
+    choices = Choices(config, config["overrides"])
+    device = find_device(choices.given("device"))
+    choices.note("device", str(device), "as set" if choices.peek("device") else "the best here")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(choices.pick("seed", 0, ""))
+        yield choices
 
 
 def _if_first(context: AbstractContextManager) -> AbstractContextManager:
@@ -90,95 +143,25 @@ def _set_total(run: StoredRun, steps: int) -> None:
     run.training["steps"], run.plan["decisions"]["steps"] = steps, [steps, "as set on resuming"]
 
 
-def _record_again(run: StoredRun, trust: bool) -> Observations | None:
-    """Training cases that were too large to keep: read from their files, or generated from the same seed."""
-    if run.config["data"]["train"]:
-        problem = problem_of(run)
-        return read_stored(Choices(run.config), problem.signature if problem else None)[1].train
-    require_settings(run.config, trust)
-    return resolve({**run.config, "device": "cpu"}, [], describe_only=True).situation.cases.train
-
-
-def _prepare(config: Mapping[str, Any], folder: Path) -> tuple[StoredRun, Cases]:
-    experiment = resolve(config, config.get("overrides", []))
-    plan, signature, cases = experiment.plan, experiment.situation.signature, experiment.situation.cases
-    training = {
-        "step": 0,
-        "steps": plan.recipe.steps if plan.recipe else 0,
-        "seconds": experiment.seconds,
-        "constants": plan.constants,
-        "baseline": experiment.baseline,
-    }
-    problem = experiment.situation.known.problem if experiment.situation.known else None
-    coverage = Coverage.fit(*experiment.covered, plan.affine, signature, cases, problem)
-    layout = cases.train.points if cases.train else even_grid(signature, LAYOUT_POINTS[len(signature.domain)])
-    operator: Any = experiment.operator
-    return StoredRun(
-        folder, dict(config), signature, operator, coverage, asdict(plan), layout, training
-    ), cases
-
-
-def _see_through(run: StoredRun, cases: Cases, fresh: bool, trust: bool) -> Run:
-    recipe = Plan.read(run.plan).recipe
-    # A run that has come to a machine without its device carries on with the best one there.
-    run.operator.to(find_device(run.config["device"] if run.config["device"] in devices() else None))
-    if distributed.rank():
-        if recipe:
-            carry_on(run, recipe, cases, None, trust)
-        return Run(run.path, {})
-    figure_worker.start()
-    with _recording_the_end(run), Board(run.path, None if fresh else run.training["step"]) as board:
-        if fresh:
-            files.save_cases(run.path, cases)
-        files.save(run)
-        (run.path / METRICS).unlink(missing_ok=True)
-        if recipe:
-            carry_on(run, recipe, cases, board, trust)
-            evaluation.keep_better(run, cases)
-        run.coverage = run.coverage.measured(run.operator, run.signature, cases, run.plan["physics"])
-        files.save(run)
-        metrics = {
-            "status": "finished",
-            "overrides": run.config["overrides"],
-            **evaluation.measure(run, cases),
-        }
-        board.hparams(metrics["settings"], metrics)
-        figure_worker.paint(run.path, board, run.operator, run.signature, _to_show(run, cases), metrics)
-        write_metrics(run.path, metrics)
-    metrics = files.read_metrics(run.path)
-    print_summary(run.path, metrics)
-    return Run(run.path, metrics)
-
-
-def _to_show(run: StoredRun, cases: Cases) -> Observations:
-    if shown := cases.test or cases.validation:
-        return shown
-    problem = problem_of(run)
-    sample = evaluation.unseen(run, problem, cases, "residual")  # type: ignore[arg-type]
-    points = even_grid(run.signature, LAYOUT_POINTS[len(run.signature.domain)])
-    inputs = {name: values.cpu() for name, values in sample.sensors.items()}
-    unknown = torch.full((len(sample), *points.shape), torch.nan)
-    return Observations(inputs, points, dict.fromkeys(run.signature.outputs, unknown))
-
-
 @contextmanager
-def _recording_the_end(run: StoredRun) -> Iterator[None]:
-    """Leave word in the folder of how a run ended that did not finish."""
+def _recording_the_end(folder: Path, config: Mapping[str, Any]) -> Iterator[None]:
+    """Leave word in the folder of how a run ended that did not come to a verdict."""
+
+    def note(status: str, message: str) -> None:
+        about = {"overrides": config["overrides"], "problem": config["problem"]["name"]}
+        if not distributed.rank():
+            with suppress(RunFailed):
+                write_metrics(folder, {"status": status, "error": message, **about})
+
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        message = f"Interrupted. Carry on with: {resume_command(run.path)}"
-        _note_ending(run, "interrupted", message)
+        message = f"Interrupted. Carry on with: {resume_command(folder)}"
+        note("interrupted", message)
         raise KeyboardInterrupt(message) from interrupt
     except (RunFailed, OSError) as error:
         message = str(error)
-        if files.has_checkpoint(run.path):
-            message += f"\nThe checkpoint of step {run.training['step']} is kept in {run.path}."
-        _note_ending(run, "failed", message)
+        if files.has_checkpoint(folder):
+            message += f"\nThe last good checkpoint is kept in {folder}."
+        note("failed", message)
         raise RunFailed(message) from error
-
-
-def _note_ending(run: StoredRun, status: str, message: str) -> None:
-    about = {"overrides": run.config["overrides"], "problem": run.config["problem"]["name"]}
-    with suppress(RunFailed):
-        write_metrics(run.path, {"status": status, "error": message, **about})

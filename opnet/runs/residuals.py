@@ -8,13 +8,16 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from opnet.data.cases import Cases
 from opnet.fit.plan import Plan
-from opnet.problem.expression import FORGIVING, evaluate
+from opnet.problem.expression import FORGIVING
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem, read_problem
-from opnet.problem.quadrature import Quadrature, gauss_rules
+from opnet.problem.quadrature import Quadrature, Residual, gauss_rules
+from opnet.problem.source import Source, seeded
 from opnet.runs.folder import StoredRun
 
+UNSEEN_CASES = 32
 # Not the density of training, so that the points are new to the operator.
 DENSITY = {1: 1.5, 2: 1.2, 3: 0.6, 4: 0.25}
 
@@ -34,12 +37,11 @@ def scaled_residuals(
     run: StoredRun, problem: Problem, sample: Sample, rules: list[Quadrature], constants: Mapping[str, float]
 ) -> Tensor:
     """(cases, points of all equations): each relative residual, weighted for a mean square."""
-    fields, parts = run.operator(sample.sensors), []
-    for equation, rule in zip(Plan.read(run.plan).balanced(problem), rules, strict=True):
-        residual = evaluate(
-            equation.residual, equation.values(rule.points, fields, sample, constants), FORGIVING
-        )
-        parts.append((residual * rule.root).flatten(1))
+    fields = run.operator(sample.sensors)
+    parts = [
+        Residual(equation, rule, fields, sample, constants, FORGIVING).weighted().flatten(1)
+        for equation, rule in zip(Plan.read(run.plan).balanced(problem), rules, strict=True)
+    ]
     return torch.cat(parts, dim=1)
 
 
@@ -49,16 +51,27 @@ def sample_residuals(run: StoredRun, problem: Problem, sample: Sample) -> Tensor
     moving = not all(trunk.fixed_basis for trunk in run.operator.trunk_of.values())
     size = max(1, (2**14 if moving else 2**18) // max(rule.free.count for rule in rules))
     chunks = torch.arange(len(sample), device=run.operator.like.device).split(size)
-    return (
-        torch.cat(
-            [
-                scaled_residuals(run, problem, sample.take(cases), rules, constants).norm(dim=1)
-                for cases in chunks
-            ]
-        )
-        .cpu()
-        .double()
-    )
+    norms = [
+        scaled_residuals(run, problem, sample.take(cases), rules, constants).norm(dim=1) for cases in chunks
+    ]
+    return torch.cat(norms).cpu().double()
+
+
+def unseen(run: StoredRun, problem: Problem, cases: Cases, purpose: str) -> Sample:
+    """Fresh draws; an input without a family comes from held-out cases."""
+    held_out = (cases.test if purpose == "residual" else None) or cases.validation or cases.train
+    recorded = {
+        name: held_out.inputs[name] for name, item in problem.inputs.items() if not item.drawable and held_out
+    }
+    drawn = Source(problem, recorded).draw(UNSEEN_CASES, seeded(run.config["data"]["seed"], purpose))
+    return drawn.to(run.operator.like)
+
+
+def mean_residual(run: StoredRun, cases: Cases, purpose: str) -> float | None:
+    problem = problem_of(run)
+    if problem is None or not run.plan["term_sizes"]:
+        return None
+    return float(sample_residuals(run, problem, unseen(run, problem, cases, purpose)).mean())
 
 
 def case_residuals(run: StoredRun, inputs: Mapping[str, Tensor]) -> Tensor | None:

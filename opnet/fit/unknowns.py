@@ -17,8 +17,10 @@ import torch
 
 from opnet.data.cases import Observations
 from opnet.errors import RunFailed
-from opnet.planning.sizing import Sizing
+from opnet.fit.plan import Plan
+from opnet.numerics.chebyshev import Partition
 from opnet.problem.problem import Problem
+from opnet.problem.scales import Scales
 from opnet.solvers.collocation.discretisation import MOST_UNKNOWNS, Discretisation
 from opnet.solvers.collocation.refinement import coarsened
 from opnet.solvers.collocation.space import observed_rows, thinned
@@ -27,15 +29,17 @@ STRIDE, STRIDES, MOST_STRIDES, NUDGE = 1.4, 7, 28, 0.005
 MOST_CASES, MOST_POINTS, DATA_GAIN = 16, 400, 0.1
 
 
-def _misfit(problem: Problem, sizing: Sizing, cases: Observations) -> Callable[..., float]:
+def _misfit(
+    problem: Problem, meshes: list[Partition], scales: Scales, cases: Observations
+) -> Callable[..., float]:
     """The least cost, of equations and measurements together, as a function of the constants' values."""
-    meshes = coarsened(problem, sizing.meshes, MOST_UNKNOWNS / 3, 0.9)
+    meshes = coarsened(problem, meshes, MOST_UNKNOWNS / 3, 0.9)
     system, cases = (
-        Discretisation(problem, meshes, sizing.scales),
+        Discretisation(problem, meshes, scales),
         thinned(cases, MOST_POINTS).to(torch.float64),
     )
     sample = problem.through(cases.inputs)
-    data = observed_rows(cases, {name: DATA_GAIN / spread for name, spread in sizing.scales.spreads.items()})
+    data = observed_rows(cases, {name: DATA_GAIN / spread for name, spread in scales.spreads.items()})
     start = torch.zeros(len(sample), system.space.size, dtype=torch.float64)
 
     @cache
@@ -49,14 +53,16 @@ def _misfit(problem: Problem, sizing: Sizing, cases: Observations) -> Callable[.
     return misfit
 
 
-def starting_constants(
-    problem: Problem, weights: list[float], sizing: Sizing, train: Observations
-) -> tuple[dict[str, float], dict[str, float]]:
-    """Each constant's value, and its standard deviation as a share of that."""
+def with_scanned_constants(
+    plan: Plan, problem: Problem, weights: list[float], scales: Scales, train: Observations
+) -> Plan:
+    """With each constant's starting value, and a note of its standard deviation."""
     from scipy.optimize import minimize  # slow to import
 
     problem = replace(problem, equations=[e for e, w in zip(problem.equations, weights, strict=True) if w])
-    rough, fine = (_misfit(problem, sizing, train.take(slice(count))) for count in (3, MOST_CASES))
+    rough, fine = (
+        _misfit(problem, plan.resolution, scales, train.take(slice(count))) for count in (3, MOST_CASES)
+    )
     values = [guess or 1.0 for guess in problem.unknowns.values()]
 
     def rough_at(place: int, value: float) -> float:
@@ -76,9 +82,12 @@ def starting_constants(
     used = thinned(train.take(slice(MOST_CASES)), MOST_POINTS)
     readings = sum(int(own.isfinite().sum()) for own in used.values.values())
     shares = _deviations(lambda logs: fine(*moved(logs)), best.x, readings)
-    return dict(zip(problem.unknowns, moved(best.x), strict=True)), dict(
-        zip(problem.unknowns, shares, strict=True)
-    )
+    notes = [
+        f"The scatter of the measurements leaves {name} uncertain by about {100 * share:.2g}% "
+        "(one standard deviation)."
+        for name, share in zip(problem.unknowns, shares, strict=True)
+    ]
+    return replace(plan, constants=dict(zip(problem.unknowns, moved(best.x), strict=True)), notes=notes)
 
 
 def _deviations(cost: Callable[[Any], float], best: np.ndarray, readings: int) -> list[float]:

@@ -1,0 +1,1 @@
+"""A file for each option of the setting `model`. Nothing else names them; see `planning/model.py`."""

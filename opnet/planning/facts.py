@@ -1,0 +1,128 @@
+"""What is known of a problem and its data before anything is fitted."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from opnet import plugins
+from opnet.config.choices import Choices
+from opnet.data.cases import Cases, Signature
+from opnet.errors import UserError, suggest
+from opnet.planning.recording import Recording, read_recording
+from opnet.problem import structure
+from opnet.problem.problem import Problem, read_problem
+from opnet.problem.source import Source, seeded
+from opnet.solvers.solver import Solver, Unsolved
+
+LOSSES = ("data", "physics", "hybrid")
+#: The solver aims this low unless a `tolerance` asks for less, and then stays well below that.
+SOLVER_TOLERANCE, SOLVER_MARGIN = 1e-7, 30
+#: Draws that show the whole family, unless they would hold too many values.
+FAMILY_DRAWS, FEWEST_FAMILY_DRAWS, MOST_FAMILY_VALUES = 20_000, 500, 10_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Facts:
+    """A run has `stored` cases, or else generates them with `solver` as `recording` says.
+
+    `problem` and `source` are None for data without equations. `family` holds many draws of the inputs at
+    their sensors. `loss` is the one that the user or the problem's file asked for, if any. `nonlinear` names
+    what keeps the operator from being affine. `unsolved` says why generated cases have no solver.
+    """
+
+    signature: Signature
+    seed: int
+    loss: str | None
+    record_end: float | None
+    stored: Cases | None = None
+    problem: Problem | None = None
+    source: Source | None = None
+    family: dict[str, Tensor] = field(default_factory=dict)
+    nonlinear: str | None = None
+    recording: Recording | None = None
+    solver: Solver | None = None
+    unsolved: str = ""
+
+
+def analyse(choices: Choices) -> Facts:
+    """Read the problem and the data. Where cases are to be generated, find a solver, on a few draws."""
+    file, seed, loss = choices.config["problem"], choices.given("data.seed"), choices.peek("loss.name")
+    problem = None if file == {"name": "dataset"} else read_problem(file)
+    if problem is None:
+        signature, stored = read_stored(choices, None)
+        nonlinear = "nothing says that the data is affine"
+        return Facts(signature, seed, loss, stored.record_end, stored, nonlinear=nonlinear)
+
+    undrawable = [name for name, item in problem.inputs.items() if not item.drawable]
+    term = structure.nonlinear_term(problem.equations, [*problem.outputs, *problem.inputs])
+    if choices.peek("data.train") is not None:
+        signature, stored = read_stored(choices, problem.signature)
+        source = Source(problem, {name: stored.train.inputs[name] for name in undrawable if stored.train})
+        return Facts(
+            signature, seed, loss, stored.record_end, stored, problem, source, _family(source, seed), term
+        )
+
+    if undrawable:
+        raise UserError(
+            f"Input '{undrawable[0]}' has no family or formula, so its cases must come from data.train=FILE."
+        )
+    if problem.unknowns:
+        raise needs_measurements(problem)
+    if (own := file.get("loss")) not in (None, *LOSSES):
+        raise UserError(f"The problem file asks for the unknown loss '{own}'. {suggest(str(own), LOSSES)}")
+    source, recording = Source(problem, {}), read_recording(choices, problem, file.get("record"))
+    solver, unsolved = find_solver(choices, source)
+    return Facts(
+        problem.signature,
+        seed,
+        loss or own,
+        recording.end,
+        problem=problem,
+        source=source,
+        family=_family(source, seed),
+        nonlinear=term,
+        recording=recording,
+        solver=solver,
+        unsolved=unsolved,
+    )
+
+
+def read_stored(choices: Choices, signature: Signature | None) -> tuple[Signature, Cases]:
+    from opnet.data import stored  # its readers are slow to import
+
+    return stored.load(choices, signature)
+
+
+def needs_measurements(problem: Problem) -> UserError:
+    return UserError(
+        f"Fitting the constant '{next(iter(problem.unknowns))}' takes both equations and measurements: "
+        "use loss=hybrid with data.train=FILE, and give both some weight."
+    )
+
+
+def find_solver(choices: Choices, source: Source) -> tuple[Solver | None, str]:
+    """The first solver that passes its own checks on this problem, or else why none does."""
+    kinds = plugins.implementations("opnet.solvers", Solver)
+    wanted = plugins.chosen("solver", choices.given("solver.name"), choices.given("solver._target_"), kinds)
+    tolerance = min(SOLVER_TOLERANCE, (choices.given("tolerance") or 1.0) / SOLVER_MARGIN)
+    causes = []
+    for kind in [wanted] if wanted else kinds:
+        try:
+            solver = kind(source, choices.given("data.seed"), tolerance)
+        except Unsolved as cause:
+            causes.append(str(cause))
+        else:
+            choices.note("solver", solver.name, "as set" if wanted else "the first that passes its checks")
+            return solver, ""
+    if wanted:
+        raise UserError(f"solver={wanted.name} cannot solve this problem: {causes[0]}. Use solver=auto.")
+    return None, "; ".join(causes)
+
+
+def _family(source: Source, seed: int) -> dict[str, Tensor]:
+    sensors = sum(item.stations(torch.zeros(())).count for item in source.problem.inputs.values())
+    count = min(FAMILY_DRAWS, max(FEWEST_FAMILY_DRAWS, MOST_FAMILY_VALUES // max(1, sensors)))
+    return source.draw(count, seeded(seed, "family")).sensors

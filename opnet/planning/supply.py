@@ -1,0 +1,128 @@
+"""Solved cases, made on request. Every solve of a run passes through here, and none is dropped in silence."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opnet.data.cases import Observations
+from opnet.errors import UserError
+from opnet.fields import Field, Points
+from opnet.problem.inputs import Sample
+from opnet.problem.source import seeded
+from opnet.solvers.solver import Solution, Solver
+
+#: Cases solved at a time. Fewer would waste a batched solver, and more would hide its progress.
+BATCH = 256
+MOST_VALUES = 500_000_000
+#: Solves that take this many seconds are reported, and kept for a run that is resumed.
+SLOW = 2.0
+
+
+class Supply:
+    """`kept`, like a dict, takes this run's slow batches, and holds those of an earlier attempt at it."""
+
+    def __init__(self, solver: Solver, kept: Any = None) -> None:
+        self.solver, self.problem, self.seed = solver, solver.problem, solver.seed
+        self.kept = {} if kept is None else kept
+        #: The inputs of every batch, and which of its cases converged.
+        self.attempts: list[tuple[dict[str, Tensor], Tensor]] = []
+        #: The time of one test case, and the solver's mean estimate of their error.
+        self.seconds_a_case: float | None = None
+        self.error = 0.0
+        self._unreported = 0.0
+        self._only: Solution | None = None
+
+    def draw(self, purpose: str, count: int) -> Sample:
+        """Each purpose has its own draws, so that asking for more of one changes no other."""
+        return self.solver.source.draw(count, seeded(self.seed, purpose))
+
+    @cached_property
+    def nodes(self) -> list[Tensor]:
+        """Where on each axis the most extreme cases change fast."""
+        corners = self.problem.corners(seeded(self.seed, "nodes"), most=4)
+        return (self.solver.solve if self.problem.inputs else self.solve)(corners).nodes
+
+    def solve(self, sample: Sample) -> Solution:
+        began = time.perf_counter()
+        solution = self._only or self.solver.solve(sample)
+        if not self.problem.inputs:
+            self._only = solution
+        self.attempts.append((sample.sensors, solution.converged))
+        self._unreported += time.perf_counter() - began
+        if self._unreported > SLOW:
+            self._unreported = 0.0
+            count = sum(len(converged) for _, converged in self.attempts)
+            print(f"{count:,} case(s) solved by {self.solver.title}", flush=True)
+        return solution
+
+    def observe(
+        self, sample: Sample, points: Points, timed: bool = False
+    ) -> tuple[Sample, Observations | None]:
+        """Those of the cases that can be solved, and their outputs on a grid."""
+        if (size := len(sample) * points.count * len(self.problem.outputs)) > MOST_VALUES:
+            raise UserError(f"These cases would hold {size:,} values; the limit is {MOST_VALUES:,}.")
+        batches = [
+            self._batch(sample.take(cases), points) for cases in torch.arange(len(sample)).split(BATCH)
+        ]
+        solved = torch.cat([batch["solved"] for batch in batches]).nonzero()[:, 0]
+        if not len(solved):
+            return sample, None
+        if timed:
+            self.seconds_a_case = sum(batch["seconds"] for batch in batches) / len(sample)
+            self.error = float(torch.cat([batch["error"] for batch in batches]).mean())
+        sample = sample.take(solved)
+        values = {
+            name: torch.cat([batch["values"][name] for batch in batches]) for name in self.problem.outputs
+        }
+        return sample, Observations(dict(sample.sensors), points, values)
+
+    def _batch(self, sample: Sample, points: Points) -> dict[str, Any]:
+        asked = (*sample.sensors.values(), *points.coords)
+        key = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in asked)).hexdigest()
+        if batch := self.kept.get(key):
+            self.attempts.append((sample.sensors, batch["solved"]))
+            return batch
+        began = time.perf_counter()
+        solution = self.solve(sample)
+        wanted = [Field(name, (0,) * len(points.coords)) for name in self.problem.outputs]
+        values = {
+            field.name: found.expand(len(sample), *points.shape)
+            for field, found in solution.fields(points, wanted).items()
+        }
+        # A reference marks a case that it cannot solve with NaN alone.
+        solved = torch.stack([own.flatten(1).isfinite().any(1) for own in values.values()]).all(0)
+        solved &= solution.converged
+        self.attempts[-1] = (sample.sensors, solved)
+        batch = {
+            "values": {name: own[solved] for name, own in values.items()},
+            "solved": solved,
+            "error": solution.error[solved],
+            "seconds": time.perf_counter() - began,
+        }
+        if batch["seconds"] > SLOW:
+            self.kept[key] = batch
+        return batch
+
+    def inputs(self, converged: bool) -> dict[str, Tensor]:
+        """The inputs of all the cases so far that converged, or of all that did not."""
+        chosen = torch.cat([own for _, own in self.attempts]) == converged
+        names = self.problem.inputs if chosen.any() else []
+        return {name: torch.cat([sensors[name] for sensors, _ in self.attempts])[chosen] for name in names}
+
+
+def noisy(cases: Observations | None, noise: float, generator: torch.Generator) -> Observations | None:
+    """With Gaussian noise of this share of each output's standard deviation."""
+    if not (cases and noise):
+        return cases
+    values = {}
+    for name, clean in cases.values.items():
+        size = noise * clean[clean.isfinite()].std()
+        values[name] = clean + size * torch.randn(clean.shape, dtype=clean.dtype, generator=generator)
+    return replace(cases, values=values)

@@ -1,0 +1,87 @@
+"""The unseen cases on which a generated run's error is measured. They depend on no model and no loss."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from opnet.config.choices import Choices
+from opnet.data.cases import Cases, Observations
+from opnet.fields import Points, midpoints, shrunk
+from opnet.planning.facts import Facts
+from opnet.planning.recording import listed_cases
+from opnet.planning.supply import Supply, noisy
+from opnet.problem.inputs import Sample
+from opnet.problem.problem import Problem
+from opnet.problem.source import seeded
+
+TEST_SETTINGS = {"data.test_cases", "data.test_at"}
+TEST_CASES, FEWEST_TEST_CASES, VALIDATION_CASES = 100, 16, 16
+#: What the test cases may cost, in floating-point operations.
+TEST_BUDGET = 5e10
+#: The fewest points: on an axis in space, for each number of coordinates, and in each span of time.
+POINTS, TIMES_A_SPAN = {1: 101, 2: 101, 3: 24, 4: 10}, 50
+#: Where the solver needed more, so do the tests, within these limits on an axis and on all their values.
+MOST_ON_AN_AXIS, MOST_VALUES = 2000, 2**20
+#: Points this near to each end, as shares of the axis, show a layer that a reference gives no hint of.
+NEAR_ENDS = (0.0, 1e-3, 1e-2)
+#: Ordinary cases that are tested beside the ranges' corners, since a function input has no corners.
+ORDINARY_EDGE_CASES = 4
+
+
+def validation_cases(facts: Facts, supply: Supply | None) -> Observations | None:
+    """Generated ones are like the record, where that is prescribed, or else between a model's own points."""
+    if facts.stored:
+        return facts.stored.validation
+    if not (supply and facts.recording) or facts.loss == "physics":
+        return None
+    sample, recording = supply.draw("validation", VALIDATION_CASES), facts.recording
+    points = recording.points if recording.fixed else _even_points(supply, None, len(sample))
+    return noisy(supply.observe(sample, points)[1], recording.noise, seeded(supply.seed, "validation noise"))
+
+
+def with_tests(cases: Cases, choices: Choices, supply: Supply) -> Cases:
+    problem, solver = supply.problem, supply.solver
+    choices.read |= TEST_SETTINGS
+    sample = listed_cases(choices, problem, "data.test_at")
+    if sample is None:
+        affordable = min(TEST_CASES, max(FEWEST_TEST_CASES, int(TEST_BUDGET / solver.cost)))
+        sample = supply.draw("test", choices.peek("data.test_cases") or affordable)
+    solved, test = supply.observe(sample, _even_points(supply, cases.record_end, len(sample)), timed=True)
+    if 2 * len(solved) < len(sample) or not test:
+        return cases
+    corners = problem.corners(seeded(supply.seed, "corners"), most=max(2, min(32, len(sample))))
+    if problem.inputs:
+        corners = Sample.join([corners, supply.draw("edges", ORDINARY_EDGE_CASES)])
+    edges = supply.observe(corners, _edge_points(problem, supply.nodes, len(corners)))[1]
+    return replace(cases, test=test, edges=edges)
+
+
+def _even_points(supply: Supply, end: float | None, cases: int) -> Points:
+    """Midpoints, so that they fall between a record's points; in time, as many after `end` as before."""
+    domain, axes = supply.problem.domain, []
+    wanted = shrunk(
+        [min(2 * len(nodes), MOST_ON_AN_AXIS) for nodes in supply.nodes], MOST_VALUES // cases + 1
+    )
+    for (name, (low, high)), count in zip(domain.items(), wanted, strict=True):
+        spans = list(pairwise([low, end, high] if name == "t" and end is not None else [low, high]))
+        fewest = TIMES_A_SPAN if name == "t" else POINTS[len(domain)]
+        axes.append(torch.cat([midpoints(span, max(fewest, count // len(spans))) for span in spans]))
+    return Points(tuple(axes), grid=True)
+
+
+def _edge_points(problem: Problem, nodes: Sequence[Tensor], cases: int) -> Points:
+    """The boundaries, and points that crowd wherever the solver's do."""
+    counts = shrunk([min(len(own), MOST_ON_AN_AXIS) for own in nodes], MOST_VALUES // (4 * cases) + 1)
+    near, axes = torch.tensor(NEAR_ENDS, dtype=torch.float64), []
+    for (low, high), own, count in zip(problem.domain.values(), nodes, counts, strict=True):
+        crowded = own[torch.linspace(0, len(own) - 1, count).long()]
+        even = midpoints([low, high], POINTS[len(nodes)] // 3)
+        axes.append(
+            torch.cat([low + near * (high - low), high - near * (high - low), even, crowded]).unique()
+        )
+    return Points(tuple(axes), grid=True)

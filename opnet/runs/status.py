@@ -1,0 +1,107 @@
+"""A run's verdict: finished, inaccurate or unverified."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opnet.config.choices import Choices
+from opnet.data.cases import Cases, Observations
+from opnet.data.split import until
+from opnet.planning.model import NETWORK_SETTINGS
+from opnet.planning.recording import RECORD_SETTINGS
+from opnet.report.metrics import answer, errors, largest_error
+from opnet.report.wording import counted, percent
+from opnet.runs.folder import StoredRun
+
+#: With no settings, generated cases must be answered within this.
+USEFUL = 0.05
+#: And stored ones within this share of the error of their mean. Nearer to it, chance decides which is less.
+BETTER_THAN_MEAN = 0.9
+#: An output that its mean gives this closely hardly differs from case to case, so there is nothing to learn.
+NO_VARIATION = 1e-5
+#: The test cases on which that is judged, and the other inputs over which the mean is taken.
+JUDGED_CASES, MEAN_CASES = 64, 12
+
+
+def answers_whole_domain(run: StoredRun) -> bool:
+    """Data alone says nothing of times beyond its record."""
+    end = run.plan["record_end"]
+    return run.plan["physics"] or end is None or end >= run.signature.domain["t"][1]
+
+
+def answered_part(run: StoredRun, cases: Observations) -> Observations:
+    if answers_whole_domain(run):
+        return cases
+    return until(cases, list(run.signature.domain).index("t"), run.plan["record_end"])
+
+
+def status_of(
+    run: StoredRun, cases: Cases, figures: Mapping[str, Any], remarks: Sequence[str]
+) -> dict[str, Any]:
+    """`status`, `worst_output`, and the `verdict` with which the summary opens."""
+    test, outputs = cases.test and answered_part(run, cases.test), figures.get("outputs", {})
+    if test and test is not cases.test:
+        floor = run.history.get("solver_error", 0.0)
+        outputs = (
+            errors(run.operator, run.signature, test, None, floor)["outputs"] if test.points.count else {}
+        )
+    worst, error = largest_error(outputs)
+
+    tolerance, status = run.config["tolerance"], "inaccurate"
+    found = f"the error of {worst} is {percent(error)} on {counted(len(test or ()), 'test case')}"
+    if not test or error is None:
+        status = "unverified"
+        found = f"no error could be measured, as {run.history.get('untested') or 'there are no test values'}"
+    elif tolerance is not None and not error <= tolerance:
+        found += f", which misses the tolerance of {percent(tolerance)}"
+    elif tolerance is not None or _accuracy_was_set(run):
+        status = "finished"
+    elif run.history.get("solver") or not run.config["data"]["train"]:
+        status = "finished" if error <= USEFUL else status
+        found += "" if error <= USEFUL else f", which is over {percent(USEFUL)}"
+    elif useless := _no_better_than_mean(run, test, cases.train or cases.validation or test):
+        worst = useless
+        found = f"{worst} is predicted no better than by its mean. Check that inputs and outputs are in step"
+    else:
+        status = "finished"
+
+    sentences = [f"{status.capitalize()}: {found}.", *remarks]
+    if cases.unsolved:
+        lost = len(next(iter(cases.unsolved.values())))
+        tried = lost + len(next(iter(cases.solved.values()), ()))
+        sentences.append(f"{lost} of {tried} cases could not be solved, and inputs like them are refused.")
+    return {"status": status, "verdict": " ".join(sentences), "worst_output": worst}
+
+
+def _accuracy_was_set(run: StoredRun) -> bool:
+    """A user who shapes the fit or the record may want a poor one, as in a study of what each part gives."""
+    settings = [key for key in (*NETWORK_SETTINGS, *RECORD_SETTINGS) if key != "constraint"]
+    return bool(Choices(run.config).changed(settings)) or any(
+        map(run.config["problem"].get, ("loss", "record"))
+    )
+
+
+def _no_better_than_mean(run: StoredRun, test: Observations, others: Observations) -> str | None:
+    """An output whose mean answer to other inputs is as near to the test cases as their own answers."""
+    test = test.take(slice(JUDGED_CASES))
+    own = answer(run.operator, test.inputs, test.points, list(test.values))
+    means = {name: values.nanmean().expand_as(values) for name, values in test.values.items()}
+    if test.inputs:
+        means = {name: torch.zeros_like(values) for name, values in own.items()}
+        for shift in range(MEAN_CASES):
+            inputs = others.take((torch.arange(len(test)) * MEAN_CASES + shift) % len(others)).inputs
+            for name, values in answer(run.operator, inputs, test.points, list(own)).items():
+                means[name] += values / MEAN_CASES
+    for name, truth in test.values.items():
+        miss, miss_of_mean, spread = (
+            (guess - truth).double().square().where(truth.isfinite(), 0).sum().sqrt()
+            for guess in (own[name], means[name], truth.nanmean())
+        )
+        if not miss <= BETTER_THAN_MEAN * miss_of_mean and not miss <= NO_VARIATION * (
+            spread or truth.nansum().abs()
+        ):
+            return name
+    return None

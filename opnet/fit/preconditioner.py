@@ -30,6 +30,8 @@ from opnet.solvers.collocation.space import Linearised, Rows, Space, observed_ro
 ANCHOR_CASES, MOST_SCATTERED = 16, 4096
 WARM_UP, FULL_PACE_SIZE = 60, 900
 BAND = 256
+#: Outputs are scaled to unit size. Where a few large cases set that, the median case has far less to go.
+LEAST_SIZE = 0.5
 
 
 def space_of(operator: Operator, plan: Plan) -> Space:
@@ -99,10 +101,8 @@ class Preconditioner:
         self.anchor = anchor = anchor.to(DOUBLE)
         matrix = Linearised(self.space, self.rows, self.sample, anchor).normal_matrix()
         # The loss of the zero function tells how far the weights have to go.
-        size = (
-            float(Linearised(self.space, self.rows, self.sample, 0 * anchor).cost.median().nan_to_num(1, 1))
-            or 1.0
-        )
+        cost = Linearised(self.space, self.rows, self.sample, 0 * anchor).cost
+        size = max(LEAST_SIZE, float(cost.median().nan_to_num(1, 1)))
         matrix.diagonal().add_(self.ridge * size)
         inverse = torch.linalg.solve_triangular(
             cholesky(matrix), torch.eye(len(matrix), dtype=matrix.dtype), upper=False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import NamedTuple
 
 import torch
@@ -13,18 +13,22 @@ from opnet.config.choices import Choices
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.fit.plan import PhysicsFit, Plan
+from opnet.model.operator import Operator
+from opnet.numerics.chebyshev import Partition
 from opnet.planning.facts import Facts
 from opnet.planning.needs import Needs
 from opnet.planning.recipes import cases_a_step
 from opnet.problem.problem import DOUBLE
 from opnet.problem.quadrature import gauss_rules
-from opnet.problem.scales import TermSizes, typical_size
+from opnet.problem.scales import TermSizes, measured, typical_size
 from opnet.problem.source import Source, seeded
 
 #: Cases and points a step, for each layout. A jittered grid has that many points an axis.
 BATCHES = {"gauss": (32, 0), "jittered": (32, 32), "shared": (32, 256), "per_case": (64, 32)}
 #: A record is noisy above this share of its spread, and large from this many cases.
 NOISY, LARGE_RECORD = 1e-3, 256
+#: A residual that is only reported is sampled at about this many points a case.
+RESIDUAL_POINTS = 5000
 
 
 class Shape(NamedTuple):
@@ -71,6 +75,29 @@ def with_equations(
     return replace(
         plan, equations=PhysicsFit(weights, scaled, shape.layout, cases, points, from_record, on_faces)
     )
+
+
+@torch.no_grad()
+def with_residual(plan: Plan, facts: Facts, operator: Operator, partitions: Sequence[Partition]) -> Plan:
+    """For an operator that was fitted without the equations: what it takes to report their residual."""
+    assert facts.source
+    problem, sample = facts.source.problem, facts.source.draw(4, seeded(0, "scales"))
+    share = min(
+        1.0, (RESIDUAL_POINTS / math.prod(sum(axis.terms) for axis in partitions)) ** (1 / len(partitions))
+    )
+    partitions = [
+        Partition(axis.breaks, [math.ceil(share * terms) for terms in axis.terms]) for axis in partitions
+    ]
+    answers = operator(sample.to(operator.like).sensors)
+
+    def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, torch.Tensor]:
+        return {field: values.double() for field, values in answers(points.to(operator.like), wanted).items()}
+
+    scales, rules = measured(problem, fields, partitions), gauss_rules(problem.equations, partitions, DOUBLE)
+    sizes = [
+        scales.of_terms(e, rule, fields, sample, {}) for e, rule in zip(problem.equations, rules, strict=True)
+    ]
+    return replace(plan, term_sizes=sizes, meshes=[asdict(axis) for axis in partitions])
 
 
 def _term_sizes(needs: Needs, source: Source, constants: Mapping[str, float]) -> list[TermSizes]:

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from opnet.fields import Field, Fields
+from opnet.fields import Field, Fields, Points
+from opnet.numerics.chebyshev import Partition
+from opnet.problem import structure
 from opnet.problem.equations import Equation
 from opnet.problem.expression import Node, call, leaves
 from opnet.problem.inputs import Sample
@@ -53,6 +55,34 @@ class Scales:
             squares = (torch.ones_like(rule.weight) * slope**2).nan_to_num(0, 0, 0)
             sizes.append((self.size(reading.field), float(rule.mean(squares).mean().sqrt())))
         return sizes
+
+
+def measured(problem: Problem, fields: Fields, partitions: Sequence[Partition]) -> Scales:
+    """The scales of some solutions, which these partitions resolve."""
+    positions, plain, by_width = zip(*(axis.nodes() for axis in partitions), strict=True)
+    points = Points(positions, grid=True)
+    # Derivatives are weighted as residuals are, so that a thin layer does not set the scale of the rest.
+    of_values, of_slopes = (
+        Quadrature({(None,) * len(positions): points}, list(w)) for w in (plain, by_width)
+    )
+
+    def read(name: str, axis: int, order: int) -> torch.Tensor:
+        field = Field(name, along(axis, order, problem.domain))
+        return fields(points, [field])[field]
+
+    scales = Scales({}, {}, {})
+    for name in problem.outputs:
+        values = read(name, 0, 0)
+        scales.means[name] = mean = float(of_values.mean(values).mean())
+        scales.spreads[name] = spread = usable_spread(
+            float(of_values.mean((values - mean) ** 2).mean().sqrt()), mean
+        )
+        scales.rates[name] = []
+        for axis, slowest in enumerate(slowest_rates(problem)):
+            order = max(1, structure.order(problem.equations, name, axis))
+            size = float(of_slopes.mean(read(name, axis, order) ** 2).mean().sqrt())
+            scales.rates[name].append(max(slowest, (size / spread) ** (1 / order)))
+    return scales
 
 
 def typical_size(terms: TermSizes) -> float:

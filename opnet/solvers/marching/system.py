@@ -1,0 +1,145 @@
+"""The method of lines: a batch of cases in a space, as equations in time alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opnet.fields import Field
+from opnet.problem.equations import Equation
+from opnet.problem.expression import Node, Reading
+from opnet.solvers.marching.condensation import inverses
+from opnet.solvers.marching.space import Slopes, Space
+from opnet.solvers.marching.terms import Array, Known, compiled, is_known
+
+EPSILON = float(np.finfo(float).eps)
+#: Newton iterations for initial conditions. Explicit ones need one.
+START_ITERATIONS = 40
+
+Values = list[list[Any]]
+"""For each equation, the values of its arguments."""
+
+
+class Program:
+    """An equation's residual and slopes, as functions of its readings and its known terms."""
+
+    def __init__(self, equation: Equation) -> None:
+        self.pinned, self.arguments = equation.pinned, list[Node](equation.readings)
+        self.readings = equation.readings
+        self.residual = compiled(equation.residual, equation.outputs, self.arguments)
+        self.slopes = {r: compiled(s, equation.outputs, self.arguments) for r, s in equation.slopes.items()}
+        self.terms = self.arguments[len(self.readings) :]
+        self.linear = all(is_known(slope, equation.outputs) for slope in equation.slopes.values())
+
+
+class System:
+    """Arrays are (stages, cases, ...). `rates` are states followed by their derivatives in time."""
+
+    def __init__(self, space: Space, known: Known) -> None:
+        self.space, self.known, self.cases = space, known, len(known.sample)
+        self.evolution = evolution = space.evolution
+        self.programs = [Program(equation) for equation in evolution.interior + evolution.conditions]
+        start = np.array([[evolution.intervals[evolution.time][0]]])
+        self.fixed = [
+            [None if evolution.time in known.axes(term) else self._term(term, p, start) for term in p.terms]
+            for p in self.programs
+        ]
+
+    def _grid(self, points: Sequence[Array], times: Array) -> list[Array]:
+        grid = [x[None] for x in points]
+        grid.insert(self.evolution.time, times)
+        return grid
+
+    def _term(self, term: Node, program: Program, times: Array) -> Array:
+        values = self.known.on(term, self._grid(self.space.points, times))
+        values = np.ascontiguousarray(
+            values.transpose(1 + self.evolution.time, 0, *(1 + a for a in self.evolution.axes))
+        )
+        if not program.pinned:
+            return self.space.arrange(values)
+        if values[0, 0].size > 1:
+            axes = zip(self.evolution.axes, self.space.points, strict=True)
+            values = np.broadcast_to(
+                values, (*values.shape[:2], *(1 if a in program.pinned else len(x) for a, x in axes))
+            )
+        return values.reshape(*values.shape[:2], -1)
+
+    def terms(self, times: Array) -> Values:
+        """The known terms at these times, (cases or 1, stages)."""
+        return [
+            [self._term(term, p, times) if v is None else v for term, v in zip(p.terms, fixed, strict=True)]
+            for p, fixed in zip(self.programs, self.fixed, strict=True)
+        ]
+
+    def arguments(self, terms: Values, rates: Sequence[Array]) -> Values:
+        read, found = self.space.read(rates), {}
+        for program in self.programs:
+            for reading in program.readings:
+                if reading not in found:
+                    found[reading] = read(reading)
+        return [[found[r] for r in p.readings] + known for p, known in zip(self.programs, terms, strict=True)]
+
+    def residual(self, arguments: Values, states: Array) -> Array:
+        return self.space.rows([p.residual(a) for p, a in zip(self.programs, arguments, strict=True)], states)
+
+    def slopes(self, arguments: Values, stage: int) -> Slopes:
+        """At one stage. An infinite slope, as of a square root at zero, is left out."""
+        found = []
+        for program, values in zip(self.programs, arguments, strict=True):
+            values = [value[stage % len(value)] for value in values]
+            slopes = {reading: np.atleast_2d(slope(values)) for reading, slope in program.slopes.items()}
+            found.append({reading: np.where(np.isfinite(s), s, 0) for reading, s in slopes.items()})
+        return found
+
+    def rounding(self, times: Array, rates: Sequence[Array]) -> Array:
+        """How the residual changes when everything that enters it is rounded another way."""
+        generator = np.random.default_rng(0)
+
+        def jittered(values: Array) -> Array:
+            return values * (1 + 2 * EPSILON * generator.choice([-1, 1], (len(values), 1, values.shape[-1])))
+
+        terms = self.terms(times)
+        exact = self.residual(self.arguments(terms, rates), rates[0])
+        rates = [jittered(rate) for rate in rates]
+        arguments = self.arguments(self.terms(np.nextafter(times, -np.inf)), rates)
+        return (
+            self.residual([[jittered(value) for value in values] for values in arguments], rates[0]) - exact
+        )
+
+    def start(self) -> list[Array]:
+        """The states at the start and their derivatives in time, by Newton's method at each point.
+
+        What the initial conditions do not give is zero, and the first step finds it.
+        """
+        evolution, time = self.evolution, self.evolution.time
+        grid = self._grid(self.space.samples, np.array([[evolution.intervals[time][0]]]))
+        shape = (self.cases, *(x.shape[1] for x in grid))
+        programs = [Program(equation) for equation in evolution.starts]
+        terms = [[self.known.on(term, grid) for term in program.terms] for program in programs]
+        pins = tuple(evolution.intervals[time][0] if axis == time else None for axis in range(len(grid)))
+        unknowns = [
+            Reading(Field(name, tuple(rate * (axis == time) for axis in range(len(grid)))), pins)
+            for name, orders in evolution.orders.items()
+            for rate in range(orders[time])
+        ]
+        linear = all(program.linear for program in programs)
+        values = np.full((*shape, len(unknowns)), 0.0 if linear else 1.0)
+        for _ in range(1 if linear else START_ITERATIONS):
+            residuals, matrices = np.zeros_like(values), np.zeros((*values.shape, len(unknowns)))
+            for row, (program, known) in enumerate(zip(programs, terms, strict=True)):
+                arguments = [values[..., unknowns.index(reading)] for reading in program.readings] + known
+                residuals[..., row] = program.residual(arguments)
+                for reading, slope in program.slopes.items():
+                    matrices[..., unknowns.index(reading), row] = slope(arguments)
+            change = (residuals[..., None, :] @ inverses(matrices))[..., 0, :]
+            values -= change
+        if not linear:
+            values[np.abs(change) > 1e-9 * np.abs(values)] = np.nan
+        rates = np.zeros(
+            (evolution.time_order, self.cases, len(evolution.orders), *map(len, self.space.samples))
+        )
+        for column, ((name, orders), _) in enumerate(unknowns):
+            rates[orders[time], :, list(evolution.orders).index(name)] = values[..., column].squeeze(1 + time)
+        return [self.space.interpolate(rate) for rate in rates]

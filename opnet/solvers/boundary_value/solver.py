@@ -1,0 +1,132 @@
+"""Gauss collocation for boundary-value problems (Ascher, Christiansen and Russell, 1981)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from opnet.fields import Field, Points
+from opnet.numerics.subsample import subsample
+from opnet.problem.inputs import Sample
+from opnet.problem.source import Source, seeded
+from opnet.solvers.boundary_value.continuation import rough_solutions
+from opnet.solvers.boundary_value.newton import THINNEST, ZERO, Newton, distance
+from opnet.solvers.boundary_value.spline import GAUSS, POINTS, Mesh, Spline, columns
+from opnet.solvers.boundary_value.system import System
+from opnet.solvers.landmarks import landmarks
+from opnet.solvers.solver import Solution, Solver, Unsolved
+
+#: The cases on which the solver is tried: random draws, and corners of the ranges.
+DRAWS, CORNERS = 8, 8
+#: Rounding allows no finer tolerance than the first of these. An error above the second is no solution.
+FINEST, ACCEPTED = 1e-9, 1e-5
+#: An output that is this much smaller than in a typical case may be nothing but rounding.
+NEGLIGIBLE = 1e-9
+#: The first mesh has this many elements; more for a guess, whose shape matters, and one for so many sensors.
+FIRST_ELEMENTS, GUESS_ELEMENTS, SENSORS_AN_ELEMENT = 4, 16, 8
+#: Limits on memory, in entries of the elements' matrices: for a case, and for the cases solved together.
+CASE_ENTRIES, BATCH_ENTRIES = 1e6, 5e6
+#: A case may take this many times the elements of the hardest of those tried, and as many steps on them.
+HEADROOM, STEPS = 16, 30
+#: How often the mesh is halved to measure the error, and how far from the last solution each solve starts.
+HALVINGS, DISTURBANCE = 3, 1e-3
+MOST_NODES = 2000
+
+
+class BoundaryValue(Solver):
+    name, rank, title = "boundary_value", 20, "the boundary-value solver"
+
+    def __init__(self, source: Source, seed: int, tolerance: float) -> None:
+        super().__init__(source, seed, max(tolerance, FINEST))
+        self.system = System(self.problem)
+        size = POINTS * len(self.problem.outputs)
+        self.floor = torch.zeros(len(self.problem.outputs), dtype=torch.float64)
+        self.most_elements = max(256, int(CASE_ENTRIES / size**2))
+        self.budget = STEPS * self.most_elements
+
+        generator = seeded(seed, "solver")
+        sample = source.draw(DRAWS, generator)
+        if self.problem.ranges and not source.recorded:
+            sample = Sample.join([sample, self.problem.corners(generator, CORNERS)])
+        newton, spline, errors = self._solve_batch(sample)
+        solved, drawn = spline.present, spline.present[:DRAWS]
+        if drawn.double().mean() < 0.5:
+            raise Unsolved(
+                f"{self.title} found no isolated solution for {int((~drawn).sum())} of {len(drawn)} cases"
+            )
+
+        self.error = float(errors[solved].max())
+        self.cost = float(newton.spent[solved].double().mean()) * (size**3 + 3000 * size)
+        self.floor = NEGLIGIBLE * newton.scales(spline)[solved].median(0).values
+        self.batch = max(1, int(BATCH_ENTRIES / size**2 / spline.mesh.sizes[solved].double().mean()))
+        self.most_elements = min(self.most_elements, HEADROOM * int(spline.mesh.sizes.max()))
+        self.budget = min(
+            self.budget, HEADROOM * int(newton.spent[solved].max()) + STEPS * self.most_elements
+        )
+
+    def solve(self, sample: Sample) -> Solution:
+        parts, errors = [], []
+        for cases in torch.arange(len(sample)).split(self.batch):
+            _, part, error = self._solve_batch(sample.take(cases))
+            parts.append(
+                replace(part, mesh=replace(part.mesh, count=len(sample), case=cases[part.mesh.case]))
+            )
+            errors.append(error)
+        spline, system = Spline.join(parts), self.system
+
+        def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
+            x = system.unit(points.coords[0]).expand(len(sample), -1)
+            if not len(spline.mesh):
+                return dict.fromkeys(wanted, torch.full_like(x, math.nan))
+            place, found = spline.mesh.locate(x), {}
+            for field in wanted:
+                (derivative,), output = field.orders, self.problem.outputs.index(field.name)
+                values = spline.at(output, derivative, *place) / system.length**derivative
+                found[field] = values.where(spline.present[:, None], math.nan)
+            return found
+
+        nodes = torch.cat([spline.mesh.at(GAUSS[1::3]).flatten(), GAUSS]).unique()
+        nodes = system.low + system.length * nodes[subsample(len(nodes), MOST_NODES)]
+        return Solution(fields, spline.present, torch.cat(errors), [nodes])
+
+    def _solve_batch(self, sample: Sample) -> tuple[Newton, Spline, Tensor]:
+        system, count = self.system, len(sample)
+        fixed = torch.cat([system.spans.flatten(), system.pins]).expand(count, -1)
+        breaks = torch.cat([fixed, system.unit(landmarks(self.problem, sample, 0))], dim=1)
+        sensors = [values[0].numel() // SENSORS_AN_ELEMENT for values in sample.sensors.values()]
+        elements = max([GUESS_ELEMENTS if self.problem.guess else FIRST_ELEMENTS, *sensors])
+        even = torch.linspace(0, 1, elements + 1, dtype=torch.float64).expand(count, -1)
+        mesh = Mesh.between(torch.cat([even, breaks], dim=1), THINNEST * system.shortest)
+
+        newton = Newton(system, sample, self.floor, breaks, self.most_elements, self.budget)
+        return newton, *self._verified(newton, rough_solutions(newton, mesh))
+
+    def _verified(self, newton: Newton, spline: Spline) -> tuple[Spline, Tensor]:
+        """The solutions that come out the same on other points and from another start, and their errors."""
+        gain = torch.ones(spline.mesh.count, dtype=torch.float64)
+        spline, errors = newton.solve(spline, gain, self.tolerance), torch.full_like(gain, math.inf)
+        accepted = []
+        for _ in range(HALVINGS):
+            before = spline.split(torch.ones(len(spline.mesh), dtype=torch.bool))
+            scales = newton.scales(before)
+            spline = newton.converge(_disturbed(before, scales), self.tolerance / 10)
+            before = before.only(spline.present)
+            moved = distance(spline + before.times(-gain), scales)
+            errors = moved.where(spline.present, errors)
+            accepted.append(spline.only(moved <= self.tolerance))
+            spline = spline.only(moved > self.tolerance)
+        spline = Spline.join([*accepted, spline.only(errors <= max(ACCEPTED, self.tolerance))])
+        return spline, errors.where(spline.present, math.inf)
+
+
+def _disturbed(spline: Spline, scales: Tensor) -> Spline:
+    """Newton's method undoes this only if the solution is isolated. Small values stay small."""
+    coefficients = spline.coefficients.clone()
+    for output, own in enumerate(columns(spline.orders)):
+        size = coefficients[:, own[0]].abs().minimum(scales[spline.mesh.case, output])
+        coefficients[:, own[0]] += DISTURBANCE * size.clamp(min=ZERO)
+    return replace(spline, coefficients=coefficients)

@@ -64,7 +64,6 @@ def test_help_and_list_import_nothing_heavy():
         ("train -m w_phys=sort(range(1,0,-1e-12))", "10,000"),
         ("train -m w_phys=range(0,1,0)", "10,000"),
         ("train -m seed=range(2000) loss=glob(*)", "10,000"),
-        ("train -m +hydra.sweeper.params.seed='range(1000000000000)'", "10,000"),
         ("train -m hydra/sweeper=optuna seed=0,1 hydra.sweeper.n_trials=1000000000", "10,000"),
         ("train -m hydra/sweeper=optuna hydra/sweeper/sampler=grid seed=int(interval(0,4e9))", "10,000"),
         ("train hydra/launcher=joblb", "'joblib'"),

@@ -6,8 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from tensorboard.plugins.base_plugin import TBContext
+from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
+from werkzeug.test import Client
 
 from opnet.report.board import Board
 from opnet.report.progress import ProgressDisplay
@@ -145,6 +150,22 @@ def test_a_run_has_one_row_of_hparams_and_its_final_figures(tmp_path):
     assert row.hparams["problem.constants.c"].number_value == 1.5
     assert values["final/residual"].simple_value == 0.5
     assert "error/extrapolation" not in values
+
+
+@pytest.mark.parametrize(("logdir", "rows"), [("a/x/run", 1), (".", 2)])
+def test_tensorboard_gives_each_run_a_row_with_metrics(logdir, rows, tmp_path):
+    for folder in (tmp_path / "a/x/run", tmp_path / "b/x/run"):
+        folder.mkdir(parents=True)
+        with Board(folder) as board:
+            run(board, [1])
+    reader = EventMultiplexer().AddRunsFromDirectory(str(tmp_path / logdir)).Reload()
+    context = TBContext(data_provider=MultiplexerDataProvider(reader, str(tmp_path / logdir)))
+    client = Client(HParamsPlugin(context).get_plugin_apps()["/session_groups"])
+    answer = client.post(json={"allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 9}).json
+    found = [
+        {one["name"]["tag"]: one["value"] for one in row["metricValues"]} for row in answer["sessionGroups"]
+    ]
+    assert [row["final/residual"] for row in found] == [0.5] * rows
 
 
 def test_final_errors_follow_the_candidates_and_can_be_read_however_small(tmp_path):

@@ -229,6 +229,24 @@ def test_a_sweeps_page_shows_its_table_and_charts_in_a_browser(browser, sweep):
     assert page.get_by_text("u_tt = u_xx").first.is_visible()
 
 
+def test_no_number_is_broken_on_a_phone(browser, tmp_path):
+    write_job(tmp_path, [], 3e-7, notes=[" ".join(f"{n}.5e-05%" for n in range(60))])
+    page = open_alone(browser, tmp_path)
+    page.set_viewport_size({"width": 330, "height": 600})
+    lines_taken = """() => {
+        const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), found = [];
+        while (texts.nextNode()) for (const number of texts.currentNode.data.matchAll(/[\\d.]+e-\\d+%/g)) {
+            const range = new Range();
+            range.setStart(texts.currentNode, number.index);
+            range.setEnd(texts.currentNode, number.index + number[0].length);
+            found.push(range.getClientRects().length);
+        }
+        return found;
+    }"""
+    assert page.evaluate(lines_taken) == [1] * 61
+    assert page.evaluate("document.documentElement.scrollWidth") <= 330
+
+
 def test_users_words_stay_text_in_a_browser(browser, tmp_path):
     for number, name in enumerate([MARKUP, "plain"]):
         write_job(

@@ -56,7 +56,8 @@ def conclude_sweep(sweep: Path) -> None:
         raise UserError(f"Every job was refused. The first: {jobs[0].metrics['error']}")
     print_table(sweep, jobs)
     if others := [job.status for job in jobs if job.status != "finished"]:
-        raise RunFailed(f"{len(others)} of the {len(jobs)} jobs: {', '.join(sorted(set(others)))}.")
+        statuses = " or ".join(sorted(set(others)))
+        raise RunFailed(f"The status of {len(others)} of the {len(jobs)} jobs is {statuses}.")
 
 
 def conclude_run(run: Run) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from opnet.errors import UserError
 from opnet.report.records import CONFIG, ENDED, METRICS, SWEEP, job_folders, read_record
-from opnet.report.wording import percent
+from opnet.report.wording import number, percent
 
 MEASURES = ("validation", "interpolation", "extrapolation", "residual")
 SEEDS = ("seed", "data.seed")
@@ -105,8 +105,9 @@ def typed_values(overrides: Iterable[str], metrics: Mapping[str, Any]) -> dict[s
     """The overrides by key, with the total of steps that a resume has since set."""
     pairs = (line.lstrip("+").partition("=") for line in overrides)
     typed = {key: value for key, _, value in pairs if not key.startswith("hydra")}
-    if "steps" in typed and metrics.get("steps"):
-        typed["steps"] = str(metrics["steps"])
+    total = (metrics.get("settings") or {}).get("steps")
+    if "steps" in typed and total and number(typed["steps"]) != total:
+        typed["steps"] = str(total)
     return typed
 
 

@@ -62,17 +62,15 @@ def _spreadsheet(jobs: Sequence[Job]) -> str:
     """A row a job, with errors as fractions in full precision."""
     keys = swept_keys(jobs) if len(jobs) > 1 else list(jobs[0].typed)
     figures = (*MEASURES, "centered", "score", "validation_kind", "train_seconds", "steps", "error")
-    rows = [
-        {"job": job.name, "status": job.status}
-        | {
-            name: job.measure(name) if name == "score" else job.metrics.get(name)
-            for name in figures
-            if name not in keys
-        }
-        | {f"fitted {name}": value for name, value in (job.metrics.get("constants") or {}).items()}
-        | {key: job.typed.get(key) for key in keys}
-        for job in jobs
-    ]
+    rows = []
+    for job in jobs:
+        found = job.metrics | {"score": job.measure("score")}
+        rows.append(
+            {"job": job.name, "status": job.status}
+            | {name: found.get(name) for name in figures if name not in keys}
+            | {f"fitted {name}": value for name, value in (found.get("constants") or {}).items()}
+            | {key: job.typed.get(key) for key in keys}
+        )
     columns = dict.fromkeys(["job", *keys, *(name for row in rows for name in row)])
     text = io.StringIO()
     cells = [columns, *([row.get(name) for name in columns] for row in rows)]
@@ -148,9 +146,10 @@ def _job(job: Job, keys: Sequence[str]) -> dict[str, Any]:
 
 
 def _equation(entry: Any) -> str:
-    if isinstance(entry, dict) and "where" in entry:
-        return f"{entry.get('eq')}    where {_as_yaml(entry['where']).strip()}"
-    return str(entry.get("eq") if isinstance(entry, dict) else entry)
+    if not isinstance(entry, dict):
+        return str(entry)
+    places = {key: value for key, value in entry.items() if key != "eq"}
+    return f"{entry.get('eq')}    {' '.join(_as_yaml(places).split()) if places else ''}".rstrip()
 
 
 def _as_yaml(value: Any) -> str:

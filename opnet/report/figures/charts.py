@@ -14,13 +14,15 @@ from matplotlib.colors import LogNorm
 
 from opnet.report.figures import sheet as marks
 from opnet.report.figures.scene import evenly
-from opnet.report.figures.sheet import INK, PALETTE, Sheet
+from opnet.report.figures.sheet import INK, MARKERS, PALETTE, Sheet
 from opnet.report.figures.stills import error_by_time
 from opnet.report.jobs import SEEDS, Job, grouped, measured, readings, swept_keys
 from opnet.report.records import ENDED
 from opnet.report.wording import number, yardstick
 
 MOST_LABELLED = 12
+#: The gap between lines, as a share of that between listed values.
+DODGE = 0.07
 
 
 def charts(ranked: Sequence[Job]) -> Iterator[tuple[str, bytes]]:
@@ -93,9 +95,12 @@ def _against(jobs: list[Job], key: str, keys: list[str], measures: list[str]) ->
         for index, values in enumerate(settings):
             cells = {value: readings(cell, name) for (value,), cell in grouped(lines[values], [key]).items()}
             shown = [value for value in place if cells.get(value)]
-            across, colour = [place[value] for value in shown], PALETTE[index if joined else 0]
+            # Listed values leave room to set the lines a little apart, so that none hides another.
+            shift = DODGE * (index - (len(settings) - 1) / 2) if joined and len(place) <= MOST_LABELLED else 0
+            across, colour = [place[value] + shift for value in shown], PALETTE[index if joined else 0]
             means, lows, highs = ([f(cells[value]) for value in shown] for f in (np.mean, np.min, np.max))
-            drawn += axes.plot(across, means, "o-" if joined else "o", color=colour, markersize=4, lw=1.2)
+            style = f"{MARKERS[index]}-" if joined else "o"
+            drawn += axes.plot(across, means, style, color=colour, markersize=4, lw=1.2)
             axes.vlines(across, lows, highs, color=colour, linewidth=3, alpha=0.35)
         marks.logarithmic(axes.yaxis, as_percent=jobs[0].is_error(name))
         axes.set(title=name, xlabel=key)

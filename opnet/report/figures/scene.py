@@ -20,25 +20,25 @@ def levels(positions: np.ndarray) -> np.ndarray | None:
 
 
 @dataclass(frozen=True)
-class Sample:
+class PlotData:
     """Values on a grid of ascending axes, or at a list of points."""
 
     coords: dict[str, np.ndarray]
     values: np.ndarray
     grid: bool
 
-    def cut(self, name: str, position: float, thickness: float = 0.25) -> Sample:
+    def cut(self, name: str, position: float, thickness: float = 0.25) -> PlotData:
         """The section nearest to a position. Points that share no levels give a slab of the span."""
         along = self.coords[name]
         others = {other: axis for other, axis in self.coords.items() if other != name}
         distance = np.abs(along - position)
         if self.grid:
-            return Sample(others, self.values.take(distance.argmin(), list(self.coords).index(name)), True)
+            return PlotData(others, self.values.take(distance.argmin(), list(self.coords).index(name)), True)
         if not len(along):
             return replace(self, coords=others)
         reach = 0 if levels(along) is not None else thickness * np.ptp(along) / 2
         near = distance <= max(distance.min(), reach)
-        return Sample({other: axis[near] for other, axis in others.items()}, self.values[near], False)
+        return PlotData({other: axis[near] for other, axis in others.items()}, self.values[near], False)
 
     def stops(self, name: str, at_most: int) -> np.ndarray:
         """Positions along a coordinate at which there is a section to show."""
@@ -55,12 +55,12 @@ class View:
 
     output: str
     caption: str
-    prediction: Sample
-    truth: Sample | None = None
-    error: Sample | None = None
+    prediction: PlotData
+    truth: PlotData | None = None
+    error: PlotData | None = None
 
     def cut(self, name: str, position: float, thickness: float = 0.25) -> View:
-        def section(sample: Sample | None) -> Any:
+        def section(sample: PlotData | None) -> Any:
             return sample and sample.cut(name, position, thickness)
 
         caption = f"{self.caption}, {name} = {position:.3g}".removeprefix(", ")
@@ -77,7 +77,7 @@ class Spectrum:
     cases: int
     learned: np.ndarray
     truth: np.ndarray | None
-    modes: list[Sample]
+    modes: list[PlotData]
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from opnet.report.figures.scene import Sample, View
+from opnet.report.figures.scene import PlotData, View
 
 FRAMES = 20
 
 
-def _hidden(sample: Sample) -> list[str]:
+def _hidden(sample: PlotData) -> list[str]:
     """The coordinates to hold fixed so that two are left: time first, then the last ones."""
     order = sorted(sample.coords, key=lambda name: name == "t")
     return order[2:][::-1]
@@ -42,7 +42,7 @@ def _until(view: View, time: float) -> View:
     return replace(view, prediction=so_far, caption=f"t = {time:.3g}")
 
 
-def through_peak(mode: Sample) -> Sample:
+def through_peak(mode: PlotData) -> PlotData:
     """A section of at most two coordinates, through the peak because the middle is often a node."""
     for name in _hidden(mode):
         peak = np.unravel_index(np.abs(mode.values).argmax(), mode.values.shape)

@@ -23,11 +23,12 @@ from matplotlib.image import PcolorImage
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from PIL import Image
 
-from opnet.report.figures.scene import Sample, evenly
+from opnet.report.figures.scene import PlotData, evenly
 from opnet.report.wording import percent
 
 BLUE, ORANGE, GREY, INK = "#1f63b5", "#d9631e", "#b4b9c0", "#33373d"
 PALETTE = [BLUE, ORANGE, "#2e9169", "#8e5bb5", "#c9a227", "#c2436e", "#3aa6c4", INK]
+MARKERS = "os^Dv<>p"
 MOST_DOTS = 6000
 
 STYLE = {
@@ -117,7 +118,7 @@ def extent(arrays: Iterable[np.ndarray]) -> tuple[float, float]:
     return float(low - margin), float(high + margin)
 
 
-def colour_scale(samples: Iterable[Sample], signed: bool = False) -> ScalarMappable:
+def colour_scale(samples: Iterable[PlotData], signed: bool = False) -> ScalarMappable:
     """Blue to red about zero for values that take both signs, and dark to light for others."""
     low, high = extent(sample.values for sample in samples)
     reach = max(-low, high)
@@ -138,12 +139,12 @@ def logarithmic(axis: Axis, as_percent: bool = True) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: percent(value) if as_percent else plain(value)))
 
 
-def plane(sample: Sample) -> list[str]:
+def plane(sample: PlotData) -> list[str]:
     """The names of the horizontal and the vertical coordinate. Time runs to the right."""
     return sorted(sample.coords, key=lambda name: name != "t")
 
 
-def frame_map(axes: Axes, sample: Sample, title: str, leftmost: bool) -> None:
+def frame_map(axes: Axes, sample: PlotData, title: str, leftmost: bool) -> None:
     across, up = plane(sample)
     axes.set(title=title, xlabel=across, ylabel=up if leftmost else "")
     if not leftmost:
@@ -151,7 +152,7 @@ def frame_map(axes: Axes, sample: Sample, title: str, leftmost: bool) -> None:
     axes.set(xlim=extent([sample.coords[across]]), ylim=extent([sample.coords[up]]), facecolor="#e3e5e8")
 
 
-def map_size(sample: Sample, width: float, height: float) -> tuple[float, float]:
+def map_size(sample: PlotData, width: float, height: float) -> tuple[float, float]:
     """The largest panel within these bounds that keeps a shape in space true, unless it is a sliver."""
     across, up = (np.ptp(extent([sample.coords[name]])) for name in plane(sample))
     if "t" in sample.coords or not 0.25 < across / up < 4:
@@ -160,7 +161,7 @@ def map_size(sample: Sample, width: float, height: float) -> tuple[float, float]
     return scale * across, scale * up
 
 
-def draw_map(axes: Axes, sample: Sample, colours: ScalarMappable) -> Artist:
+def draw_map(axes: Axes, sample: PlotData, colours: ScalarMappable) -> Artist:
     """Values over two coordinates: cells on a grid, and dots elsewhere, so that nothing is made up."""
     names = plane(sample)
     across, up = (sample.coords[name] for name in names)
@@ -179,7 +180,7 @@ def _edges(centres: np.ndarray) -> np.ndarray:
     return np.concatenate([centres[:1], (centres[1:] + centres[:-1]) / 2, centres[-1:]])
 
 
-def draw_curve(axes: Axes, sample: Sample, colour: str, width: float = 1.4, joined: bool = False) -> Artist:
+def draw_curve(axes: Axes, sample: PlotData, colour: str, width: float = 1.4, joined: bool = False) -> Artist:
     """Values over one coordinate: a line on a grid without gaps, and dots elsewhere."""
     (along,) = sample.coords.values()
     if sample.grid and (joined or np.isfinite(sample.values).all()):

@@ -13,7 +13,7 @@ from opnet.data.cases import Observations, Signature
 from opnet.fields import Points
 from opnet.model.operator import Operator
 from opnet.report.figures import sections
-from opnet.report.figures.scene import Sample, Scene, Spectrum, View, evenly, levels
+from opnet.report.figures.scene import PlotData, Scene, Spectrum, View, evenly, levels
 from opnet.report.metrics import answer, even_grid
 from opnet.report.summary import shown_outputs
 from opnet.report.wording import percent
@@ -90,19 +90,19 @@ def _cases_to_show(answers: Mapping[str, Tensor], cases: Observations) -> dict[i
     return {median: f"median case (no. {median})", worst: f"worst of {len(ranked)} (no. {worst})"}
 
 
-def _sample(signature: Signature, points: Points, values: np.ndarray) -> Sample:
+def _sample(signature: Signature, points: Points, values: np.ndarray) -> PlotData:
     """One case's values: on a grid in ascending order, or else at the points that have one."""
     coords = {name: _array(axis).ravel() for name, axis in zip(signature.domain, points.coords, strict=True)}
     if not points.grid:
         known = np.isfinite(values)
-        return Sample({name: axis[known] for name, axis in coords.items()}, values[known], False)
+        return PlotData({name: axis[known] for name, axis in coords.items()}, values[known], False)
     ordered = values[np.ix_(*map(np.argsort, coords.values()))]
     axes = {name: np.sort(axis) for name, axis in coords.items() if len(axis) > 1}
-    return Sample(axes, ordered.squeeze(), True)
+    return PlotData(axes, ordered.squeeze(), True)
 
 
 def _all_cases(output: str, prediction: Tensor, truth: Tensor) -> View:
-    predicted, true = (Sample({}, _array(values).ravel(), False) for values in (prediction, truth))
+    predicted, true = (PlotData({}, _array(values).ravel(), False) for values in (prediction, truth))
     return View(output, f"{len(truth)} cases", predicted, true if np.isfinite(true.values).any() else None)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from opnet.report.figures import sheet as marks
-from opnet.report.figures.scene import Sample, Spectrum, View
-from opnet.report.figures.sheet import BLUE, GREY, INK, ORANGE, PALETTE, Sheet
+from opnet.report.figures.scene import PlotData, Spectrum, View
+from opnet.report.figures.sheet import BLUE, GREY, INK, MARKERS, ORANGE, PALETTE, Sheet
 
 
 def prediction(views: list[list[View]], record_end: float | None) -> bytes:
@@ -116,11 +116,14 @@ def error_by_time(
     sheet = Sheet(7.2 + 0.075 * longest, 3.9)
     sheet.heading(1, 0.3, f"Error against time, {yardstick}")
     axes = sheet.panel(1, 0.6, 5.4, 2.75)
-    axes.set_prop_cycle(color=PALETTE)
+    axes.set_prop_cycle(color=PALETTE, marker=list(MARKERS))
     lines = []
-    for times, errors in curves.values():
+    for index, (times, errors) in enumerate(curves.values()):
         positive = np.ma.masked_less_equal(np.array(errors, dtype=float), 0)
-        lines += axes.plot(times, positive, marker="o" if len(times) < 20 else "", markersize=3.5)
+        # Each curve has its marks at other times, so that all show where they coincide.
+        stride = max(len(curves), len(times) // 6) if len(times) > len(curves) else 1
+        marked = slice(index * stride // len(curves), None, stride)
+        lines += axes.plot(times, positive, linewidth=1.1, markersize=5, markevery=marked)
     marks.logarithmic(axes.yaxis)
     axes.set(xlabel="t")
     axes.grid(axis="y")
@@ -164,7 +167,7 @@ def _singular_values(axes: Axes, spectrum: Spectrum) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(-0.03, 0.98), ncols=2, handletextpad=0)
 
 
-def _mode(sheet: Sheet, left: float, top: float, mode: Sample, number: int) -> None:
+def _mode(sheet: Sheet, left: float, top: float, mode: PlotData, number: int) -> None:
     """A thumbnail without ticks: a mode has a shape, but no size."""
     if len(mode.coords) == 2:
         axes = sheet.panel(left, top, *marks.map_size(mode, 1.6, 1.15))

@@ -14,32 +14,46 @@ from opnet.fields import contract
 from opnet.model.part import Part
 from opnet.numerics.pca import principal_axes
 
+#: In single precision. The logarithm of anything less is taken to be that of this.
+SMALLEST_POSITIVE = 1e-37
 
-def _read(inputs: Mapping[str, Tensor], inverted: Sequence[str]) -> dict[str, Tensor]:
-    return {name: 1 / values if name in inverted else values for name, values in inputs.items()}
+
+def as_learned(
+    inputs: Mapping[str, Tensor], inverted: Sequence[str], logarithmic: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Reciprocals of the `inverted` inputs, and logarithms of the entries that `logarithmic` marks."""
+    read = {name: 1 / values if name in inverted else values for name, values in inputs.items()}
+    for name, marked in logarithmic.items():
+        positive = torch.where(marked, read[name], 1)
+        read[name] = torch.where(marked, positive.clamp(min=SMALLEST_POSITIVE).log(), read[name])
+    return read
 
 
 class Encoder(Part):
-    """Joins the inputs into one vector a case: each is centred on its mean and projected on its axes.
-
-    The `inverted` ones are read as their reciprocals.
-    """
+    """Joins the inputs into one vector a case: each is read `as_learned`, centred, and projected on axes."""
 
     def __init__(
-        self, means: Mapping[str, Tensor], axes: Mapping[str, Tensor], inverted: Sequence[str] = ()
+        self,
+        means: Mapping[str, Tensor],
+        axes: Mapping[str, Tensor],
+        inverted: Sequence[str] = (),
+        logarithmic: Mapping[str, Tensor] | None = None,
     ) -> None:
         super().__init__()
-        self.names, self.inverted = list(means), inverted
+        self.names, self.inverted, self.logarithmic = list(means), inverted, list(logarithmic or {})
         self.size = sum(matrix.shape[1] for matrix in axes.values()) or 1
         self.keep("constant", torch.zeros(1, 1))
         for number, name in enumerate(self.names):
             self.keep(f"mean{number}", means[name])
             self.keep(f"axes{number}", axes[name])
+        for number, marked in enumerate((logarithmic or {}).values()):
+            self.keep(f"marked{number}", marked)
 
     constant: Tensor
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        inputs = _read(inputs, self.inverted)
+        marks = {name: self.get_buffer(f"marked{n}") for n, name in enumerate(self.logarithmic)}
+        inputs = as_learned(inputs, self.inverted, marks)
         codes = [
             (inputs[name][..., None].flatten(1) - self.get_buffer(f"mean{n}")) @ self.get_buffer(f"axes{n}")
             for n, name in enumerate(self.names)
@@ -53,6 +67,7 @@ def principal_encoder(
     white: bool = False,
     inverted: Sequence[str] = (),
     overlaps: Mapping[str, Sequence[Tensor]] | None = None,
+    logarithmic: Sequence[str] = (),
 ) -> Encoder:
     """Keeps each input's principal components down to `cut` of the largest.
 
@@ -62,8 +77,8 @@ def principal_encoder(
     An input with `overlaps`, the inner products of its sensors' interpolants on each axis, is projected as a
     function. What is dropped then has no smooth part, and so hardly any effect on the solution.
     """
-    means, axes = {}, {}
-    for name, values in _read(inputs, inverted).items():
+    means, axes, marks = {}, {}, {name: torch.tensor(True) for name in logarithmic}
+    for name, values in as_learned(inputs, inverted, marks).items():
         rows = values.reshape(len(values), -1).double()
         means[name] = rows.mean(0)
         sizes, directions = principal_axes(rows - means[name], cut)
@@ -75,7 +90,7 @@ def principal_encoder(
             weighted = contract(directions.view(-1, *values.shape[1:]), overlaps[name], grid=True).flatten(1)
             directions = torch.linalg.solve(weighted @ directions.T, weighted)
         axes[name] = directions.T / (sizes if white else (sizes * sizes[0]).sqrt())
-    return Encoder(means, axes, list(inverted))
+    return Encoder(means, axes, list(inverted), marks)
 
 
 def plain_encoder(inputs: Mapping[str, Tensor]) -> Encoder:

@@ -1,4 +1,4 @@
-"""Branches that go with a POD trunk. The linear and the kernel branch are fitted in closed form."""
+"""Branches that go with a POD trunk. The linear, polynomial and kernel ones are fitted in closed form."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 
 from opnet.model.part import Part
+from opnet.numerics.chebyshev import chebyshev_table
+
+#: Past its cell a polynomial is followed until it would amplify its errors this much, and is then constant.
+MOST_AMPLIFIED = 1e4
 
 
 class LinearBranch(Part):
@@ -21,6 +25,44 @@ class LinearBranch(Part):
 
     def forward(self, features: Tensor) -> Tensor:
         return features @ self.weights + self.bias
+
+
+class PolynomialBranch(Part):
+    """A Chebyshev series in the features on each of some cells that tile a box.
+
+    `lows` and `highs` are (cells, features). Each term has its cell in `owners`, its `degrees` in each
+    feature, and a row of `weights`.
+    """
+
+    lows: Tensor
+    highs: Tensor
+    owners: Tensor
+    weights: Tensor
+    columns: Tensor
+    reaches: Tensor
+
+    def __init__(self, lows: Tensor, highs: Tensor, owners: Tensor, degrees: Tensor, weights: Tensor) -> None:
+        super().__init__()
+        self.terms = int(degrees.max()) + 1
+        highest = torch.stack([degrees[owners == cell].amax(0) for cell in range(len(lows))]).clamp(min=1)
+        self.keep("reaches", torch.cosh(math.acosh(MOST_AMPLIFIED) / highest.to(lows)))
+        # Each term's factors, as columns of the features' tables side by side. Most factors of many are one.
+        factors = max(1, int((degrees > 0).sum(1).max()))
+        columns = degrees + self.terms * torch.arange(degrees.shape[1])
+        self.keep("columns", columns.gather(1, degrees.topk(factors).indices).T.contiguous())
+        for name, fixed in {"lows": lows, "highs": highs, "owners": owners, "weights": weights}.items():
+            self.keep(name, fixed)
+
+    def forward(self, features: Tensor) -> Tensor:
+        beyond = torch.maximum(self.lows - features[:, None], features[:, None] - self.highs)
+        cell = beyond.clamp(min=0).sum(2).argmin(1)
+        low, high, reach = self.lows[cell], self.highs[cell], self.reaches[cell]
+        local = (2 * (features - low) / (high - low) - 1).maximum(-reach).minimum(reach)
+        table = chebyshev_table(local, self.terms).flatten(1)
+        terms = (cell[:, None] == self.owners).to(table.dtype)
+        for columns in self.columns.unbind():
+            terms = terms * table.index_select(1, columns)
+        return terms @ self.weights
 
 
 class KernelBranch(Part):

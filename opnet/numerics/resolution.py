@@ -75,7 +75,11 @@ def resolve(
     that are NaN are ignored.
     """
     found = Resolution(list(start), 0.0)
-    seeds = lines = [own[subsample(len(own), MOST_SEEDS)] for own in seeds]
+    everywhere = [chebyshev_points(own.breaks[0], own.breaks[-1], TERMS + 1) for own in start]
+    seeds = lines = [
+        torch.cat([own[subsample(len(own), MOST_SEEDS)], more]).unique()
+        for own, more in zip(seeds, everywhere, strict=True)
+    ]
     cases = values_on(fields, outputs, Points(tuple(own[:1] for own in seeds), grid=True)).shape[1]
     # The second sweep looks along lines through the features that the first one found.
     for _ in range(min(2, len(start))):
@@ -84,6 +88,8 @@ def resolve(
             for index in range(len(start))
         ]
         found = _refine(axes, found.partitions, most_nodes)
+        if all(new.breaks == old.breaks for new, old in zip(found.partitions, start, strict=True)):
+            break
         lines = list(found.points.coords)
     return found
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from opnet.data.cases import Signature
-from opnet.model.branches import Encoder
+from opnet.model.branches import Encoder, as_learned
 from opnet.numerics.pca import leading_modes, moments
+from opnet.problem.ranges import LOGARITHMIC_RATIO
 
 #: Weaker components of an input are left out, since fitting them would amplify its noise.
 CUT = 1e-5
@@ -31,12 +32,13 @@ class Encoding:
     features: Tensor
     groups: Tensor
     natural: Tensor
+    logarithmic: dict[str, Tensor]
 
     def take(self, cases: Tensor) -> Encoding:
         return replace(self, features=self.features[cases])
 
     def encoder(self) -> Encoder:
-        return Encoder(self.means, self.axes)
+        return Encoder(self.means, self.axes, (), self.logarithmic)
 
     def for_network(self, most: int) -> Encoder:
         """At most `most` components of each input, with the weak ones lifted halfway to the strongest."""
@@ -45,13 +47,31 @@ class Encoding:
         for (name, own), spread in zip(self.axes.items(), spreads, strict=True):
             sizes = (spread * spread.max()).sqrt()
             axes[name] = (own / torch.where(sizes > 0, sizes, 1))[:, :most].float()
-        return Encoder({name: mean.float() for name, mean in self.means.items()}, axes)
+        means = {name: mean.float() for name, mean in self.means.items()}
+        return Encoder(means, axes, (), self.logarithmic)
 
 
-def encode(inputs: Mapping[str, Tensor], signature: Signature) -> Encoding:
-    means, axes, features, spreads = {}, {}, [], []
-    groups: list[int] = []
+def over_decades(inputs: Mapping[str, Tensor], signature: Signature) -> dict[str, Tensor]:
+    """Marks the parameters that are positive over a wide range, and spread more evenly in the logarithm."""
+    marks = {}
     for name, values in inputs.items():
+        if values[0].numel() <= MOST_PARAMETERS and not set(signature.sensors[name]) & set(signature.domain):
+            low, middle, high = values.double().quantile(torch.tensor([0, 0.5, 1]).double(), dim=0)
+            off_centre = ((middle / low).log() / (high / low).log() - 0.5).abs()
+            evener = off_centre < ((middle - low) / (high - low) - 0.5).abs()
+            marks[name] = (low > 0) & (high > LOGARITHMIC_RATIO * low) & evener
+    return {name: marked for name, marked in marks.items() if marked.any()}
+
+
+def encode(
+    inputs: Mapping[str, Tensor],
+    signature: Signature,
+    logarithmic: Mapping[str, Tensor] | None = None,
+    cut: float = CUT,
+) -> Encoding:
+    means, axes, features, spreads, marks = {}, {}, [], [], dict(logarithmic or {})
+    groups: list[int] = []
+    for name, values in as_learned(inputs, (), marks).items():
         means[name], variance = moments(values)
         # Variation at the level of rounding is none.
         variance *= variance > (2 * torch.finfo(values.dtype).eps * means[name]).square()
@@ -66,14 +86,14 @@ def encode(inputs: Mapping[str, Tensor], signature: Signature) -> Encoding:
             spreads.append(pooled.sqrt())
             continue
         scale *= float((variance / scale.square()).sum().sqrt()) or 1.0
-        vectors, coefficients = leading_modes(values, means[name], scale, CUT)
+        vectors, coefficients = leading_modes(values, means[name], scale, cut)
         axes[name] = vectors.div_(scale[:, None])
         features.append(coefficients)
         groups += [len(groups)] * vectors.shape[1]
         spreads.append(scale.new_zeros(vectors.shape[1]))
     natural = torch.cat(spreads)
     natural = torch.where(natural > 0, natural / natural.max(), 1).clamp(min=1e-6)
-    return Encoding(means, axes, torch.cat(features, dim=1), torch.tensor(groups), natural)
+    return Encoding(means, axes, torch.cat(features, dim=1), torch.tensor(groups), natural, marks)
 
 
 def _pool(variance: Tensor, along: list[bool]) -> Tensor:

@@ -22,6 +22,10 @@ from opnet.numerics.pca import Table, blocks, leading_modes, moments
 
 #: Modes weaker than this part of the strongest are the rounding of single precision.
 CUT = 2e-7
+#: Stored cases may be noisy, so none counts as smaller than this share of the usual.
+SMALLEST_CASE = 0.05
+#: Shares below which the cases vary only as a whole, and below which one case is flat but for rounding.
+FLAT, ZERO = 1e-3, 1e-12
 
 
 @dataclass(frozen=True)
@@ -93,12 +97,24 @@ def _decompose(basis: Basis, name: str, table: Table, count: int | None) -> Tens
     scale = float((variance + (mean - offset).square()).mean().sqrt()) or 1.0
     root = math.sqrt(len(mean))
     vectors, coefficients = leading_modes(table, offset, scale * root, CUT, count)
-    sizes = torch.cat([rows.norm(dim=1) for rows in blocks(table, 0.0, scale * root)])
-    typical = float(sizes.square().mean().sqrt()) or 1.0
+    own = [torch.stack(torch.std_mean(rows, 1, correction=0)) for rows in blocks(table, offset, scale)]
+    spreads, means = torch.cat(own, dim=1)
     basis.offsets[name], basis.scales[name] = offset, scale
     basis.coefficients.append(coefficients)
-    basis.sizes.append(torch.where(sizes > 1e-12 * typical, sizes, typical))
+    basis.sizes.append(case_sizes(spreads, means, SMALLEST_CASE))
     return vectors.mul_(root)
+
+
+def case_sizes(spreads: Tensor, means: Tensor, smallest: float) -> Tensor:
+    """What each case's error is measured against: its spread about its own mean, which no offset changes.
+
+    None counts as under the share `smallest` of the usual. A flat case is measured against the usual spread,
+    and where all are flat, against that of their means.
+    """
+    usual, between = float(spreads.square().mean().sqrt()), float(means.std(correction=0))
+    if usual <= FLAT * between or not usual:
+        return torch.full_like(spreads, between or 1.0)
+    return torch.where(spreads > ZERO * usual, spreads.clamp(min=smallest * usual), usual)
 
 
 def _predict_absent(basis: Basis, present: Tensor, encoding: Encoding) -> None:

@@ -152,7 +152,7 @@ class Mesh(Nodes):
 def local_fit(
     nodes: Tensor, points: Tensor, units: Tensor, orders: Orders, trees: dict | None = None
 ) -> Stencil:
-    """Moving least squares: a quadratic fitted around each point, with a weight that is infinite at a node.
+    """Interpolating moving least squares (Lancaster and Salkauskas, 1981): a quadratic around each point.
 
     `nodes` is (lists, nodes, coordinates) and `points` is (lists, count, coordinates). `trees` keeps the
     search tree of nodes that never change.

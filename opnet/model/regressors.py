@@ -9,6 +9,7 @@ from torch import Tensor
 
 from opnet.model.part import Part
 from opnet.numerics.chebyshev import chebyshev_table
+from opnet.numerics.gaussian_process import matern
 
 #: Past its cell a polynomial is followed until it would amplify its errors this much, and is then constant.
 MOST_AMPLIFIED = 1e4
@@ -79,17 +80,6 @@ class KernelBranch(Part):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.linear(matern(features / self.lengths, self.centres / self.lengths, self.smoothness))
-
-
-def matern(left: Tensor, right: Tensor, smoothness: float) -> Tensor:
-    """The Matérn kernel of length 1 between rows, for a smoothness of 1.5, 2.5 or infinity (the Gaussian)."""
-    squares = left.square().sum(-1)[..., None] + right.square().sum(-1)[..., None, :] - 2 * left @ right.mT
-    if math.isinf(smoothness):
-        return torch.exp(squares / -2)
-    # The floor keeps the root's gradient finite at a centre. Whole factors stay exact when exported.
-    scaled = (squares * round(2 * smoothness)).clamp(min=1e-30)
-    distance = scaled.sqrt()
-    return (1 + distance + scaled / 3 if smoothness > 2 else 1 + distance) * torch.exp(-distance)
 
 
 class Rescaled(Part):

@@ -153,7 +153,7 @@ class _Regression:
         return Cell(low, high, degrees[:count], weights, cases, errors, _decay(degrees, gains, decay))
 
     def _best_set(self, span: Tensor, parts: Tensor, wanted: Tensor, cases: Tensor) -> tuple[int, Tensor]:
-        """How many of the orthonormal terms `span` to keep, and each case's error then, in its worst output."""
+        """How many of the orthonormal terms to keep, and each case's error then, in its worst output."""
         counts = torch.linspace(1, len(parts) ** 0.5, NESTED_SETS).square().round().long()
         counts = torch.cat([counts, torch.arange(1, min(len(parts), 2 * NESTED_SETS) + 1)]).unique()
         unexplained = (1 - span.square().cumsum(1)).clamp(min=1e-14)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 
 import torch
@@ -10,18 +9,20 @@ from torch import Tensor
 
 from opnet.fields import Points
 from opnet.model.nodes import local_fit
-from opnet.model.regressors import matern
+from opnet.numerics.gaussian_process import EVIDENCE, Process, equal_groups, fit_process, matern
+from opnet.numerics.subsample import subsample
 
 #: A case with more readings is interpolated locally, since kriging is cubic in them.
 MOST_KRIGED = 500
+#: The trend's size: its normal equations are dense.
 MOST_FEATURES, MOST_UNKNOWNS, MOST_ANCHORS = 24, 2000, 400
-TUNING_CASES, TUNING_READINGS, TREND_READINGS, BLOCK = 32, 20_000, 100_000, 2**19
-#: In units of the whole region.
-TREND_LENGTHS, KRIGING_LENGTHS = (0.7, 0.3, 0.15, 0.07), (0.05, 0.1, 0.15, 0.22, 0.33, 0.5, 1.0, 2.0)
-RIDGES, NOISES = (1e-3, 1e-5, 1e-7, 1e-9, 1e-11, 1e-13), (1e-10, 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
-Kriging = tuple[float, float, float]
-"""A length, a smoothness and a noise."""
-DEFAULT_KRIGING = (0.3, 2.5, 1e-6)
+TUNING_READINGS, TREND_READINGS, BLOCK = 20_000, 100_000, 2**19
+#: Lengths are in units of the whole region.
+TREND_LENGTHS, RIDGES = (0.7, 0.3, 0.15, 0.07), (1e-3, 1e-5, 1e-7, 1e-9, 1e-11, 1e-13)
+#: Kriging is tuned on so many cases and readings of each, within this sum of their cubes.
+TUNING_CASES, FEWEST_TUNED, MOST_TUNED, TUNING_WORK = 64, 4, 250, 10**7
+#: For cases with too few readings to tune it on.
+DEFAULT_LENGTH, DEFAULT_NOISE = 0.3, 1e-6
 
 
 def places_of(points: Points) -> Tensor:
@@ -46,7 +47,7 @@ def resample(points: Points, values: Tensor, common: Points, features: Tensor | 
     """(cases, count) values at each case's own points, as (cases, the common points).
 
     A few readings say little about their case. So all cases together give a trend that is linear in their
-    `features`, and each case's own readings add what the trend misses.
+    `features`, and each case's own readings add what the trend misses, by kriging.
     """
     low, high = (torch.stack([end(c) for c in points.coords]) for end in (torch.amin, torch.amax))
 
@@ -61,7 +62,7 @@ def resample(points: Points, values: Tensor, common: Points, features: Tensor | 
         if trend := _useful_trend(places, rest.double(), features, nodes):
             rest = trend.missed(torch.arange(len(values)))
             table += trend.coefficients @ trend.kernels(nodes).T
-    kriging = _tune_kriging(in_unit_box(points.take(slice(TUNING_CASES))), rest)[1]
+    kriging = _kriging(in_unit_box(points.take(slice(TUNING_CASES))), rest)
     for case, (row, own) in enumerate(zip(table, rest, strict=True)):
         seen = ~own.isnan()
         at, given = in_unit_box(points.take(slice(case, case + 1)))[0, seen], own[seen].double()
@@ -69,8 +70,7 @@ def resample(points: Points, values: Tensor, common: Points, features: Tensor | 
             stencil = local_fit(at[None], nodes[None], torch.ones_like(at[0]), (0,) * at.shape[1])
             row += stencil.of_cases(given[None])[0]
         else:
-            weights = torch.cholesky_solve(given[:, None], _factor(at, *kriging))
-            row += (matern(nodes / kriging[0], at / kriging[0], kriging[1]) @ weights)[:, 0]
+            row += kriging.kernel(nodes, at) @ kriging.weights(at, given)
     return table
 
 
@@ -123,7 +123,7 @@ def _useful_trend(places: Tensor, values: Tensor, features: Tensor, nodes: Tenso
     generator = torch.Generator().manual_seed(0)
     leading = features[:, features.std(0).argsort(descending=True)[:MOST_FEATURES]]
     weights = torch.cat([torch.ones_like(leading[:, :1]), leading], dim=1)
-    anchors = nodes[torch.randperm(len(nodes), generator=generator)[:MOST_ANCHORS]]
+    anchors = nodes[subsample(len(nodes), MOST_ANCHORS)]
     shuffled = torch.randperm(len(values), generator=generator)
     some = shuffled[: TUNING_READINGS // values.shape[1]]
     held, kept = some.tensor_split([1 + len(some) // 6])
@@ -141,36 +141,17 @@ def _useful_trend(places: Tensor, values: Tensor, features: Tensor, nodes: Tenso
         _, ridge, best, missed = min(tried, key=lambda trial: trial[0])
         if best is not trend:
             break
-    if _tune_kriging(places[held], missed)[0] > _tune_kriging(places[held], values[held])[0]:
+    if _kriging(places[held], missed).evidence < _kriging(places[held], values[held]).evidence:
         return None
     best.solve(*best.equations(shuffled[: TREND_READINGS // values.shape[1]]), ridge)
     return best
 
 
-def _factor(places: Tensor, length: float, smoothness: float, noise: float) -> Tensor:
-    matrix = matern(places / length, places / length, smoothness)
-    matrix.diagonal().add_(noise)
-    return torch.linalg.cholesky(matrix)
-
-
-def _tune_kriging(places: Tensor, values: Tensor) -> tuple[float, Kriging]:
-    """The kriging under which the first few cases are most likely, and how unlikely they are then."""
-    first = zip(
-        places[:TUNING_CASES], values[:TUNING_CASES].double(), ~values[:TUNING_CASES].isnan(), strict=True
-    )
-    cases = [(at[seen], own[seen]) for at, own, seen in first if 3 < seen.sum() <= MOST_KRIGED]
-    if not cases:
-        return 0.0, DEFAULT_KRIGING
-    cases = cases[: max(2, int(2e7) // len(cases[0][1]) ** 3)]
-
-    def unlikeliness(kriging: Kriging) -> float:
-        total = 0.0
-        for at, given in cases:
-            factor = _factor(at, *kriging)
-            size = torch.linalg.solve_triangular(factor, given[:, None], upper=False).square().sum()
-            total += len(given) * math.log(float(size) + 1e-300) + 2 * float(factor.diagonal().log().sum())
-        return total
-
-    return min(
-        (unlikeliness(own), own) for own in itertools.product(KRIGING_LENGTHS, (2.5, math.inf), NOISES)
-    )
+def _kriging(places: Tensor, values: Tensor) -> Process:
+    """The process under which the fuller half of the first few cases is most likely."""
+    first = values[:TUNING_CASES]
+    groups = min((len(first) + 1) // 2, max(2, TUNING_WORK // min(first.shape[1], MOST_TUNED) ** 3))
+    points, draws = equal_groups(places[:TUNING_CASES], first, groups, MOST_TUNED)
+    if points.shape[1] < FEWEST_TUNED or first.isfinite().sum(1).min() > MOST_KRIGED:
+        return Process(places.new_tensor(DEFAULT_LENGTH), 2.5, DEFAULT_NOISE)
+    return max((fit_process(points, draws, smoothness) for smoothness in (2.5, math.inf)), key=EVIDENCE)

@@ -1,4 +1,4 @@
-"""Ridge and kernel regression in closed form, tuned by their exact leave-one-out errors."""
+"""Ridge and kernel regression in closed form, tuned by their exact leave-one-out errors (Allen, 1974)."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from torch import Tensor
 
 from opnet.data.split import has_levels
 from opnet.fit.regression.encoding import Encoding
-from opnet.model.regressors import KernelBranch, LinearBranch, matern
+from opnet.model.regressors import KernelBranch, LinearBranch
+from opnet.numerics.gaussian_process import matern
+from opnet.numerics.subsample import subsample
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 
@@ -104,7 +106,7 @@ def fit_linear(encoding: Encoding, targets: Targets) -> LinearBranch:
 
 def _normal_equations(features: Tensor, targets: Targets) -> LinearBranch:
     """Ridge regression on every case, since an input may vary in only a few. Some are left out in turn."""
-    centre, some = features.mean(0), _some(len(features), MOST_CENTRES)
+    centre, some = features.mean(0), subsample(len(features), MOST_CENTRES)
     centred = features - centre
     values, vectors = torch.linalg.eigh(centred.T @ centred)
     inverses = 1 / (values.clamp(min=0) + _ridges(float(values.sum()) or 1.0, targets.eps)[:, None])
@@ -123,15 +125,11 @@ def _normal_equations(features: Tensor, targets: Targets) -> LinearBranch:
 
 def fit_kernel(encoding: Encoding, targets: Targets) -> KernelBranch:
     features = encoding.features
-    some = _some(len(features), TUNING_CASES)
+    some = subsample(len(features), TUNING_CASES)
     lengths, smoothness = _tune(encoding.take(some), targets.take(some))
     kernel = partial(matern, smoothness=smoothness)
     centres, weights, bias = _solve(kernel, features / lengths, targets)
     return KernelBranch(centres * lengths, lengths, smoothness, LinearBranch(weights, bias))
-
-
-def _some(count: int, most: int) -> Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:most].sort().values
 
 
 def _tune(encoding: Encoding, targets: Targets) -> tuple[Tensor, float]:
@@ -187,7 +185,7 @@ def _stretches(encoding: Encoding, targets: Targets) -> Iterator[Tensor]:
 
 def _solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
     """Centres, weights and bias, such that coefficients = kernel(features, centres) @ weights + bias."""
-    some = _some(len(features), MOST_CENTRES)
+    some = subsample(len(features), MOST_CENTRES)
     centres = features[some]
     matrix = kernel(centres, centres)
     path = RidgePath(matrix, targets.take(some))
@@ -198,7 +196,7 @@ def _solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, 
     if len(some) == len(features):
         weights = _damped(path.values, path.vectors, ridges, wanted)
         return centres, weights, mean - matrix.mean(0) @ weights
-    # Nyström: the same functions, made orthonormal, and fitted to every case.
+    # Nyström (Williams and Seeger, 2001): the same functions, made orthonormal, and fitted to every case.
     usable = path.values > path.floor
     whiten = path.vectors[:, usable] / path.values[usable].sqrt()
     del matrix, path

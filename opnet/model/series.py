@@ -54,7 +54,7 @@ class SeriesAxis(Part):
         return Stencil(self.firsts[piece][:, None] + degrees * used, table * used)
 
 
-class Series(Nodes):
+class SeriesGrid(Nodes):
     """Reads a table's rows as the coefficients of a tensor-product series, with the last axis fastest."""
 
     def __init__(self, axes: Sequence[SeriesAxis]) -> None:
@@ -95,7 +95,7 @@ class Series(Nodes):
 
 def series_trunk(partitions: Sequence[Partition], functions: Tensor) -> PodTrunk:
     """The trunk whose basis is `functions`, (size, *grid), given at the partitions' `points`."""
-    nodes = Series([SeriesAxis(partition.breaks, partition.terms) for partition in partitions])
+    nodes = SeriesGrid([SeriesAxis(partition.breaks, partition.terms) for partition in partitions])
     return PodTrunk(nodes, to_series(functions, partitions).reshape(len(functions), -1).T.contiguous())
 
 

@@ -8,7 +8,7 @@ import torch
 
 from opnet.config.choices import Choices
 from opnet.config.schema import Settings
-from opnet.data import split, stored
+from opnet.data import copies, queries, split, stored
 from opnet.data.cases import Signature
 from opnet.errors import UserError
 
@@ -106,7 +106,7 @@ def test_a_table_of_runs_with_and_without_coordinates(tmp_path):
 
 def test_equal_rows_share_a_number_whatever_the_sign_of_their_zeros():
     first, second = np.array([[2.0, 0.0], [1, 1], [2, -0.0], [1, 1]], order="F"), np.array([5.0, 5, 5, 6])
-    np.testing.assert_equal(split.group_rows([first, second]), ([0, 1, 0, 2], [0, 1, 3]))
+    np.testing.assert_equal(copies.group_rows([first, second]), ([0, 1, 0, 2], [0, 1, 3]))
 
 
 def test_ambiguous_axes_take_cases_first_and_say_so(tmp_path):
@@ -156,7 +156,9 @@ def write_measurements(folder, first_case=0):
 def test_scattered_measurements_for_a_problem(tmp_path):
     write_measurements(tmp_path)
     signature, cases = load(tmp_path, STRING)
-    assert signature == STRING and cases.record_end == 0.5 and list(cases.train.values) == ["u"]
+    assert (
+        signature.sensors == STRING.sensors and cases.record_end == 0.5 and list(cases.train.values) == ["u"]
+    )
     require_truth(cases, 120)
     write_measurements(tmp_path, first_case=1)
     with pytest.raises(UserError, match=r"case 12.* counts them from 0"):
@@ -198,17 +200,18 @@ def test_bad_data_is_named(tmp_path, changes, signature, message):
 
 
 def test_inputs_and_points_to_ask_about(tmp_path):
-    a = np.arange(14.0).reshape(2, 7)
+    a, sensors = np.stack([X**2, 3 - X]), np.array(STRING.sensors["a"]["x"])
     np.savez(tmp_path / "new.npz", a=a.T, x=X)
-    inputs, stations = stored.read_inputs(tmp_path / "new.npz", STRING)
-    np.testing.assert_equal((inputs, stations), ({"a": a}, {"x": X}))
+    np.testing.assert_allclose(
+        queries.read_inputs(tmp_path / "new.npz", STRING)[0]["a"], [sensors**2, 3 - sensors], atol=1e-12
+    )
     np.savetxt(tmp_path / "one.csv", a[1:, :4], delimiter=",")
-    np.testing.assert_equal(stored.read_inputs(tmp_path / "one.csv", STRING), ({"a": a[1:, :4]}, {}))
+    np.testing.assert_equal(queries.read_inputs(tmp_path / "one.csv", STRING), ({"a": a[1:, :4]}, None))
     write_table(tmp_path / "at.csv", {"t": MESH[:, 1], "x": MESH[:, 0]})
     np.save(tmp_path / "at.npy", MESH)
     for name in ("at.csv", "at.npy"):
         np.testing.assert_equal(
-            stored.read_points(tmp_path / name, STRING), {"x": MESH[:, 0], "t": MESH[:, 1]}
+            queries.read_points(tmp_path / name, STRING), {"x": MESH[:, 0], "t": MESH[:, 1]}
         )
 
 
@@ -225,7 +228,7 @@ def test_an_input_column_reaches_its_sensors_from_any_order_and_spacing(tmp_path
     tested = load(sources(tmp_path / "f.csv", X), coords=["x"], test=str(other))[1].test
     for a in (load(other, problem)[1].train.inputs["a"], tested.inputs["a"]):
         torch.testing.assert_close(a - a[:, :1], torch.from_numpy(X).expand_as(a))
-    with pytest.raises(UserError, match="covers x = 0 to 1, but its sensors"):
+    with pytest.raises(UserError, match="cover x = 0 to 1, but the sensors"):
         load(sources(other, x / 2), problem)
 
 
@@ -246,7 +249,7 @@ def test_the_order_of_rows_leaves_no_trace(tmp_path, columns):
     if "case" in columns:
         write_table(tmp_path / "new.csv", {name: column[34::-1] for name, column in columns.items()})
         np.testing.assert_array_equal(
-            stored.read_inputs(tmp_path / "new.csv", signature)[0]["a"][0], U[0].ravel()
+            queries.read_inputs(tmp_path / "new.csv", signature)[0]["a"][0], U[0].ravel()
         )
 
 
@@ -301,12 +304,13 @@ def test_repeated_noisy_measurements_train(tmp_path, noise):
 def test_an_initial_state_tells_time_from_space_on_a_square_grid(tmp_path):
     u = truth(A[:, None, None], X[:, None], X)
     arrays = {"a": u[..., 0], "x": X, "t": X, "u": u}
-    for stored_as, guesses in [(arrays, 0), ({name: own.T for name, own in arrays.items()}, 1)]:
-        _, cases = load_arrays(tmp_path, stored_as, coords=["x", "t"])
-        require_truth(cases, u.size)
-        assert len(cases.guesses) == guesses
-    with pytest.raises(UserError, match=r"data.axes=\[case,t,x\] if an input is the state"):
-        load_arrays(tmp_path, arrays | {"u": u.swapaxes(1, 2)}, coords=["x", "t"])
+    require_truth(load_arrays(tmp_path, arrays, coords=["x", "t"])[1], u.size)
+    for other, order in [(u.swapaxes(1, 2), "case,t,x"), (u.T, "t,x,case")]:
+        with pytest.raises(UserError, match=rf"which axis is x and which t.* data.axes=\[{order}\]"):
+            load_arrays(tmp_path, arrays | {"u": other}, coords=["x", "t"])
+        require_truth(
+            load_arrays(tmp_path, arrays | {"u": other}, coords=["x", "t"], axes=order.split(","))[1], u.size
+        )
 
 
 def test_other_names_are_explained_and_mapped(tmp_path):

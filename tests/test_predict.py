@@ -191,6 +191,28 @@ def test_the_command_writes_answers_and_residuals(run, tmp_path, monkeypatch):
     assert "a file with the inputs (a)" in cli("predict", run, "-o", "u.npz").output
 
 
+def test_a_prediction_replaces_only_an_earlier_prediction(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("new.npz", a=A)
+    Path("mine.residual.csv").write_text("mine")
+    Path("link.csv").symlink_to("mine.residual.csv")
+    for output in ("mine.csv", "link.csv", "new.npz"):
+        refused = cli("predict", run, "new.npz", "-o", output)
+        assert refused.exit_code == 2 and "will not be replaced" in refused.output
+    assert Path("mine.residual.csv").read_text() == "mine" and not Path("mine.csv").exists()
+    for time in (0.1, 0.3):
+        assert (
+            cli("predict", run, "new.npz", "-o", "u.csv", "--grid", "x=0.5", "--grid", f"t={time}").exit_code
+            == 0
+        )
+        assert np.allclose(pd.read_csv("u.csv").u, string([0.5], [time]).ravel(), atol=1e-7)
+
+
+def test_a_grid_too_large_for_memory_is_refused_before_it_is_made(run, tmp_path):
+    refused = cli("predict", run, "-o", tmp_path / "u.npz", "--grid", f"x=0:1:{10**13}", "--grid", "t=0")
+    assert refused.exit_code == 2 and "GB of memory" in refused.output
+
+
 def test_evaluate_gives_the_spread_over_cases(run, tmp_path):
     np.savez(tmp_path / "solved.npz", a=A, u=string(X, T) / [[[1.01]], [[1.03]]], x=X, t=T)
     lines = cli("evaluate", run, "--data", tmp_path / "solved.npz").output.splitlines()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,8 @@ from opnet.errors import UserError, suggest
 from opnet.memory import require_memory
 
 STORE_LESS = "Store fewer cases or points, or float32 in place of float64."
+#: Single precision cannot hold a coordinate if it rounds by these shares of its span and of its usual step.
+COARSE_IN_SPAN, COARSE_IN_STEP = 1e-4, 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,11 @@ class Stored:
     #: For a table: the line of the file that each row stands on, and each row's `case`, if it has one.
     lines: np.ndarray | None = None
     labels: np.ndarray | None = None
+    #: Each label as the file has it.
+    spellings: Mapping[object, str] = field(default_factory=dict)
+    #: For a table as a whole: its columns' names or positions, if its header has either.
+    columns: Sequence[str] = ()
+    positions: np.ndarray | None = None
 
     def __str__(self) -> str:
         return f"'{self.name}' in {self.file}"
@@ -35,6 +42,16 @@ class Stored:
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * max(self.itemsize, 4)
+
+    @property
+    def is_table(self) -> bool:
+        return self.lines is not None and len(self.shape) == 2
+
+    def rows(self, index: np.ndarray) -> Stored:
+        """Some rows of a table or of a column."""
+        lines, labels = (None if own is None else own[index] for own in (self.lines, self.labels))
+        shape = (len(index), *self.shape[1:])
+        return replace(self, shape=shape, fetch=lambda: self.fetch()[index], lines=lines, labels=labels)
 
     def read(self) -> np.ndarray:
         """The values as float64, or as float32 where that loses nothing."""
@@ -63,6 +80,36 @@ class Stored:
             "Write NaN for a missing value." if missing else "Only outputs may have gaps: mend or remove it."
         )
         raise UserError(f"The {role} {self} is {found} {place}. {fix}")
+
+    def read_coordinate(self) -> np.ndarray:
+        """Finite values, refused if single precision has rounded neighbours together, as in Unix time."""
+        values = self.read_finite("coordinate")
+        if values.dtype != np.float32 or values.size == 1:
+            return values
+        rounding, span = np.spacing(np.abs(values).max()), np.ptp(values)
+        if rounding <= COARSE_IN_SPAN * span or (not span and rounding < 1):
+            return values
+        if span and rounding <= COARSE_IN_STEP * np.median(np.diff(np.unique(values))):
+            return values
+        raise UserError(
+            f"The coordinate {self} is stored as float32, which near {values.max():.10g} counts in steps of "
+            f"{rounding:g}: too coarse to tell its positions apart. Store it as float64, or count from 0."
+        )
+
+
+def in_order_of(array: Stored, labels: np.ndarray | None) -> Stored:
+    """A table with one row a case, with its rows in the order of another table's `labels`."""
+    if array.labels is None or labels is None:
+        return array
+    row_of = {label: row for row, label in enumerate(array.labels.tolist())}
+    if len(row_of) < len(array.labels):
+        raise UserError(f"{array.file} has several rows for a case. Name their coordinates with data.coords.")
+    if odd := row_of.keys() ^ set(labels.tolist()):
+        raise UserError(
+            f"{array.file} and the table beside it have different cases: "
+            f"only one of them has case {min(odd, key=str)!r}."
+        )
+    return array.rows(np.array([row_of[label] for label in labels.tolist()]))
 
 
 class Arrays(Mapping[str, np.ndarray]):
@@ -97,6 +144,25 @@ class Arrays(Mapping[str, np.ndarray]):
             hint = f" {near}" if near.startswith("Did") else ""
             raise UserError(f"{self.path} has no array or column '{name}'.{hint}\n{self.listing()}")
         return found[0]
+
+    def side_by_side(self, names: Sequence[str], table: Stored) -> Stored:
+        """Some columns of a table, as a table."""
+        prefix = f"{table.file.stem}." if self.path.is_dir() else ""
+        own = {array.name: array for array in self.stored if array.file == table.file}
+        parts = [own[prefix + name] for name in names]
+        return replace(
+            table,
+            shape=(table.shape[0], len(parts)),
+            fetch=lambda: np.stack([part.fetch() for part in parts], axis=1),
+            columns=list(names),
+        )
+
+    def unnamed(self) -> Stored | None:
+        """A file's table as a whole, or its only array if it was saved without a name."""
+        if self.path.is_dir() or not self.stored:
+            return None
+        last = self.stored[-1]
+        return last if last.is_table or (len(self) == 1 and last.name in (self.path.stem, "arr_0")) else None
 
     def listing(self) -> str:
         shown = [f"{array.name} {array.shape}" for array in self.stored[:40]]

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from opnet.data.arrays import Stored
 from opnet.data.naming import MOST_COORDINATES, Naming
 from opnet.errors import UserError
@@ -37,6 +39,14 @@ class Axes:
 
 def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
+
+
+def without_repeats(column: np.ndarray) -> np.ndarray:
+    """Shrink the axes along which a coordinate only repeats, as in a meshgrid or a copy for each case."""
+    for axis in range(column.ndim):
+        if (column == (first := column.take([0], axis))).all():
+            column = first
+    return column
 
 
 def stated(naming_axes: Mapping[str, list[str]], name: str, array: Stored) -> list[str]:

@@ -9,6 +9,11 @@ from torch import Tensor
 
 from opnet.fields import Points
 
+#: An input of up to this many numbers, which lie along no coordinate, is a list of separate parameters.
+MOST_PARAMETERS = 16
+#: The sensor axis of an input that lies on a mesh. On a curvilinear grid, point1 and so on follow it.
+MESH_AXIS = "point"
+
 
 @dataclass(frozen=True, eq=False)
 class Observations:
@@ -74,8 +79,22 @@ class Signature:
     `domain` maps each coordinate, in order, to its two ends; `t` is time. `sensors` maps each input to
     the positions at which it is read, by coordinate: {"a": {"x": [...]}}, and {} for a scalar. An input
     that is only a vector of numbers has axes whose names are not in `domain`.
+
+    The other fields say how the training files were laid out, so that later files are read alike.
     """
 
     domain: dict[str, list[float]]
     sensors: dict[str, dict[str, list[float]]]
     outputs: list[str]
+    #: The nodes of the inputs that have a `MESH_AXIS`, by coordinate.
+    mesh: dict[str, list[float]] = field(default_factory=dict)
+    #: The inputs or coordinates that each array or column of another name held: {"X": ["x", "y"]}.
+    stored_as: dict[str, list[str]] = field(default_factory=dict)
+    #: The names of the columns of each input or output that was a whole table.
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    #: The inputs whose tables had their positions as a first line.
+    headed: list[str] = field(default_factory=list)
+    #: What each axis of one case's outputs ran along: a coordinate, or "point"; and its length.
+    axes: list[str] = field(default_factory=list)
+    shape: list[int] = field(default_factory=list)
+    cases_last: bool = False

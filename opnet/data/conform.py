@@ -4,48 +4,97 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
-from torch import Tensor
 
 from opnet.data.axes import stated
-from opnet.data.cases import Signature
+from opnet.data.cases import MESH_AXIS, Signature
 from opnet.data.naming import FileCases, Naming, unnamed
+from opnet.data.positions import at_sensors, same_positions, tolerance
 from opnet.errors import UserError
 
 #: A shorter input is a list of parameters, even where an axis of the outputs has its length.
 FEWEST_SENSORS = 5
 FEWEST_AT_RANDOM = 50
-#: The sensor axis of an input that is a table's column over several coordinates.
-SORTED_POINTS = "point"
 
 
 def signature_of(reading: FileCases, naming: Naming) -> Signature:
-    """An input is taken to lie on the outputs' grid wherever its shape is that of some of the grid's axes."""
+    """An input is taken to lie on the outputs' points wherever its shape is that of some of their axes."""
     domain = {name: extent(coordinate, reading.grid) for name, coordinate in reading.coords.items()}
     domain = {name: ends for name, ends in domain.items() if ends[0] < ends[1]}
-    grid = {name: reading.coords[name] for name in domain} if reading.grid else {}
-    # In the order of storage, which an input is likely to share, and time last.
-    order = sorted(grid, key=lambda name: name == "t")
-    sensors = {}
-    for name, values in reading.inputs.items():
-        labels, column = _sensor_labels(naming, name), reading.at_points.get(name)
+    sensors, mesh = {}, {}
+    for name, array in naming.inputs.items():
         spare = (f"i{index or ''}" for index in itertools.count() if f"i{index or ''}" not in domain)
         own: dict[str, np.ndarray] = {}
-        for axis, size in enumerate(values.shape[1:]):
-            options = labels[axis : axis + 1] or (order if size >= FEWEST_SENSORS or column else [])
-            if fitting := [
-                label for label in options if label not in own and len(grid.get(label, ())) == size
-            ]:
-                own[fitting[0]] = grid[fitting[0]]
+        shape, places = reading.inputs[name].shape[1:], _places(name, reading, naming)
+        while (axis := len(own)) < len(shape):
+            stations = places.get(axis, {})
+            if array.positions is not None and not any(
+                map(np.array_equal, stations.values(), [array.positions])
+            ):
+                own[next(spare)] = array.positions
+            elif _is_axis(stations):
+                own |= stations
+            elif stations and mesh.keys() in (set(), stations.keys()):
+                mesh = {coordinate: at.astype(float).ravel().tolist() for coordinate, at in stations.items()}
+                own |= {f"{MESH_AXIS}{k or ''}": np.arange(size) for k, size in enumerate(_shape(stations))}
             else:
-                own[SORTED_POINTS if column and not axis else next(spare)] = np.arange(size)
+                own[next(spare)] = np.arange(shape[axis])
         sensors[name] = {axis: at.astype(float).tolist() for axis, at in own.items()}
-        if on_grid := ", ".join(axis for axis in own if axis in grid):
-            reading.notes.append(f"The sensors of {name} are taken to lie at the outputs' {on_grid}.")
-    return Signature(domain, sensors, list(reading.values))
+        if shared := ", ".join(axis for axis in own if axis in domain or axis == MESH_AXIS):
+            reading.notes.append(f"The sensors of {name} are taken to lie at the outputs' {shared}.")
+    return Signature(domain, sensors, list(reading.values), mesh)
+
+
+def with_layout(signature: Signature, reading: FileCases, naming: Naming) -> Signature:
+    """The signature, with what later files need in order to be read like this one."""
+    stored_as = {}
+    for name, held in ({name: [name] for name in naming.inputs} | reading.named).items():
+        array, source = (naming.inputs | naming.coords)[name], naming.sources[name]
+        is_column = array.lines is not None and not array.is_table
+        stored_as[source.removeprefix(f"{array.file.stem}.") if is_column else source] = held
+        if name in naming.coords:
+            stored_as |= {title: [own] for title, own in zip(array.columns, held, strict=False)}
+    tables = naming.inputs | naming.outputs
+    return replace(
+        signature,
+        stored_as={source: held for source, held in stored_as.items() if held != [source]},
+        columns={name: list(array.columns) for name, array in tables.items() if len(array.columns) > 1},
+        headed=[name for name, array in naming.inputs.items() if array.positions is not None],
+        axes=reading.axes,
+        shape=reading.shape,
+        cases_last=reading.cases_last,
+    )
+
+
+def _places(name: str, reading: FileCases, naming: Naming) -> dict[int, dict[str, np.ndarray]]:
+    """The outputs' stations that fit an input's axes, by the first axis that each takes."""
+    shape, labels = reading.inputs[name].shape[1:], _sensor_labels(naming, name)
+    left, places, axis = [stations for stations in reading.stations if stations], {}, 0
+    # An input with all the axes is likely to share their order. One with fewer is likelier over space.
+    if shape != sum(map(_shape, left), ()):
+        left.sort(key=lambda stations: list(stations) == ["t"])
+    while axis < len(shape):
+        fitting = [k for k, own in enumerate(left) if shape[axis : axis + len(_shape(own))] == _shape(own)]
+        if labels:
+            fitting = [k for k in fitting if labels[axis] in (left[k] if _is_axis(left[k]) else [MESH_AXIS])]
+        elif shape[axis] < FEWEST_SENSORS and not reading.at_points.get(name):
+            fitting = []
+        if fitting:
+            places[axis] = left.pop(fitting[0])
+        axis += len(_shape(places[axis])) if fitting else 1
+    return places
+
+
+def _shape(stations: dict[str, np.ndarray]) -> tuple[int, ...]:
+    return next(iter(stations.values())).shape
+
+
+def _is_axis(stations: dict[str, np.ndarray]) -> bool:
+    """Whether these are distinct positions along one coordinate, and so no mesh."""
+    return len(stations) == 1 and all(at.shape == np.unique(at).shape for at in stations.values())
 
 
 def _sensor_labels(naming: Naming, name: str) -> list[str]:
@@ -86,8 +135,8 @@ def conform(reading: FileCases, naming: Naming, signature: Signature) -> None:
         if np.ptp(reading.coords[name]):
             raise UserError(f"{path} has a coordinate '{name}'; expected: {', '.join(signature.domain)}.")
         reading.notes.append(f"{name} is the same at every point, and is left out.")
-    for name, sensors in signature.sensors.items():
-        reading.inputs[name] = _at_sensors(name, reading, naming, sensors)
+    for name in signature.sensors:
+        reading.inputs[name] = _matched(name, reading, naming, signature)
     if reading.grid:
         order = sorted(reading.coords, key=lambda name: [*signature.domain, name].index(name))
         axes = [1 + list(reading.coords).index(name) for name in order]
@@ -100,87 +149,84 @@ def conform(reading: FileCases, naming: Naming, signature: Signature) -> None:
 
 def require_inside(reading: FileCases, naming: Naming, signature: Signature) -> None:
     for name, (low, high) in signature.domain.items():
-        coordinate, rounding = reading.coords[name], 1e-6 * max(high - low, abs(low), abs(high))
-        if coordinate.min() < low - rounding or coordinate.max() > high + rounding:
+        coordinate = reading.coords[name]
+        first, last, slack = (
+            float(coordinate.min()),
+            float(coordinate.max()),
+            tolerance(coordinate, high - low),
+        )
+        if first < low - slack or last > high + slack:
             raise UserError(
-                f"'{name}' in {naming.arrays.path} runs from {coordinate.min():g} to {coordinate.max():g}, "
-                f"outside the problem's domain, {low:g} to {high:g}. Check the units, or widen the domain."
+                f"'{name}' in {naming.arrays.path} runs from {first:.10g} to {last:.10g}, outside the "
+                f"problem's domain, {low:.10g} to {high:.10g}. Check the units, or widen the domain."
             )
         reading.coords[name] = coordinate.astype(float).clip(low, high)
 
 
-def _at_sensors(name: str, reading: FileCases, naming: Naming, sensors: dict[str, list[float]]) -> np.ndarray:
-    """An input that lies on the file's own grid is interpolated to the sensors."""
-    values, array = reading.inputs[name], naming.inputs[name]
-    expected = (len(values), *map(len, sensors.values()))
-    labels = _sensor_labels(naming, name)
+def _matched(name: str, reading: FileCases, naming: Naming, signature: Signature) -> np.ndarray:
+    """An input at its sensors, by the positions that the file has for it."""
+    values, array, sensors = reading.inputs[name], naming.inputs[name], signature.sensors[name]
+    labels = _sensor_labels(naming, name) or _order_of_outputs(values, reading, list(sensors))
     if sorted(labels) == sorted(sensors):
         values = values.transpose(0, *(1 + labels.index(axis) for axis in sensors))
-    if values.ndim == len(expected) and reading.grid:
-        for axis, (coordinate, positions) in enumerate(sensors.items(), start=1):
-            stations = reading.coords.get(coordinate, np.empty(0))
-            if len(stations) != values.shape[axis]:
-                continue
-            certain, rounding = reading.at_points.get(name), 1e-6 * np.ptp(stations)
-            if len(stations) == len(positions):
-                # With as many values as sensors, only a column, or the sensors in another order, must move.
-                reordered = np.allclose(np.sort(stations), np.sort(positions), 0, rounding)
-                if np.allclose(stations, positions, 0, rounding) or not reading.at_points.get(
-                    name, reordered
-                ):
-                    continue
-            if _covers(stations, positions):
-                values = interpolate(torch.from_numpy(values), axis, stations, positions, coordinate).numpy()
-                reading.notes.append(
-                    f"{name} was interpolated from {len(stations)} values of {coordinate} to its "
-                    f"{len(positions)} sensors."
-                )
-            elif certain:
-                raise UserError(
-                    f"The input {array} covers {coordinate} = {stations.min():g} to {stations.max():g}, but "
-                    f"its sensors reach from {min(positions):g} to {max(positions):g}. Give it over all that."
-                )
-    if values.shape != expected:
+    stations = _stations(name, values.shape[1:], reading, naming, signature)
+    try:
+        values = at_sensors(name, torch.from_numpy(values), stations, signature, False)[0].numpy()
+    except UserError as error:
+        raise UserError(f"In {array.file}: {error}\n{_if_at_sensors(name)}") from error
+    for axis, positions in sensors.items():
+        if axis in stations and not same_positions(stations[axis], np.array(positions)):
+            # With as many values as sensors, the user may have meant the sensors.
+            told = reading.guesses if len(stations[axis]) == len(positions) else reading.notes
+            told.append(f"{name} was interpolated from the file's {axis} to its {len(positions)} sensors.")
+    if values.shape[1:] != (expected := tuple(map(len, sensors.values()))):
         raise UserError(
-            f"The input {array} has shape {array.shape}; expected {expected}: a row for each case, with a "
-            "value for each sensor. In a problem file, `sensors` says where an input was read."
+            f"The input {array} has shape {array.shape}; expected {(len(values), *expected)}: a row for each "
+            "case, with a value for each sensor. In a problem file, `sensors` says where an input was read."
         )
     return values
 
 
-def interpolate(
-    values: Tensor, axis: int, stations: ArrayLike, sensors: ArrayLike, name: str, allow_outside: bool = False
-) -> Tensor:
-    """`values` at the `stations` of the coordinate `name`, which lie along `axis`, carried to the `sensors`.
-
-    The cubic spline is applied as a matrix, so that gradients pass through it.
-    """
-    stations, sensors = np.asarray(stations), np.asarray(sensors)
-    if np.array_equal(stations, sensors):
-        return values
-    from scipy.interpolate import make_interp_spline
-
-    ordered, order = np.unique(stations, return_index=True)
-    if len(ordered) < max(len(stations), 2):
-        raise UserError(f"The stations {name} must be two or more different positions, with none repeated.")
-    if not (allow_outside or _covers(stations, sensors)):
-        raise UserError(
-            f"The stations cover {name} = {ordered[0]:g} to {ordered[-1]:g}, but the sensors reach from "
-            f"{sensors.min():g} to {sensors.max():g}. Measure over all of that, or extrapolate with "
-            "--allow-outside (allow_outside=True in Python)."
-        )
-    # Distant stations have no say, and leaving them out bounds the matrix.
-    around = np.searchsorted(ordered, sensors)[:, None] + np.arange(-4, 4)
-    near = np.unique(around.clip(0, len(ordered) - 1))
-    weights = make_interp_spline(ordered[near], np.eye(len(near)), k=min(3, len(near) - 1))(sensors)
-    measured = values.movedim(axis, -1)[..., torch.from_numpy(order[near])]
-    return (measured @ torch.from_numpy(weights).to(values).T).movedim(-1, axis)
+def _order_of_outputs(values: np.ndarray, reading: FileCases, axes: list[str]) -> list[str]:
+    """An input's axes in the outputs' stored order, if it has their lengths in that order."""
+    stored = {axis: size for axis, size in zip(reading.axes, reading.shape, strict=True) if axis in axes}
+    return list(stored) if tuple(stored.values()) == values.shape[1:] else []
 
 
-def _covers(stations: np.ndarray, sensors: ArrayLike) -> bool:
-    """Cell centres, or a periodic grid without its last point, stop up to one spacing short of the ends."""
-    if len(stations) < 2:
-        return False
-    ordered = np.sort(stations)
-    reach = 1.001 * np.diff(ordered)
-    return ordered[0] - reach[0] <= np.min(sensors) and np.max(sensors) <= ordered[-1] + reach[-1]
+def _stations(
+    name: str, shape: tuple[int, ...], reading: FileCases, naming: Naming, signature: Signature
+) -> dict[str, np.ndarray]:
+    """The positions at which the file gives an input whose cases have this shape."""
+    sensors, header = signature.sensors[name], naming.inputs[name].positions
+    if (
+        header is not None
+        and len(sensors) == 1
+        and (name in signature.headed or sensors.keys() <= signature.domain.keys())
+    ):
+        return dict.fromkeys(sensors, header)
+    labels, stations = _sensor_labels(naming, name), {}
+    named = {coordinate for own in reading.named.values() for coordinate in own}
+    lines = {axis: at for own in reading.stations if len(own) == 1 for axis, at in own.items()}
+    for (axis, positions), size in zip(sensors.items(), shape, strict=False):
+        line = lines.get(axis, np.empty(0))
+        if line.shape != (size,) or (labels and axis not in labels):
+            continue
+        if size == len(positions) and not (labels or reading.at_points.get(name)):
+            # Assumed positions say nothing, nor do those of a table of readings about an array beside it.
+            if axis not in named or name in reading.at_points:
+                continue
+            scattered = np.ptp(np.sign(np.diff(line))) > 0
+            if scattered and not same_positions(np.sort(line), np.sort(positions)):
+                raise UserError(
+                    f"The input {naming.inputs[name]} may lie at its sensors or at the file's {axis}, which "
+                    f"are as many. If it lies at {axis}, add 'data.axes={{{name}:[case,{axis}]}}'.\n"
+                    + _if_at_sensors(name)
+                )
+        stations[axis] = line
+    if MESH_AXIS in sensors and (not labels or MESH_AXIS in labels) and reading.at_points.get(name, True):
+        stations |= next((own for own in reading.stations if own.keys() == signature.mesh.keys()), {})
+    return stations
+
+
+def _if_at_sensors(name: str) -> str:
+    return f"If {name} is at its sensors, not at those points, add 'data.axes={{{name}:[case,sensor]}}'."

@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from opnet.data.arrays import Stored
-from opnet.data.axes import MOST_COMPONENTS, Axes, case_axis, readings, squeezed, stated
+from opnet.data.arrays import Stored, in_order_of
+from opnet.data.axes import MOST_COMPONENTS, Axes, case_axis, readings, squeezed, stated, without_repeats
+from opnet.data.cases import MESH_AXIS
 from opnet.data.naming import FileCases, Naming
 from opnet.errors import UserError
 
+#: So many cases show whether the outputs start from a given state.
 SOME_CASES = 32
+#: Shares of the variance: within the first an output equals an input, and within the second it is held fixed.
+EQUAL, FIXED = 0.05, 1e-4
 
 
-def read_arrays(naming: Naming, cases_last: bool = False) -> FileCases:
-    """`cases_last` settles an ambiguous order in the way that the training data was stored."""
+def read_arrays(naming: Naming) -> FileCases:
+    cases_last = naming.signature is not None and naming.signature.cases_last
+    naming = _with_aligned_rows(naming)
     sensors = naming.signature.sensors if naming.signature else None
     single = sensors is not None and all(
         math.prod(naming.inputs[name].shape) == math.prod(map(len, sensors.get(name, {}).values()))
         for name in naming.inputs
     )
-    guesses: list[str] = []
-    axes, *others = _by_first_time(naming, readings(naming, single, cases_last), cases_last, guesses)
-    columns, roles = _coordinates(naming, axes)
+    options = readings(naming, single, cases_last)
+    axes = _settle_order(naming, [own for own in options if own.case == options[0].case])
+    columns, roles, named = _coordinates(naming, axes)
     order = [axis for axis in roles if roles[axis] not in ("case", "component")]
     columns = {name: _arrange(values, axes.case, order) for name, values in columns.items()}
-    reading = FileCases({}, {}, True, {}, guesses=guesses, cases_last=bool(axes.case))
+    reading = FileCases({}, {}, True, {}, cases_last=bool(axes.case), named=named)
+    reading.axes, reading.shape = [roles[axis] for axis in order], [axes.shape[axis] for axis in order]
+    reading.stations = _stations(columns)
     for name, array in naming.inputs.items():
         reading.inputs[name] = _input(naming, name, array, axes, reading)
     for name, array in naming.outputs.items():
@@ -37,9 +45,9 @@ def read_arrays(naming: Naming, cases_last: bool = False) -> FileCases:
     if spaced := [roles[axis] for axis in axes.uncovered if axis in order]:
         ends = ", ".join(f"{name} from {columns[name].min():g} to {columns[name].max():g}" for name in spaced)
         reading.notes.append(f"Without a coordinate array, points are evenly spaced: {ends}.")
-    if any(_as_likely(axes, other) for other in others):
+    if any(_has_cases_elsewhere(axes, other) for other in options):
         reading.guesses.append(
-            f"The shapes allow more than one order of axes; they were read as ({', '.join(roles.values())}), "
+            f"Several axes could be the cases; they were read as ({', '.join(roles.values())}), "
             f"with the cases {'last' if axes.case else 'first'}. data.axes states another order."
         )
     _settle_points(reading, columns)
@@ -53,56 +61,88 @@ def describe(name: str, array: Stored, roles: list[str]) -> str:
     return f"{name}: shape {array.shape} read as ({axes})."
 
 
-def _by_first_time(naming: Naming, options: list[Axes], cases_last: bool, guesses: list[str]) -> list[Axes]:
-    """Of readings that put time on different axes, those in which the outputs start from an input.
+def _with_aligned_rows(naming: Naming) -> Naming:
+    """Tables that label their cases, in one order: that of the numbers, or else that of the first table."""
+    labelled = [own.labels for own in (naming.inputs | naming.outputs).values() if own.labels is not None]
+    if not labelled:
+        return naming
+    labels = labelled[0] if labelled[0].dtype.kind == "U" else np.sort(labelled[0])
+    inputs, outputs = (
+        {name: in_order_of(array, labels) for name, array in arrays.items()}
+        for arrays in (naming.inputs, naming.outputs)
+    )
+    return replace(naming, inputs=inputs, outputs=outputs)
 
-    The values on a boundary match in the same way. So that alone never overturns the order of data.coords;
-    it does together with cases that come last, as in an array whose axes were all reversed.
+
+def _settle_order(naming: Naming, options: list[Axes]) -> Axes:
+    """One of the readings that agree on the cases. They differ where two axes have one length.
+
+    The order of data.coords holds where the values bear it out, or where the two axes of space have the same
+    positions, so that their names are all that tells them apart.
     """
     usual = options[0]
-    alike = [axes for axes in options if axes.case == usual.case and len(axes.placements.get("t", ())) == 1]
-    if len({axes.placements["t"] for axes in alike}) < 2:
-        return options
-    matching = [axes for axes in alike if _starts_from_input(naming, axes)]
-    if matching and usual not in matching:
-        found, other = (",".join(_coordinates(naming, axes)[1].values()) for axes in (matching[0], usual))
-        if not (usual.case or cases_last):
+    swapped = [(axes, moved) for axes in options if (moved := _moved(usual, axes))]
+    if not swapped:
+        return usual
+    timed = {axes.placements["t"]: axes for axes, moved in reversed(swapped) if "t" in moved}
+    starting = [axes for axes in [usual, *timed.values()] if timed and _has_given_start(naming, axes)]
+    if not naming.training:
+        trained = naming.signature.axes if naming.signature else []
+        alike = [axes for axes in options if _point_roles(naming, axes) == trained]
+        return (alike or starting or options)[0]
+    for axes, moved in swapped:
+        lines = [naming.coords[name].read().ravel() for name in moved]
+        same = len(lines) > 1 and all(np.array_equal(lines[0], line) for line in lines)
+        if not (starting == [usual] if "t" in moved else same):
+            one, other = (",".join(_coordinates(naming, own)[1].values()) for own in (usual, axes))
             raise UserError(
-                f"The shapes in {naming.arrays.path} do not tell which axis is t. Add data.axes=[{found}] "
-                f"if an input is the state at the first time, or data.axes=[{other}] if it is the history "
-                "of a boundary."
+                f"The shapes in {naming.arrays.path} do not tell which axis is {' and which '.join(moved)}. "
+                f"State the outputs' order with data.axes=[{one}] or data.axes=[{other}]."
             )
-        guesses.append(
-            f"The outputs' axes were read as [{found}], which makes an input the state at the first time. "
-            f"If it is a boundary's history, add data.axes=[{other}]."
-        )
-    return matching or options
+    return usual
 
 
-def _starts_from_input(naming: Naming, axes: Axes) -> bool:
-    first, time = naming.coords["t"].read().argmin(), axes.placements["t"][0] or 0
+def _moved(axes: Axes, other: Axes) -> list[str]:
+    """The coordinate vectors that another reading puts on other axes."""
+    return [name for name, own in axes.placements.items() if len(own) == 1 and own != other.placements[name]]
+
+
+def _point_roles(naming: Naming, axes: Axes) -> list[str]:
+    return [role for role in _coordinates(naming, axes)[1].values() if role not in ("case", "component")]
+
+
+def _has_given_start(naming: Naming, axes: Axes) -> bool:
+    """Whether an output starts from an input or a fixed state, and ends freely, as it does in time."""
+    times, time = naming.coords["t"].read(), axes.placements["t"][0] or 0
     inputs = [_input(naming, *item, axes, FileCases({}, {}, True, {})) for item in naming.inputs.items()]
     inputs = [given[:SOME_CASES] for given in inputs if given.ndim > 1]
-    for output in naming.outputs.values() if inputs else []:
-        start = _arrange(output.read().squeeze(), axes.case, [time])[:SOME_CASES, first].copy()
-        for given in (given for given in inputs if given.shape == start.shape):
-            if np.square(given - start).mean(where=~np.isnan(start)) < 0.05 * given.var():
-                return True
+    for output in naming.outputs.values():
+        values = np.ma.masked_invalid(_arrange(output.read().squeeze(), axes.case, [time])[:SOME_CASES])
+        start, end = values[:, times.argmin()], values[:, times.argmax()]
+        fixed = FIXED * values.var(0).mean()
+        alike = [given for given in inputs if given.shape == start.shape]
+        is_input = any(np.square(start - given).mean() < EQUAL * given.var(0).mean() for given in alike)
+        if (is_input or start.var(0).mean() <= fixed) and end.var(0).mean() > fixed:
+            return True
     return False
 
 
-def _as_likely(axes: Axes, other: Axes) -> bool:
-    """Whether another reading has as many cases on another axis, or swaps two axes of a grid."""
-    if axes.case is not None and other.case is not None and other.case != axes.case:
-        return axes.shape[other.case] >= axes.shape[axes.case]
-    return any(len(own) == 1 and own != other.placements[name] for name, own in axes.placements.items())
+def _has_cases_elsewhere(axes: Axes, other: Axes) -> bool:
+    """Whether another reading has at least as many cases on another axis."""
+    if axes.case is None or other.case is None:
+        return False
+    return other.case != axes.case and axes.shape[other.case] >= axes.shape[axes.case]
 
 
-def _coordinates(naming: Naming, axes: Axes) -> tuple[dict[str, np.ndarray], dict[int, str]]:
-    """Each coordinate, shaped to broadcast against the stored outputs, and the role of each of their axes."""
+def _coordinates(
+    naming: Naming, axes: Axes
+) -> tuple[dict[str, np.ndarray], dict[int, str], dict[str, list[str]]]:
+    """Each coordinate, shaped to broadcast against the stored outputs; the role of each of their axes;
+    and the coordinates in each coordinate array.
+    """
     blocks: dict[str, np.ndarray] = {}
     for name, array in naming.coords.items():
-        values, placement = array.read_finite("coordinate").squeeze(), axes.placements[name]
+        values, placement = array.read_coordinate().squeeze(), axes.placements[name]
         targets = [0 if axis is None else axis + 1 for axis in placement]
         values = values.reshape(values.shape + (1,) * (len(axes.shape) + 1 - values.ndim))
         blocks[name] = np.moveaxis(values, range(len(targets)), targets)
@@ -114,10 +154,11 @@ def _coordinates(naming: Naming, axes: Axes) -> tuple[dict[str, np.ndarray], dic
         free = []
     labels = stated(naming.axes, first, naming.outputs[first])
     spaced = [labels[axis] if labels else f"axis {axis}" for axis in free]
-    names = naming.coordinate_names(
+    named = naming.coordinate_names(
         {name: len(block) for name, block in blocks.items()} | dict.fromkeys(spaced, 1)
     )
-    columns = [_without_repeats(column) for block in blocks.values() for column in block]
+    names = [name for own in named.values() for name in own]
+    columns = [without_repeats(column) for block in blocks.values() for column in block]
     for name, axis in zip(names[len(columns) :], free, strict=True):
         low, high = signature.domain.get(name, (0, 1)) if signature else (0, 1)
         shape = [-1 if other == axis else 1 for other in range(len(axes.shape))]
@@ -125,17 +166,25 @@ def _coordinates(naming: Naming, axes: Axes) -> tuple[dict[str, np.ndarray], dic
     roles = {}
     for axis in range(len(axes.shape)):
         varying = [name for name, column in zip(names, columns, strict=True) if column.shape[axis] > 1]
-        role = varying[0] if len(varying) == 1 else "point" if axis in axes.covered else "component"
+        role = varying[0] if len(varying) == 1 else MESH_AXIS if axis in axes.covered else "component"
         roles[axis] = "case" if axis == axes.case else role
-    return dict(zip(names, columns, strict=True)), roles
+    return dict(zip(names, columns, strict=True)), roles, {name: named[name] for name in blocks}
 
 
-def _without_repeats(column: np.ndarray) -> np.ndarray:
-    """Shrink the axes along which a coordinate only repeats, as in a meshgrid or a copy for each case."""
-    for axis in range(column.ndim):
-        if (column == (first := column.take([0], axis))).all():
-            column = first
-    return column
+def _stations(columns: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+    """The coordinates, (1 or cases, ...), that all cases share, grouped by the axes along which they vary."""
+    along = {name: {axis for axis, size in enumerate(c.shape) if size > 1} for name, c in columns.items()}
+    groups: list[set[int]] = []
+    for axes in filter(None, along.values()):
+        joined = axes.union(*(group for group in groups if group & axes))
+        groups = [group for group in groups if not group & axes] + [joined]
+    stations = []
+    for group in sorted(groups, key=min):
+        names = [name for name in columns if along[name] & group]
+        if 0 not in group:
+            shared = np.broadcast_arrays(*(columns[name] for name in names))
+            stations.append({name: own.squeeze() for name, own in zip(names, shared, strict=True)})
+    return stations
 
 
 def _arrange(values: np.ndarray, case: int | None, order: list[int]) -> np.ndarray:
@@ -147,10 +196,7 @@ def _arrange(values: np.ndarray, case: int | None, order: list[int]) -> np.ndarr
 
 
 def _read(array: Stored, role: str) -> np.ndarray:
-    values = array.read_finite(role, missing=role == "output")
-    if array.labels is not None and len(np.unique(array.labels)) < len(array.labels):
-        raise UserError(f"{array.file} has several rows for a case. Name their coordinates with data.coords.")
-    return (values if array.labels is None else values[array.labels.argsort()]).squeeze()
+    return array.read_finite(role, missing=role == "output").squeeze()
 
 
 def _input(naming: Naming, name: str, array: Stored, axes: Axes, reading: FileCases) -> np.ndarray:

@@ -11,6 +11,7 @@ import torch
 
 from opnet.data.arrays import STORE_LESS, Arrays, Stored
 from opnet.data.cases import Observations, Signature
+from opnet.data.headers import in_trained_order, require_named_positions, settle_first_lines
 from opnet.errors import UserError, suggest
 from opnet.fields import Points
 from opnet.memory import require_memory
@@ -25,7 +26,8 @@ class Naming:
     """The arrays by the names that the operator gives them.
 
     `axes` holds the stated order of some arrays' axes. `signature` is known for a problem file and for
-    test data. `coords` lacks any coordinate that has no array.
+    test data. `coords` lacks any coordinate that has no array. `sources` are the arrays' names in the
+    file. Training data must leave no doubt about its layout; later files follow it where theirs is in doubt.
     """
 
     arrays: Arrays
@@ -34,9 +36,11 @@ class Naming:
     coords: dict[str, Stored]
     axes: dict[str, list[str]]
     signature: Signature | None
+    sources: dict[str, str]
+    training: bool
 
-    def coordinate_names(self, columns: Mapping[str, int]) -> list[str]:
-        """A name for each column: an array's own if it has one column, and else x, y, z."""
+    def coordinate_names(self, columns: Mapping[str, int]) -> dict[str, list[str]]:
+        """A name for each array's columns: its own if it has one column, and else x, y, z."""
         own = {name for name, count in columns.items() if count == 1 and name.isidentifier()}
         total, taken = sum(columns.values()), {*self.inputs, *self.outputs}
         letters = OTHER_LETTERS if taken & set(LETTERS[:total]) else LETTERS
@@ -44,15 +48,28 @@ class Naming:
         free += [f"x{index}" for index in range(1, total + 1)]
         if self.signature is not None:
             free = [name for name in self.signature.domain if name not in own] + free
-        names = [
-            name if name in own else free.pop(0) for name, count in columns.items() for _ in range(count)
-        ]
+        # A table's header may say which column is which.
+        known = {letter: [letter] for letter in free} | (self.signature.stored_as if self.signature else {})
+        by_title = {title.lower(): own[0] for title, own in known.items() if len(own) == 1 and own[0] in free}
+        titles = {name: array.columns for name, array in self.coords.items() if name not in own}
+        titled = {
+            (name, index): by_title.pop(title.lower())
+            for name, header in titles.items()
+            for index, title in enumerate(header)
+            if title.lower() in by_title
+        }
+        free = [letter for letter in free if letter not in titled.values()]
+        by_array = {
+            name: [name] if name in own else [titled.get((name, k)) or free.pop(0) for k in range(count)]
+            for name, count in columns.items()
+        }
+        names = [name for listed in by_array.values() for name in listed]
         if len(names) > MOST_COORDINATES:
             raise UserError(
                 f"{self.arrays.path} has {len(names)} coordinates ({', '.join(names)}); the most is "
                 f"{MOST_COORDINATES}. Name the coordinate arrays with data.coords."
             )
-        return names
+        return by_array
 
 
 @dataclass
@@ -60,6 +77,9 @@ class FileCases:
     """Cases as a file has them, laid out like `Observations`.
 
     `at_points` says whether an input was given at the outputs' points, where the layout tells.
+    `stations` has the points that all cases share: those of each axis, or of a mesh, in their stored order.
+    `named` lists the coordinates in each coordinate array; any other is evenly spaced. `axes` and `shape` are
+    those of `Signature`.
     """
 
     inputs: dict[str, np.ndarray]
@@ -70,6 +90,10 @@ class FileCases:
     guesses: list[str] = field(default_factory=list)
     cases_last: bool = False
     at_points: dict[str, bool] = field(default_factory=dict)
+    stations: list[dict[str, np.ndarray]] = field(default_factory=list)
+    named: dict[str, list[str]] = field(default_factory=dict)
+    axes: list[str] = field(default_factory=list)
+    shape: list[int] = field(default_factory=list)
 
     def observations(self) -> Observations:
         return Observations(
@@ -82,7 +106,11 @@ class FileCases:
 
 
 def name_arrays(
-    arrays: Arrays, settings: Mapping[str, Any], signature: Signature | None, spare: Arrays | None = None
+    arrays: Arrays,
+    settings: Mapping[str, Any],
+    signature: Signature | None,
+    training: bool,
+    spare: Arrays | None = None,
 ) -> Naming:
     """Follow data.inputs, data.outputs and data.coords, or else the signature's own names.
 
@@ -99,7 +127,7 @@ def name_arrays(
         taken = {*signature.sensors, *signature.domain, *signature.outputs}
         if not (inputs and outputs) and set(coords) <= set(signature.domain):
             own = [
-                name for name in signature.domain if name in arrays and not _is_another(arrays, name, taken)
+                name for name in signature.domain if name in arrays and not is_another(arrays, name, taken)
             ]
             coords |= {name: name for name in own if name not in coords}
         if not inputs or set(inputs) < set(signature.sensors):
@@ -107,10 +135,10 @@ def name_arrays(
         if not outputs:
             outputs = {name: name for name in signature.outputs if name in arrays}
             outputs = outputs or {name: name for name in signature.outputs}
-            outputs = {name: name for name in outputs if not _is_another(arrays, name, taken)} or outputs
+            outputs = {name: name for name in outputs if not is_another(arrays, name, taken)} or outputs
         for key, wanted in (("outputs", outputs), ("inputs", inputs)):
-            for name in (name for name, source in wanted.items() if source == name and name not in arrays):
-                raise unnamed(arrays, key, name)
+            if absent := [name for name, source in wanted.items() if source == name and name not in arrays]:
+                raise unnamed(arrays, key, absent[0])
     if clash := (inputs.keys() & outputs.keys()) | (coords.keys() & {*inputs, *outputs}):
         raise UserError(f"'{min(clash)}' is named in two of data.inputs, data.outputs and data.coords.")
     values = {name: arrays.find(source) for name, source in outputs.items()}
@@ -123,7 +151,13 @@ def name_arrays(
     needed = sum(array.bytes for array in [*found.values(), *values.values(), *where.values()])
     require_memory(needed, f"The arrays of {arrays.path}", STORE_LESS)
     axes = _stated_axes(settings.get("axes"), [*inputs, *outputs, *coords], list(outputs))
-    return Naming(arrays, found, values, where, axes, signature)
+    tables = settle_first_lines(found | values, list(where.values()))
+    if signature is not None:
+        tables = {name: in_trained_order(name, array, arrays, signature) for name, array in tables.items()}
+    found, values = ({name: tables[name] for name in names} for names in (inputs, outputs))
+    for array in values.values():
+        require_named_positions(array, list(where.values()))
+    return Naming(arrays, found, values, where, axes, signature, inputs | coords, training)
 
 
 def unnamed(arrays: Arrays, key: str, name: str) -> UserError:
@@ -133,7 +167,8 @@ def unnamed(arrays: Arrays, key: str, name: str) -> UserError:
     )
 
 
-def _is_another(arrays: Arrays, name: str, taken: set[str]) -> bool:
+def is_another(arrays: Arrays, name: str, taken: set[str]) -> bool:
+    """Whether `name` is found only in another letter case, which is itself one of the names `taken`."""
     return name in arrays and arrays.matches(name)[0].name.rpartition(".")[2] in taken - {name}
 
 

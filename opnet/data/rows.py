@@ -9,9 +9,9 @@ import numpy as np
 
 from opnet.data.arrays import Stored
 from opnet.data.axes import MOST_COMPONENTS, squeezed
+from opnet.data.copies import group_rows
 from opnet.data.layouts import describe
 from opnet.data.naming import MOST_COORDINATES, FileCases, Naming
-from opnet.data.split import group_rows
 from opnet.errors import UserError
 from opnet.memory import require_memory
 
@@ -51,7 +51,7 @@ def in_rows(naming: Naming) -> bool:
 
 def read_rows(naming: Naming) -> FileCases:
     reading = FileCases({}, {}, False, {}, at_points=dict.fromkeys(naming.inputs, False))
-    table = _readings(naming, reading.notes)
+    table = _readings(naming, reading)
     output = next(iter(naming.outputs.values()))
     rows = table.count
     if table.labels is None:
@@ -67,7 +67,7 @@ def read_rows(naming: Naming) -> FileCases:
             if array.file == output.file and squeezed(array.shape)[:1] == (rows,) and rows > len(known):
                 reading.inputs[name] = _column_input(name, array, case, slot, reading)
             else:
-                reading.inputs[name] = _own_input(array, known, output, reading.notes)
+                reading.inputs[name] = _own_input(array, known, output, naming.training, reading.notes)
         how = "by the column 'case'"
     for name, given in reading.inputs.items():
         reading.notes.append(f"{name}: {np.prod(given.shape[1:], dtype=int)} value(s) a case.")
@@ -83,18 +83,19 @@ def _labels(naming: Naming, output: Stored) -> np.ndarray | None:
 
 
 def _by_row(array: Stored, rows: int, role: str) -> np.ndarray:
-    values = np.atleast_1d(array.read_finite(role, missing=role == "output").squeeze())
+    values = array.read_coordinate() if role == "coordinate" else array.read_finite(role, role == "output")
+    values = np.atleast_1d(values.squeeze())
     if rows not in values.shape:
         raise UserError(f"{array} has shape {array.shape}; expected {rows} rows, one for each reading.")
     return np.moveaxis(values, values.shape.index(rows), 0)
 
 
-def _readings(naming: Naming, notes: list[str]) -> Columns:
+def _readings(naming: Naming, reading: FileCases) -> Columns:
     """All rows. Outputs in tables of their own are stacked, with NaN elsewhere."""
     tables: dict[object, dict[str, Stored]] = {}
     for name, array in naming.outputs.items():
         tables.setdefault(None if array.labels is None else array.file, {})[name] = array
-    parts = [_table(naming, outputs, len(tables) > 1, notes) for outputs in tables.values()]
+    parts = [_table(naming, outputs, len(tables) > 1, reading) for outputs in tables.values()]
     if len(parts) == 1:
         return parts[0]
     points = {name: np.concatenate([part.points[name] for part in parts]) for name in parts[0].points}
@@ -106,7 +107,7 @@ def _readings(naming: Naming, notes: list[str]) -> Columns:
     return Columns(np.concatenate(labels) if len(labels) == len(parts) else None, points, values)
 
 
-def _table(naming: Naming, outputs: dict[str, Stored], own_coords: bool, notes: list[str]) -> Columns:
+def _table(naming: Naming, outputs: dict[str, Stored], own_coords: bool, reading: FileCases) -> Columns:
     """The rows of outputs that are stored side by side."""
     first, coords = next(iter(outputs.values())), naming.coords
     rows = (squeezed(first.shape) or (1,))[0]
@@ -115,7 +116,8 @@ def _table(naming: Naming, outputs: dict[str, Stored], own_coords: bool, notes: 
             name: naming.arrays.find(array.name.rpartition(".")[2], first) for name, array in coords.items()
         }
     blocks = {name: _by_row(array, rows, "coordinate").reshape(rows, -1).T for name, array in coords.items()}
-    names = naming.coordinate_names({name: len(block) for name, block in blocks.items()})
+    reading.named = naming.coordinate_names({name: len(block) for name, block in blocks.items()})
+    names = itertools.chain(*reading.named.values())
     points = dict(zip(names, itertools.chain(*blocks.values()), strict=True))
     values: dict[str, np.ndarray] = {}
     for name, array in outputs.items():
@@ -123,7 +125,7 @@ def _table(naming: Naming, outputs: dict[str, Stored], own_coords: bool, notes: 
         values |= {name if len(columns) == 1 else f"{name}.{k}": column for k, column in enumerate(columns)}
     for name, array in {**outputs, **coords}.items():
         roles = ["row" if size == rows else "column" for size in squeezed(array.shape)]
-        notes.append(describe(name, array, roles))
+        reading.notes.append(describe(name, array, roles))
     return Columns(_labels(naming, first), points, values)
 
 
@@ -139,6 +141,7 @@ def _spread(reading: FileCases, case: np.ndarray, table: Columns) -> np.ndarray:
         slot, first = _ascending(list(points.values()), slot, first)
         reading.grid, width = len(points) == 1, len(first)
         reading.coords = {name: at[first if reading.grid else first[None]] for name, at in points.items()}
+        reading.stations = [{name: at[first] for name, at in points.items() if np.ptp(at)}]
     else:
         order, counts = case.argsort(kind="stable"), np.bincount(case)
         starts, width = counts.cumsum() - counts, counts.max()
@@ -181,12 +184,12 @@ def _column_input(
             "points in every case."
         )
     reading.at_points[name] = True
-    if not reading.grid:
-        reading.guesses.append(f"Give {name} at the points in ascending {', then '.join(reading.coords)}.")
     return function
 
 
-def _own_input(array: Stored, known: np.ndarray, table: Stored, notes: list[str]) -> np.ndarray:
+def _own_input(
+    array: Stored, known: np.ndarray, table: Stored, training: bool, notes: list[str]
+) -> np.ndarray:
     """The rows of an input's own array that the table's cases refer to."""
     values = array.read_finite("input")
     if values.ndim > 1 and len(values) == 1 and len(known) > 1:
@@ -202,11 +205,11 @@ def _own_input(array: Stored, known: np.ndarray, table: Stored, notes: list[str]
                 f"has {len(own)} rows, and 'case' counts them from 0" if array.labels is None else "lacks it"
             )
             raise UserError(f"{table.file} has readings of case {label!r}, but {array} {counted}.")
-    rising = [row.size > 4 and bool((np.diff(row) > 0).all()) for row in values]
-    if array.lines is not None and known.tolist() == own[:-1].tolist() and rising[0] and sum(rising) == 1:
+    if training and array.labels is None and known[0] > 0:
         raise UserError(
-            f"Line {array.lines[0]} of {array.file} looks like the sensors' positions, and would be read as "
-            "case 0. Remove it: an input's table has one case a row, and `sensors` gives the positions."
+            f"{table.file} has no readings of case 0, so its cases may count the {len(own)} rows of {array} "
+            "from 0 or from 1. Give the input a column 'case' too, or start its rows with a case that has "
+            "readings and call that 0."
         )
     if len(known) < len(own):
         notes.append(f"{len(own) - len(known)} row(s) of {array} have no readings and are left out.")

@@ -2,56 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from opnet.data.cases import Observations
+from opnet.data.cases import MOST_PARAMETERS, Observations
 from opnet.fields import Points
 
 #: Values moved at a time. Larger arrays are reordered in place, so that splitting never doubles the memory.
 BLOCK = 2**22
 #: A parameter with this few values was set to levels. One is held out only if enough remain to interpolate.
-MOST_PARAMETERS, MOST_LEVELS, FEWEST_LEVELS_LEFT = 16, 10, 4
+MOST_LEVELS, FEWEST_LEVELS_LEFT = 10, 4
+#: Logged values of one level may differ by this share of the parameter's range.
+JITTER = 1e-3
 TEST, VALIDATION, TRAIN, UNUSED = range(4)
-
-
-def group_rows(tables: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Number the rows that are equal in all tables alike, in the order in which they first come.
-
-    Also, where each first comes. Rows are compared by their hashes, so that no table is copied.
-    """
-    _, first, group = np.unique(_hashes(tables), return_index=True, return_inverse=True)
-    return first.argsort().argsort()[group], np.sort(first)
-
-
-def _hashes(tables: Sequence[np.ndarray]) -> np.ndarray:
-    return np.fromiter(map(hash, zip(*map(_row_bytes, tables), strict=True)), np.int64)
-
-
-def _row_bytes(table: np.ndarray) -> Iterator[bytes]:
-    for block in np.array_split(table, min(len(table), 1 + table.size // 2**16)):
-        # Adding zero turns -0.0 into 0.0, so that equal rows have equal bytes.
-        rows = np.add(block.reshape(len(block), -1), 0.0, order="C")
-        yield from rows.view(f"V{rows[0].nbytes}").ravel().tolist()
-
-
-def distinct_cases(cases: Observations) -> np.ndarray:
-    """A number for each case, counting from 0. Repeats of the same inputs share theirs, and stay together."""
-    inputs = [values.numpy() for values in cases.inputs.values()]
-    return group_rows(inputs)[0] if inputs else np.zeros(len(cases), dtype=int)
-
-
-def repeated_in(cases: Observations, others: Observations) -> np.ndarray:
-    """Which of `cases` have the inputs of one of `others`, in the lower of their two precisions."""
-    if not cases.inputs:
-        return np.ones(len(cases), dtype=bool)
-    pairs = [(values.numpy(), others.inputs[name].numpy()) for name, values in cases.inputs.items()]
-    alike = [[own.astype(min(a.dtype for a in pair), copy=False) for own in pair] for pair in pairs]
-    own, other = map(_hashes, zip(*alike, strict=True))
-    return np.isin(own, other)
 
 
 def has_levels(column: np.ndarray) -> bool:
@@ -60,14 +24,23 @@ def has_levels(column: np.ndarray) -> bool:
 
 
 def few_levels(cases: Observations, groups: np.ndarray) -> dict[str, np.ndarray]:
-    """Each group's value of the parameters that have levels."""
+    """Each group's value of the parameters that have levels, or only two values."""
     first, found = np.unique(groups, return_index=True)[1], {}
     for name, values in cases.inputs.items():
         if values[0].numel() <= MOST_PARAMETERS:
             for k, column in enumerate(values.numpy()[first].reshape(len(first), -1).T):
-                if has_levels(column):
-                    found[name if values.ndim == 1 else f"{name}[{k}]"] = column
+                levels = column if has_levels(column) else _without_jitter(column)
+                if has_levels(levels) or len(np.unique(levels)) == 2:
+                    found[name if values.ndim == 1 else f"{name}[{k}]"] = levels
     return found
+
+
+def _without_jitter(column: np.ndarray) -> np.ndarray:
+    """Each value as the lowest of its level, if all fall into narrow levels."""
+    ordered, jitter = np.sort(column), JITTER * np.ptp(column)
+    lowest = ordered[np.r_[True, np.diff(ordered) > jitter]]
+    levels = lowest[np.searchsorted(lowest, column, side="right") - 1]
+    return levels if (column - levels).max() <= jitter else column
 
 
 def draw(
@@ -79,12 +52,13 @@ def draw(
     of the groups, a part is instead one whole inner level of each parameter in `levels`.
     """
     random = np.random.default_rng(seed)
-    order, parts, notes, untested = (
-        random.permutation(count).argsort(),
-        np.full(count, TRAIN),
-        [],
-        list(levels),
-    )
+    order, parts = random.permutation(count).argsort(), np.full(count, TRAIN)
+    switches = {name: np.unique(column) for name, column in levels.items() if not has_levels(column)}
+    notes = [
+        f"{name} has only two values, {low:g} and {high:g}. The errors say nothing about any other."
+        for name, (low, high) in switches.items()
+    ]
+    untested = [name for name in levels if name not in switches]
     for part, purpose in ((TEST, "testing"), (VALIDATION, "validation")):
         left = parts == TRAIN
         options = {name: np.unique(column[left]) for name, column in levels.items() if sizes[part]}

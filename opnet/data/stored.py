@@ -1,4 +1,4 @@
-"""Users' own files as cases to train on, and as inputs, points and cases to ask a trained operator about."""
+"""Users' own files as cases to train on, or to evaluate a trained operator on."""
 
 from __future__ import annotations
 
@@ -10,15 +10,14 @@ import numpy as np
 import torch
 
 from opnet.config.choices import Choices
-from opnet.data import files, split
-from opnet.data.arrays import Arrays
-from opnet.data.axes import squeezed
+from opnet.data import copies, files, split
 from opnet.data.cases import Cases, Observations, Signature
-from opnet.data.conform import SORTED_POINTS, conform, extent, require_inside, signature_of
+from opnet.data.conform import conform, extent, require_inside, signature_of, with_layout
 from opnet.data.layouts import read_arrays
 from opnet.data.naming import FileCases, Naming, name_arrays
+from opnet.data.positions import tolerance
 from opnet.data.rows import in_rows, read_rows
-from opnet.data.unused_columns import refuse_forgotten_column
+from opnet.data.unused_columns import refuse_forgotten_column, refuse_unlabelled_runs
 from opnet.errors import UserError
 
 FEWEST_TO_TRAIN = 3
@@ -33,101 +32,49 @@ def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Case
     if settings["train"] is None:
         raise UserError("Name the file or folder to train on, as in data.train=runs.npz.")
     path, alone = Path(settings["train"]), signature is None
-    naming = name_arrays(files.read(path), settings, signature)
+    naming = name_arrays(files.read(path), settings, signature, training=True)
     reading = _read(naming)
+    refuse_unlabelled_runs(naming, reading)
     if not all(map(str.isidentifier, naming.coords)):
         reading.guesses.append(f"Ask for {', '.join(naming.coords)} as {', '.join(reading.coords)}.")
-    signature = signature or signature_of(reading, naming)
+    signature = with_layout(signature or signature_of(reading, naming), reading, naming)
+    times = reading.coords.get("t", np.zeros(1))
+    slack = tolerance(times, float(np.ptp(times)))
     cases = _observations(reading, naming, signature, bounded=not alone)
     refuse_forgotten_column(naming)
     notes, test = [f"Read {path}: {_summary(cases, signature)}.", *reading.notes], None
     guesses = reading.guesses
     if settings["test"] is not None:
-        naming = name_arrays(files.read(settings["test"]), settings, signature, naming.arrays)
-        reading = _read(naming, reading.cases_last)
+        naming = name_arrays(files.read(settings["test"]), settings, signature, False, naming.arrays)
+        reading = _read(naming)
         test = _observations(reading, naming, signature, bounded=not alone)
         notes += [f"Read {settings['test']}: {_summary(test, signature)}.", *reading.notes]
         guesses += [guess for guess in reading.guesses if guess not in guesses]
         cases = _unseen(cases, test, guesses)
 
-    groups = split.distinct_cases(cases)
+    groups = copies.distinct_cases(cases)
     count = int(groups.max()) + 1
     sizes, levels = _sizes(count, test is None, alone, path), split.few_levels(cases, groups)
     parts, training, remarks = split.draw(count, sizes, levels, choices.given("data.seed"))
     parts[training[_wanted(len(training), alone, choices, path) :]] = split.UNUSED
     held_out, validation, train = split.partition(cases, parts[groups])
-    train, validation, end = _record(train, validation, signature, choices, path)
+    train, validation, end = _record(train, validation, signature, choices, path, slack)
     test = test or held_out
     counts = [len(part) if part else 0 for part in (train, validation, test)]
     notes.append("Cases: {:,} for training, {:,} for validation, {:,} for testing.".format(*counts))
     if len(groups) > count:
-        notes.append("Some cases have the same inputs; those stay on one side of the split.")
+        notes.append("Some cases have the same inputs, or nearly; those stay on one side of the split.")
     return signature, Cases(train, validation, test, end, notes, guesses + remarks)
 
 
 def read_cases(path: Path, signature: Signature, data_settings: Mapping[str, Any]) -> Observations:
     """All cases of a file that is laid out like a run's training data."""
-    naming = name_arrays(files.read(path), data_settings, signature)
+    naming = name_arrays(files.read(path), data_settings, signature, training=False)
     return _observations(_read(naming), naming, signature, bounded=False)
 
 
-def read_inputs(path: Path, signature: Signature) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """The inputs as (cases, *sensors), and the stations at which they were read, if the file has them."""
-    arrays = files.read(path)
-    names = {axis for sensors in signature.sensors.values() for axis in sensors if axis in arrays}
-    lines = {axis: arrays.find(axis) for axis in names - set(signature.sensors)}
-    stations = {axis: array for axis, array in lines.items() if len(squeezed(array.shape)) == 1}
-    inputs = {}
-    used: dict[str, np.ndarray] = {}
-    for name, sensors in signature.sensors.items():
-        whole = _whole(arrays) if len(signature.sensors) == 1 and name not in arrays else None
-        values = arrays.find(whole or name).read_finite("input")
-        if SORTED_POINTS in sensors and values.ndim == 1 and all(axis in arrays for axis in signature.domain):
-            values = values[np.lexsort([arrays[axis] for axis in reversed(signature.domain)])]
-        shape = tuple(len(positions) for positions in sensors.values())
-        measured = tuple(
-            max(stations[axis].shape) if axis in stations else len(sensors[axis]) for axis in sensors
-        )
-        fitting = [laid for own in (measured, shape) if (laid := _cases_first(values, own)) is not None]
-        inputs[name] = fitting[0] if fitting else values
-        if inputs[name].shape[1:] == measured:
-            used |= {
-                axis: stations[axis].read_finite("coordinate").ravel() for axis in sensors if axis in stations
-            }
-    return inputs, used
-
-
-def read_points(path: Path, signature: Signature) -> dict[str, np.ndarray]:
-    """Each coordinate by its name, or the columns of the file's only array in the domain's order."""
-    arrays = files.read(path)
-    whole = _whole(arrays)
-    if whole is None or any(name in arrays for name in signature.domain):
-        return {name: arrays.find(name).read_finite("coordinate").squeeze() for name in signature.domain}
-    array, width = arrays.find(whole), len(signature.domain)
-    table = _cases_first(array.read_finite("coordinate"), (width,))
-    if table is None:
-        raise UserError(
-            f"{array} has shape {array.shape}; expected (points, {width}): {list(signature.domain)}."
-        )
-    return dict(zip(signature.domain, table.T, strict=True))
-
-
-def _whole(arrays: Arrays) -> str | None:
-    """The name of a file's only array, or of a table as a whole."""
-    table = bool(arrays.stored) and arrays.path.is_file() and arrays.stored[-1].lines is not None
-    return arrays.stored[-1].name if table or len(arrays) == 1 else None
-
-
-def _cases_first(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-    """As (cases, *shape), given a single case, cases first or cases last, with any axes of length 1."""
-    values, own = values.squeeze(), squeezed(shape)
-    if own in (values.shape, values.shape[1:]):
-        return values.reshape(-1, *shape)
-    return np.moveaxis(values, -1, 0).reshape(-1, *shape) if values.shape[:-1] == own else None
-
-
-def _read(naming: Naming, cases_last: bool = False) -> FileCases:
-    return read_rows(naming) if in_rows(naming) else read_arrays(naming, cases_last)
+def _read(naming: Naming) -> FileCases:
+    return read_rows(naming) if in_rows(naming) else read_arrays(naming)
 
 
 def _observations(reading: FileCases, naming: Naming, signature: Signature, bounded: bool) -> Observations:
@@ -162,12 +109,12 @@ def _summary(cases: Observations, signature: Signature) -> str:
 
 def _unseen(cases: Observations, test: Observations, notes: list[str]) -> Observations:
     """The cases that data.test does not repeat. It may ask about all of them at other points."""
-    repeated = split.repeated_in(cases, test)
+    repeated = copies.repeated_in(cases, test)
     if not repeated.any():
         return cases
     if not repeated.all():
         notes.append(
-            f"{repeated.sum():,} case(s) of data.train are in data.test too, and only serve for testing."
+            f"{repeated.sum():,} case(s) of data.train are in data.test too, or nearly, and are left out."
         )
         return cases.take(torch.from_numpy(~repeated))
     if all(map(np.array_equal, map(np.unique, cases.points.coords), map(np.unique, test.points.coords))):
@@ -187,7 +134,7 @@ def _sizes(count: int, needs_test: bool, alone: bool, path: Path) -> list[int]:
     fewest = FEWEST_TO_TRAIN if alone else 1
     if alone and count < fewest + 1 + needs_test:
         raise UserError(
-            f"Too few cases: {path} has {count} with different inputs, and at least "
+            f"Too few cases: {path} has {count} with clearly different inputs, and at least "
             f"{fewest + 1 + needs_test} are needed, to train, to validate and to test."
         )
     least = int(alone or count >= 5)
@@ -208,7 +155,12 @@ def _wanted(most: int, alone: bool, choices: Choices, path: Path) -> int:
 
 
 def _record(
-    train: Any, validation: Observations | None, signature: Signature, choices: Choices, path: Path
+    train: Any,
+    validation: Observations | None,
+    signature: Signature,
+    choices: Choices,
+    path: Path,
+    slack: float,
 ) -> tuple[Observations, Observations | None, float | None]:
     """Stop both at data.record_end, and find the last recorded time."""
     end = choices.given("data.record_end")
@@ -225,15 +177,15 @@ def _record(
     )
     if end is not None:
         # Single precision may have rounded the last recorded time to just past the end.
-        times = times[times <= end + 2e-7 * abs(end)]
+        times = times[times <= end + slack]
         if not times.size:
-            raise UserError(f"data.record_end is {end:g}, before anything that {path} has recorded.")
+            raise UserError(f"data.record_end is {end:.10g}, before anything that {path} has recorded.")
     last = float(times[-1])
     train = _with_values(split.until(train, axis, last))
     if validation:
         validation = _with_values(split.until(validation, axis, last)) or None
     if not train:
-        raise UserError(f"No training case in {path} has a value up to data.record_end, {end:g}.")
+        raise UserError(f"No training case in {path} has a value up to data.record_end, {end:.10g}.")
     if end is not None and last < end <= last + np.diff(times).max(initial=0):
         return train, validation, end  # The readings go on right up to it.
     limit = min(signature.domain["t"][1], np.inf if end is None else end)

@@ -1,4 +1,4 @@
-"""A table's column that the settings leave out, although the outputs depend on it."""
+"""Tables whose rows would be gathered into the wrong cases, for want of a column."""
 
 from __future__ import annotations
 
@@ -6,22 +6,22 @@ from contextlib import suppress
 
 import numpy as np
 
-from opnet.data.naming import Naming
-from opnet.data.split import group_rows
+from opnet.data.arrays import Stored
+from opnet.data.copies import group_rows
+from opnet.data.naming import FileCases, Naming
 from opnet.errors import UserError
 
 #: Repeats that differ by less than this share of the outputs' variance may merely drift from one to the next.
 DRIFT = 0.05**2
+FEWEST_IN_RUN = 3
 
 
 def refuse_forgotten_column(naming: Naming) -> None:
     """Refuse rows that share their inputs and point, if their outputs follow an unused column."""
     output = next(iter(naming.outputs.values()))
-    table = [array for array in naming.arrays.stored if array.file == output.file and len(array.shape) == 1]
+    table, unused = _columns(naming)
     given, outputs = [*naming.inputs.values(), *naming.coords.values()], list(naming.outputs.values())
-    unused = [array for array in table if array not in given + outputs]
-    unused = [array for array in unused if array.name.rpartition(".")[2].lower() != "case"]
-    if output.lines is None or not unused:
+    if output not in table or output.lines is None or not unused:
         return
     keys = [array.read() for array in given if array in table]
     if any(array not in table for array in given):
@@ -42,6 +42,46 @@ def refuse_forgotten_column(naming: Naming) -> None:
             f"unused column {' or '.join(found)}. Add it to data.inputs or data.coords; or remove it from "
             "the file, if the rows are repeated measurements."
         )
+
+
+def refuse_unlabelled_runs(naming: Naming, reading: FileCases) -> None:
+    """Refuse a table without `case` whose input is a function along each run, so that each row is a case."""
+    output = next(iter(naming.outputs.values()))
+    rows, cases = output.shape[0] if output.shape else 1, len(next(iter(reading.values.values())))
+    given = [*naming.inputs.values(), *naming.coords.values()]
+    if not reading.at_points or output.labels is not None or "case" in naming.arrays:
+        return
+    if cases * FEWEST_IN_RUN < rows or any(array.shape != (rows,) for array in given):
+        return
+    import pandas as pd
+
+    coords = [array.read() for array in naming.coords.values()]
+    point, runs = group_rows(coords)[0], {}
+    for array in _columns(naming)[1]:
+        with suppress(UserError):  # A column of text.
+            runs[f"Rename the column '{array.name}' to 'case'"] = group_rows([array.read()])[0]
+    # Where runs repeat their points, each visit to a point is the next run's.
+    runs["Add a column 'case' that tells the runs apart"] = (
+        pd.Series(point).groupby(point).cumcount().to_numpy()
+    )
+    for fix, run in runs.items():
+        if not 1 < run.max() + 1 <= rows / FEWEST_IN_RUN or len(group_rows([run, point])[1]) < rows:
+            continue
+        for array in naming.inputs.values():
+            if any(_follows(array.read(), coordinate, run) for coordinate in coords):
+                raise UserError(
+                    f"The input {array} changes smoothly from point to point, like a function, but nothing "
+                    f"says which rows are one case. {fix}. If each row is a case, number the rows as 'case'."
+                )
+
+
+def _columns(naming: Naming) -> tuple[list[Stored], list[Stored]]:
+    """The vectors that are stored beside the outputs and are as long, and those that are not in use."""
+    output = next(iter(naming.outputs.values()))
+    table = [own for own in naming.arrays.stored if own.file == output.file and own.shape == output.shape[:1]]
+    used = [*naming.inputs.values(), *naming.coords.values(), *naming.outputs.values()]
+    unused = [own for own in table if own not in used and own.name.rpartition(".")[2].lower() != "case"]
+    return table, unused
 
 
 def _follows(values: np.ndarray, column: np.ndarray, group: np.ndarray) -> bool:

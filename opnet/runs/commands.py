@@ -8,22 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from opnet.data import stored
+from opnet.data import queries, stored
 from opnet.data.cases import Cases
 from opnet.errors import UserError
-from opnet.files import check_output
+from opnet.fields import Points
+from opnet.files import check_output, refuse_foreign
+from opnet.memory import require_memory
 from opnet.report.metrics import errors, spread_of
 from opnet.report.summary import physical_errors
 from opnet.report.wording import aligned, counted, percent
-from opnet.runs.evaluation import unseen
 from opnet.runs.folder import open_cases
-from opnet.runs.predictions import WRITERS, Predictions
+from opnet.runs.predictions import RESIDUALS_SUFFIX, WRITERS, Predictions
 from opnet.runs.questions import as_points, read_coordinates, read_inputs
-from opnet.runs.refusals import cases_outside
-from opnet.runs.residuals import case_residuals, problem_of, sample_residuals
-from opnet.runs.surrogate import load
+from opnet.runs.refusals import SHOWN, Outside, cases_outside
+from opnet.runs.residuals import case_residuals, problem_of, sample_residuals, unseen
+from opnet.runs.surrogate import grid_order, load
 
 COLUMNS = {"mean": "mean", "median": "median", "p95": "95th percentile", "worst": "worst"}
+#: A position on an axis is copied a few times on its way to the operator.
+BYTES_A_POSITION = 48
 
 
 def predict(
@@ -42,23 +45,37 @@ def predict(
     signature = operator.run.signature
     if signature.sensors and not inputs:
         raise UserError(f"Name a file with the inputs ({', '.join(signature.sensors)}) after {run}.")
-    given, stations = stored.read_inputs(inputs, signature) if inputs and signature.sensors else ({}, {})
-    values = read_inputs({**given, **stations}, signature, allow_outside)
-    listed = stored.read_points(points, signature) if points else None
+    if output.suffix.lower() == ".csv" and problem_of(operator.run):
+        refuse_foreign(output.with_suffix(RESIDUALS_SUFFIX))
+    given, labels = (
+        queries.read_inputs(inputs, signature, allow_outside) if inputs and signature.sensors else ({}, None)
+    )
+    values = read_inputs(given, signature, allow_outside)
+    listed = queries.read_points(points, signature) if points else None
     arrays = {name: own.numpy() for name, own in values.items()}
-    answers = operator.predict(arrays, axes, listed, fields, allow_outside)
-    asked, names = operator.run.layout, list(axes or signature.domain)
-    if axes:
-        asked = as_points(list(axes.values()), grid=True)
-    elif listed:
-        asked = as_points(read_coordinates(listed, signature, grid=False), grid=False)
+    try:
+        answers = operator.predict(arrays, axes, listed, fields, allow_outside)
+    except Outside as refusal:
+        if labels is None or not refusal.cases:
+            raise
+        named = ", ".join(f"{case} is '{labels[case]}'" for case in refusal.cases[:SHOWN])
+        raise Outside(
+            f"{refusal.reason}\nCases are counted from 0 as they come: {named}.", refusal.cases
+        ) from None
+    asked, names = operator.run.layout, list(signature.domain)
+    if axes or listed:
+        asked = as_points(read_coordinates(axes or listed or {}, signature, bool(axes)), bool(axes))
+    if asked.grid:
+        order = grid_order(signature, axes)
+        asked, names = Points(tuple(asked.coords[names.index(name)] for name in order), grid=True), order
     residuals = case_residuals(operator.run, values)
-    found = Predictions(names, asked, answers, None if residuals is None else residuals.numpy())
+    found = Predictions(names, asked, answers, None if residuals is None else residuals.numpy(), labels)
     written = WRITERS[output.suffix.lower()](found, output)
     extent = f"{counted(len(found), 'case')} at {counted(asked.count, 'point')}"
     print(f"Wrote {', '.join(answers)} for {extent} to {written}.")
     if residuals is not None:
-        worst, case = residuals.max(0)
+        worst, index = residuals.max(0)
+        case = int(index) if labels is None else labels[int(index)]
         print(f"Relative residual: median {residuals.median():.2e}, worst {worst:.2e} (case {case}).")
 
 
@@ -70,7 +87,8 @@ def evaluate(run: Path, data: Path | None = None, trust: bool = False) -> None:
         cases = open_cases(opened.path)
     found: dict[str, Any] = {"spread": {}}
     if cases.test:
-        found = errors(opened.operator, opened.signature, cases.test, opened.plan["record_end"])
+        solver_error = 0.0 if data else opened.history.get("solver_error", 0.0)
+        found = errors(opened.operator, opened.signature, cases.test, opened.plan["record_end"], solver_error)
         residuals = case_residuals(opened, cases.test.inputs)
         print(f"Relative errors of {counted(len(cases.test), 'case')} from {data or 'the test set'}:")
     elif (problem := problem_of(opened)) and opened.plan["term_sizes"]:
@@ -97,10 +115,13 @@ def _parse_grid(specs: Sequence[str]) -> dict[str, np.ndarray]:
         try:
             if ":" in text:
                 start, stop, count = text.split(":")
+                require_memory(BYTES_A_POSITION * int(count), f"--grid {spec}", "Ask for fewer points.")
                 axes[name] = np.linspace(float(start), float(stop), int(count))
             else:
                 axes[name] = np.array([float(value) for value in text.split(",")])
-        except (MemoryError, ValueError) as error:
+        except UserError:
+            raise
+        except (OverflowError, ValueError) as error:
             raise UserError(
                 f"Cannot read --grid {spec}. Write x=0:1:101 (start:stop:count), or list values: t=0.3,0.4."
             ) from error

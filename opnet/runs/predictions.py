@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import csv
-import io
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,26 +14,35 @@ from opnet.files import replacing_output
 from opnet.report.wording import inert
 
 ROWS_AT_ONCE = 2**16
+RESIDUALS_SUFFIX = ".residual.csv"
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """Each field as (cases, *points.shape). `names` are the coordinates', and a case has one residual."""
+    """Each field as (cases, ...), with a value for each of the `points`, whose coordinates have the `names`.
+
+    A case has one residual, and one label if the file of inputs gave it one.
+    """
 
     names: list[str]
     points: Points
     fields: dict[str, np.ndarray]
     residuals: np.ndarray | None
+    labels: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.fields.values())))
 
 
 def write_npz(found: Predictions, path: Path) -> str:
-    coords = (values.squeeze(0) if values.ndim > 1 else values for values in found.points.coords)
-    arrays = {name: values.numpy() for name, values in zip(found.names, coords, strict=True)} | found.fields
-    if found.residuals is not None:
-        arrays["residual_" if "residual" in arrays else "residual"] = found.residuals
+    shape, arrays = next(iter(found.fields.values())).shape[1:], {}
+    for name, values in zip(found.names, found.points.coords, strict=True):
+        listed = found.points.shared and not found.points.grid
+        arrays[name] = values.numpy().reshape(shape) if listed else values.numpy()
+    arrays |= found.fields
+    for name, column in (("residual", found.residuals), ("case", found.labels)):
+        if column is not None:
+            arrays[f"{name}_" if name in arrays else name] = column
     with replacing_output(path) as file:
         np.savez(file, allow_pickle=False, **arrays)
     return str(path)
@@ -42,36 +50,44 @@ def write_npz(found: Predictions, path: Path) -> str:
 
 def write_csv(found: Predictions, path: Path) -> str:
     """Columns `case`, coordinates and fields. The residuals go in a table beside it."""
-    cases = np.arange(len(found))
+    cases = np.arange(len(found)) if found.labels is None else found.labels
+    if cases.dtype.kind == "U":
+        cases = np.array([_cell(label) for label in cases.tolist()], dtype=object)
     columns = [
         cases.reshape(-1, *[1] * len(found.points.shape)),
         *(found.points.along(axis).numpy() for axis in range(len(found.names))),
-        *found.fields.values(),
+        *(values.reshape(len(found), *found.points.shape) for values in found.fields.values()),
     ]
     _write_table(path, ["case", *found.names, *found.fields], columns)
     if found.residuals is None:
         return str(path)
-    beside = path.with_suffix(".residual.csv")
+    beside = path.with_suffix(RESIDUALS_SUFFIX)
     _write_table(beside, ["case", "residual"], [cases, found.residuals])
     return f"{path}, with residuals in {beside}"
 
 
 def _write_table(path: Path, header: Iterable[str], columns: Sequence[np.ndarray]) -> None:
     """A row for each entry of the columns, broadcast together. It is several times as fast as pandas."""
-    title = io.StringIO()
-    csv.writer(title, lineterminator="\n").writerow(map(inert, header))
     rows = np.broadcast(*columns).size
     # Spelling numbers is the slow part, so those that repeat are spelled once.
     spelled = (
-        np.array(_spell(column.ravel()), object).reshape(column.shape) if column.size < rows else column
+        np.array(_spell(column.ravel()), object).reshape(column.shape)
+        if column.size < min(rows, ROWS_AT_ONCE)
+        else column
         for column in columns
     )
     table = np.broadcast_arrays(*spelled)
     with replacing_output(path) as file:
-        file.write(title.getvalue().encode())
+        file.write((",".join(map(_cell, header)) + "\n").encode())
         for start in range(0, rows, ROWS_AT_ONCE):
             block = (_spell(column.flat[start : start + ROWS_AT_ONCE]) for column in table)
             file.write(("\n".join(map(",".join, zip(*block, strict=True))) + "\n").encode())
+
+
+def _cell(text: str) -> str:
+    """Text that a spreadsheet will neither split nor run."""
+    text = str(inert(text))
+    return '"' + text.replace('"', '""') + '"' if re.search('[,"\r\n]', text) else text
 
 
 def _spell(values: np.ndarray) -> list[str]:

@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opnet.data.axes import squeezed
 from opnet.data.cases import Signature
-from opnet.data.conform import interpolate
+from opnet.data.headers import column_order
+from opnet.data.positions import at_sensors, locators, measured_shape, under_own_names
 from opnet.errors import UserError, suggest
-from opnet.fields import MAX_ORDER, Field, Points
+from opnet.fields import Field, Points
+from opnet.problem.parser import read_field
 
 
 def read_inputs(given: Mapping[str, Any], signature: Signature, allow_outside: bool) -> dict[str, Tensor]:
@@ -20,27 +23,27 @@ def read_inputs(given: Mapping[str, Any], signature: Signature, allow_outside: b
     if not isinstance(given, Mapping):
         example = ", ".join(f"'{name}': ..." for name in signature.sensors)
         raise UserError(f"Give the inputs by name, as in {{{example}}}.")
-    stations = {}
+    given, stations = under_own_names(given, signature), {}
     for name in given:
         if name in signature.sensors:
             continue
-        if not any(name in sensors for sensors in signature.sensors.values()):
+        if not any(name in locators(own, signature) for own in signature.sensors):
             raise UserError(f"This operator has no input '{name}'. {suggest(str(name), signature.sensors)}")
-        stations[name] = _finite_array(given[name], f"The stations {name}").ravel()
-    inputs, unused = {}, dict(stations)
+        stations[name] = np.atleast_1d(_finite_array(given[name], f"The stations {name}").squeeze())
+    inputs, unused = {}, set(stations)
     for name, sensors in signature.sensors.items():
         if name not in given:
             raise UserError(f"Input '{name}' is missing. The inputs are: {', '.join(signature.sensors)}.")
-        values = _as_tensor(given[name], f"Input '{name}'")
-        for axis, (coordinate, positions) in enumerate(sensors.items(), start=1):
-            measured = stations.get(coordinate)
-            if measured is not None and values.shape[axis : axis + 1] == measured.shape:
-                values = interpolate(values, axis, measured, positions, coordinate, allow_outside)
-                unused.pop(coordinate, None)
+        values = _as_tensor(_by_column_names(name, given[name], signature), f"Input '{name}'")
+        shape = measured_shape(name, stations, signature)
+        if values.ndim > 1 and squeezed(values.shape[1:]) == squeezed(shape):
+            values = values.reshape(-1, *shape)  # As in a file, axes of length 1 do not count.
+        values, used = at_sensors(name, values, stations, signature, allow_outside)
         _check_input(name, values if sensors else torch.atleast_1d(values), sensors)
-        inputs[name] = values
-    for coordinate, measured in unused.items():
-        raise UserError(f"{coordinate} lists {len(measured)} stations, but no input has that many values.")
+        inputs[name], unused = values, unused - used
+    if unused:
+        axis = min(unused)
+        raise UserError(f"{axis} lists {stations[axis].size} stations, but no input has that many values.")
     counts = {name: len(values) for name, values in inputs.items() if values.ndim}
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{name} has {count}" for name, count in counts.items())
@@ -56,6 +59,7 @@ def read_coordinates(given: Mapping[str, Any], signature: Signature, grid: bool)
     example = ", ".join(f"'{name}': ..." for name in signature.domain)
     if not isinstance(given, Mapping):
         raise UserError(f"Give the {kind} by coordinate, as in {kind}={{{example}}}.")
+    given = under_own_names(given, signature)
     for name in given:
         if name not in signature.domain:
             raise UserError(f"There is no coordinate '{name}'. {suggest(str(name), signature.domain)}")
@@ -87,15 +91,19 @@ def read_fields(names: Sequence[str] | None, signature: Signature) -> dict[str, 
     """Outputs and their derivatives, such as u and u_xt; by default every output."""
     fields = {}
     for name in [names] if isinstance(names, str) else names or signature.outputs:
-        output, _, letters = (name, "", "") if name in signature.outputs else str(name).rpartition("_")
-        orders = tuple(letters.count(coordinate) for coordinate in signature.domain)
-        if output not in signature.outputs or sum(orders) != len(letters) or name == f"{output}_":
+        field = read_field(str(name), signature.outputs, list(signature.domain))
+        if field is None:
             slopes = [f"{own}_{axis}" for own in signature.outputs for axis in signature.domain]
             raise UserError(f"There is no field '{name}'. {suggest(str(name), signature.outputs + slopes)}")
-        if sum(orders) > MAX_ORDER:
-            raise UserError(f"'{name}' is a derivative of order {sum(orders)}; the highest is {MAX_ORDER}.")
-        fields[name] = Field(output, orders)
+        fields[name] = field
     return fields
+
+
+def _by_column_names(name: str, given: Any, signature: Signature) -> Any:
+    """A data frame with its columns in the order of training."""
+    titles = [title for title in getattr(given, "columns", []) if isinstance(title, str)]
+    order = column_order(name, titles, signature, f"Input '{name}'")
+    return given if order is None else given[[titles[at] for at in order]]
 
 
 def _real_array(given: Any, what: str) -> np.ndarray:

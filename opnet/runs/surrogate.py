@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
+from opnet.data.cases import Signature
+from opnet.data.positions import under_own_names
 from opnet.errors import UserError
 from opnet.fields import Field, Points
+from opnet.memory import require_memory
 from opnet.model.chunks import basis_of, coefficients_of, count_cases, in_chunks
+from opnet.report.wording import counted
 from opnet.runs.folder import StoredRun, open_run
 from opnet.runs.questions import as_points, read_coordinates, read_fields, read_inputs
 from opnet.runs.refusals import refuse_uncovered
 
 REMEMBERED_PLACES = 4
 MOST_BASIS_VALUES, MOST_BASIS_FUNCTIONS = 2**23, 256
+#: Beside a large answer, the pieces in which it is worked out and written take up to this share of it.
+WORKING_SHARE = 0.25
 
 
 def load(path: str | Path, trust: bool = False, device: str = "cpu") -> Surrogate:
@@ -46,7 +52,7 @@ class _Place:
 
 
 class Surrogate:
-    """`sensors[input][coordinate]` says where an input must be sampled; `predict` answers."""
+    """`sensors[input][coordinate]`, or `mesh[coordinate]`, says where an input is read; `predict` answers."""
 
     def __init__(self, run: StoredRun) -> None:
         run.operator.eval().requires_grad_(False)
@@ -56,6 +62,7 @@ class Surrogate:
             name: {coordinate: np.array(positions) for coordinate, positions in sensors.items()}
             for name, sensors in run.signature.sensors.items()
         }
+        self.mesh = {coordinate: np.array(nodes) for coordinate, nodes in run.signature.mesh.items()}
         self._places: dict[Any, _Place] = {}
         self._layout = _Place(run.layout)
 
@@ -85,12 +92,23 @@ class Surrogate:
         if not allow_outside:
             refuse_uncovered(self.run, values, place.points, wanted)
         answers = self._answer(values, place, wanted)
-        if grid is not None and list(grid) != list(self.domain):
-            axes = [1 + list(self.domain).index(name) for name in grid]
-            answers = {name: answer.permute(0, *axes) for name, answer in answers.items()}
-        if any(isinstance(inputs[name], Tensor) for name in values):
+        if points is None:
+            answers = self._laid_out(answers, grid)
+        if any(isinstance(own, Tensor) for name, own in inputs.items() if name not in self.domain):
             return answers
         return {name: answer.numpy(force=True) for name, answer in answers.items()}
+
+    def _laid_out(self, answers: dict[str, Tensor], grid: Mapping[str, Any] | None) -> dict[str, Tensor]:
+        """With the axes in the order of `grid`, or else as the training data had them."""
+        signature, layout = self.run.signature, self.run.layout
+        if grid is None and not layout.grid:
+            shape = _stored_shape(signature, layout.count)
+            return {name: answer.reshape(-1, *shape) for name, answer in answers.items()}
+        order = grid_order(signature, grid)
+        if order == list(self.domain):
+            return answers
+        axes = [1 + list(self.domain).index(name) for name in order]
+        return {name: answer.permute(0, *axes) for name, answer in answers.items()}
 
     def _place(self, grid: Mapping[str, Any] | None, points: Mapping[str, Any] | None) -> _Place:
         given = points if grid is None else grid
@@ -115,11 +133,11 @@ class Surrogate:
         if not points.shared and len(points.coords[0]) != cases:
             raise UserError(f"There are points for {len(points.coords[0])} cases, but inputs for {cases}.")
         size = cases * points.count * fields * self.run.operator.like.element_size()
-        if size > 1e9 and size > (free := psutil.virtual_memory().available):
-            raise UserError(
-                f"The answer for {cases:,} cases at {points.count:,} points takes {size / 1e9:,.1f} GB, and "
-                f"{free / 1e9:.1f} GB of memory is free. Ask for fewer cases or points at a time."
-            )
+        require_memory(
+            size * (1 + WORKING_SHARE),
+            f"The answer for {counted(cases, 'case')} at {points.count:,} points",
+            "Ask for fewer cases or points at a time.",
+        )
 
     def _answer(
         self, inputs: dict[str, Tensor], place: _Place, wanted: dict[str, Field]
@@ -142,6 +160,23 @@ class Surrogate:
             name: _product(coefficients[field.name], place.bases[field]).view(-1, *points.shape)
             for name, field in wanted.items()
         }
+
+
+def grid_order(signature: Signature, grid: Mapping[str, Any] | None) -> list[str]:
+    """The coordinates in the order of an answer's axes: that of `grid`, or else of the training data."""
+    if grid is not None:
+        return list(under_own_names(grid, signature))
+    stored = [name for name in signature.axes if name in signature.domain]
+    return stored + [name for name in signature.domain if name not in stored]
+
+
+def _stored_shape(signature: Signature, count: int) -> list[int]:
+    """That of one case's `count` training points, less any times that were cut off at the record's end."""
+    shape = list(signature.shape)
+    if "t" in signature.axes:
+        time = signature.axes.index("t")
+        shape[time] = count * shape[time] // math.prod(shape)
+    return shape if shape and math.prod(shape) == count else [count]
 
 
 def _worth_keeping(sizes: Sequence[int], points: Points) -> bool:

@@ -1,0 +1,189 @@
+"""How a table was written: its separator, its decimal mark, and which lines are its header."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from opnet.errors import UserError
+
+NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?")
+#: A spreadsheet's #DIV/0! or #N/A is a value, and no comment.
+COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
+#: In place of a number: a missing value, or a spreadsheet's error.
+NO_NUMBER = re.compile(r"n/a|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """`headers` are the rows that may name the columns (one may hold units). Values follow `start` lines.
+
+    A header of numbers gives the columns' `positions`.
+    """
+
+    separator: str
+    headers: list[list[str]]
+    start: int
+    width: int
+    decimal: str
+    positions: np.ndarray | None = None
+
+
+def separator_of(lines: list[str]) -> str:
+    last = list(islice((line for line in reversed(lines) if line.strip() and not COMMENT.match(line)), 20))
+    for separator in ";\t|,":
+        if 2 * sum(separator in line for line in last) >= len(last):
+            return separator
+    return " " if all(len(line.split()) > 1 for line in last[:3]) else ","
+
+
+def dialect_of(lines: list[str], separator: str, file: Path) -> Dialect:
+    """From a file's first lines, among which may be titles, names, units and comments."""
+    rows = [cells_of(line, separator) for line in lines]
+    filled = [sum(map(bool, row)) for row in rows]
+    numbers = [
+        0 if COMMENT.match(line) else sum(bool(NUMBER.fullmatch(cell)) for cell in row)
+        for line, row in zip(lines, rows, strict=True)
+    ]
+    if not any(numbers):
+        raise UserError(f"{file} has no rows of numbers.")
+    width = Counter(len(row) for row, count in zip(rows, numbers, strict=True) if count).most_common(1)[0][0]
+    used = max(count for row, count in zip(rows, filled, strict=True) if len(row) == width)
+    # A title may hold a number too. A row of values is two of: full width, all numbers, mostly filled.
+    first = next(
+        at
+        for at, count in enumerate(numbers)
+        if count and (len(rows[at]) == width) + (count == filled[at]) + (2 * filled[at] > used) >= 2
+    )
+    decimal = decimal_mark(rows[first:])
+    numbered = [cell for cell in rows[first] if cell and cell.lower() != "case"]
+    if len(numbered) > 2 and numbered == [str(index) for index in range(len(numbered))]:
+        return Dialect(separator, [rows[first]], first + 1, width, decimal)  # as pandas heads an array
+    if (positions := _positions_after_label(rows[first:])) is not None:
+        return Dialect(separator, [rows[first]], first + 1, width, decimal, positions)
+    while first and _spoilt_values(lines[first - 1], rows[first - 1], used == 1 and any(filled[: first - 1])):
+        first -= 1
+        numbers[first] = 1
+    above = [at for at in range(first) if filled[at] and not numbers[at]]
+    if (
+        separator == ","
+        and used == 2
+        and all(DECIMAL_COMMA.fullmatch(x) or "," not in x for x in lines[first:])
+    ):
+        if above and filled[above[-1]] == 1:
+            used = width = 1  # One name over "1,5": a single column with decimal commas.
+        elif not any(2 <= filled[at] <= width for at in above):
+            raise UserError(
+                f"Line {first + 1} of {file}, '{lines[first]}', may be two numbers or one with a decimal "
+                "comma. Name the columns in a first line."
+            )
+    if above and len(rows[above[-1]]) == width - 1 and _has_row_names(lines[first:], separator):
+        rows[above[-1]].insert(0, "")  # as R writes a table
+    headers = _headers(above, rows, lines, used, width, file)
+    if headers:
+        first = next(at for at in range(headers[-1] + 1, first + 1) if numbers[at])
+        width = max(width, *(len(rows[at]) for at in headers))
+    separator = ";" if (width, separator) == (1, ",") else separator
+    return Dialect(separator, [rows[at] for at in headers], first, width, decimal)
+
+
+def _headers(
+    above: list[int], rows: list[list[str]], lines: list[str], used: int, width: int, file: Path
+) -> list[int]:
+    """Of the lines of text `above` the values, the last two that have a cell for each column in use."""
+    # The column that numbers the rows may have an empty cell for a name.
+    fewest = max(used - 1, min(used, 2))
+    named = [
+        at for at in above if fewest <= sum(map(bool, rows[at])) + (not rows[at][0] and used == 2) <= width
+    ]
+    headers = [at for at in named if len(rows[at]) >= used]
+    short = [at for at in named if at not in headers and not COMMENT.match(lines[at])]
+    if short and not headers:
+        raise UserError(
+            f"Line {short[-1] + 1} of {file} has {used - 1} names for {used} columns, so the first or the "
+            "last column may be the one without. Name every column."
+        )
+    return headers[-2:]
+
+
+def _has_row_names(lines: list[str], separator: str) -> bool:
+    """Whether each row starts with a quoted cell, and goes on with some that are not."""
+    rows = [line for line in lines if line.strip()]
+    return all(row.startswith('"') and row.count('"') < 2 * len(cells_of(row, separator)) for row in rows)
+
+
+def _positions_after_label(rows: list[list[str]]) -> np.ndarray | None:
+    """The numbers in the first row, if its first cell heads a column of case labels or of row numbers."""
+    (corner, *cells), below = rows[0], [row[0] for row in rows[1:] if any(row)]
+    counted = below in ([str(row + start) for row in range(len(below))] for start in (0, 1))
+    if len(cells) < 2 or not (corner.lower() == "case" or (below and counted and not corner)):
+        return None
+    try:
+        return np.array([cell.replace(",", ".") for cell in cells if cell], dtype=float)
+    except ValueError:
+        return None
+
+
+def cells_of(line: str, separator: str) -> list[str]:
+    """A line's cells. NumPy writes its header as a comment, so a comment's are read too."""
+    line = line.lstrip("# ") if COMMENT.match(line) else line.strip(" ")
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+
+
+def decimal_mark(rows: list[list[str]]) -> str:
+    """A comma, if some cell shows it beyond doubt. It then holds for every column."""
+    commas = (cell for row in rows for cell in row if "," in cell and DECIMAL_COMMA.fullmatch(cell))
+    return "," if any(not GROUPED.fullmatch(cell) for cell in commas) else "."
+
+
+def _spoilt_values(line: str, row: list[str], under_one_name: bool) -> bool:
+    """Whether a row without numbers, just above the values, is values too, and so must not pass for units."""
+    if under_one_name and not COMMENT.match(line):
+        return bool(NO_NUMBER.fullmatch(line) or re.search(r'^""$|(^|\s)[-+(]?\d', line))
+    return bool(row) and all(map(NO_NUMBER.fullmatch, row))
+
+
+class MarksOfThousands:
+    """Watches a table's text for numbers such as 1.250, whose mark may stand for decimals or for thousands.
+
+    Any other number with a mark, such as 0.5, settles it for the whole table.
+    """
+
+    def __init__(self, dialect: Dialect) -> None:
+        # Spreadsheets that group digits by points separate cells by neither commas nor spaces.
+        self.watching, self.single = dialect.separator not in ", ", dialect.width == 1
+        self.doubtful: tuple[int, str] | None = None
+        self.has_integers = False
+
+    def watch(self, lines: dict[int, str]) -> None:
+        for number, line in lines.items() if self.watching else ():
+            if COMMENT.match(line):
+                continue
+            for cell in (cell.strip(' "\n') for cell in re.split("[;\t|]", line)):
+                self.has_integers |= cell.isdigit()
+                if GROUPED.fullmatch(cell):
+                    # Alone in a column, a point is in doubt only in 1.250, which has a zero to spare.
+                    if not self.single or "," in cell or cell.endswith("0"):
+                        self.doubtful = self.doubtful or (number, cell)
+                elif FRACTION.fullmatch(cell):
+                    self.watching, self.doubtful = False, None
+                    return
+
+    def refuse_doubt(self, file: Path) -> None:
+        if self.doubtful is None:
+            return
+        line, cell = self.doubtful
+        if self.has_integers or not self.single or "," in cell:
+            raise UserError(
+                f"Line {line} of {file} has '{cell}', where the mark may stand for decimals or thousands. "
+                "Save the numbers without a mark for thousands, or with other than three decimals."
+            )

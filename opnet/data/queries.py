@@ -1,0 +1,188 @@
+"""The files that a trained operator is asked about: new inputs, and points."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from opnet.data import files
+from opnet.data.arrays import Arrays, Stored, in_order_of
+from opnet.data.axes import squeezed, without_repeats
+from opnet.data.cases import MESH_AXIS, Signature
+from opnet.data.headers import in_trained_order, is_parameter_list, settle_first_line
+from opnet.data.naming import is_another
+from opnet.data.positions import at_sensors, locators, measured_shape, under_own_names
+from opnet.errors import UserError
+
+
+def read_inputs(
+    path: Path, signature: Signature, allow_outside: bool = False
+) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+    """The inputs as (cases, *sensors), and each case's label if the file has them."""
+    arrays = files.read(path)
+    found = under_own_names(_named(arrays, signature.sensors, signature), signature)
+    stored = {name: _input_array(name, found.get(name), arrays, signature) for name in signature.sensors}
+    labels, spelled, inputs = None, None, {}
+    for name, array in stored.items():
+        if labels is None and array.labels is not None:
+            labels = array.labels[np.sort(np.unique(array.labels, return_index=True)[1])]
+            spelled = np.array([array.spellings[label] for label in labels.tolist()])
+        array, stations = _one_row_a_case(name, array, _stations(name, array, arrays, signature))
+        values = in_order_of(array, labels).read_finite("input")
+        if MESH_AXIS in signature.sensors[name] and not signature.mesh and values.ndim == 1:
+            values = _sorted_by_point(values, arrays, signature)
+        values = _cases_first(name, values, stations, signature)
+        inputs[name] = at_sensors(name, torch.from_numpy(values), stations, signature, allow_outside)[
+            0
+        ].numpy()
+    return inputs, _case_array(arrays, inputs) if spelled is None else spelled
+
+
+def read_points(path: Path, signature: Signature) -> dict[str, np.ndarray]:
+    """Each coordinate by its name, or the columns of an array without names in the domain's order."""
+    arrays, width = files.read(path), len(signature.domain)
+    named = _named(arrays, signature.domain, signature)
+    array = None if named else arrays.unnamed()
+    if array is None or array.columns:
+        points = under_own_names(
+            {key: own.read_coordinate().squeeze() for key, own in named.items()}, signature
+        )
+        if absent := [name for name in signature.domain if name not in points]:
+            raise UserError(f"{path} has no array or column '{absent[0]}'.\n{arrays.listing()}")
+        return {name: points[name] for name in signature.domain}
+    table = _laid_out(array.read_finite("coordinate"), [(width,)], cases_last=False)
+    if table is None:
+        raise UserError(
+            f"{array} has shape {array.shape}; expected (points, {width}): {list(signature.domain)}."
+        )
+    return dict(zip(signature.domain, table.T, strict=True))
+
+
+def _named(
+    arrays: Arrays, wanted: Iterable[str], signature: Signature, beside: Stored | None = None
+) -> dict[str, Stored]:
+    """The arrays for the `wanted` names, under those names or the ones that they had in training."""
+    wanted = list(wanted)
+    sources = [source for source, names in signature.stored_as.items() if set(names) & set(wanted)]
+    taken = {*signature.domain, *signature.sensors, *signature.outputs, *signature.stored_as}
+    # A table's column X is the coordinate x, and cannot be the array X of all coordinates.
+    taken -= {
+        source
+        for source, names in signature.stored_as.items()
+        if len(names) > 1 and all(len(array.shape) < 2 or array.columns for array in arrays.matches(source))
+    }
+    names = [name for name in [*wanted, *sources] if name in wanted or name in taken]
+    return {
+        name: arrays.find(name, beside)
+        for name in names
+        if name in arrays and not is_another(arrays, name, taken)
+    }
+
+
+def _input_array(name: str, array: Stored | None, arrays: Arrays, signature: Signature) -> Stored:
+    """By its name, by its columns' names, or else the file's only array if that has no other name."""
+    if array is None and is_parameter_list(name, signature):
+        holding = [own for own in arrays.stored if own.columns]
+        array = next((own for own in holding if signature.columns[name][0] in own.columns), None)
+        array = array or (holding[0] if len(holding) == 1 else None)
+    if array is None and len(signature.sensors) == 1 and (array := arrays.unnamed()):
+        known = any(axis in arrays for axis in [*signature.domain, *signature.stored_as])
+        if array.columns and (known or len(array.columns) == 1 or not signature.sensors[name]):
+            array = None
+    array = in_trained_order(name, array or arrays.find(name), arrays, signature)
+    return settle_first_line(name, array, signature)
+
+
+def _stations(name: str, array: Stored, arrays: Arrays, signature: Signature) -> dict[str, np.ndarray]:
+    """The positions that the file gives for an input."""
+    axes = locators(name, signature)
+    if (
+        array.positions is not None
+        and len(axes) == 1
+        and (name in signature.headed or axes[0] in signature.domain)
+    ):
+        return {axes[0]: array.positions}
+    named = _named(arrays, [axis for axis in axes if axis in signature.domain], signature, array)
+    # The points of a table of readings say nothing about an input in another file.
+    given = {
+        key: own.read_coordinate().squeeze()
+        for key, own in named.items()
+        if own.labels is None or own.file == array.file
+    }
+    stations = {}
+    for axis, positions in under_own_names(given, signature).items():
+        line = without_repeats(positions).squeeze() if positions.ndim > 1 else positions
+        if axis in signature.mesh:
+            stations[axis] = positions
+        elif line.ndim == 1:
+            stations[axis] = line
+        elif positions.shape == squeezed(array.shape):
+            raise UserError(
+                f"In {arrays.path}, {axis} has a position for each value of '{name}', and they form no grid "
+                f"that all cases share. Give such a grid, or remove {axis} if '{name}' is at its sensors."
+            )
+    return stations
+
+
+def _one_row_a_case(
+    name: str, array: Stored, stations: dict[str, np.ndarray]
+) -> tuple[Stored, dict[str, np.ndarray]]:
+    """A table that may have several rows a case: a number in each, or a function's value at a point."""
+    labels = array.labels
+    if labels is None or len(np.unique(labels)) == len(labels):
+        return array, stations
+    columns = {axis: at for axis, at in stations.items() if at.shape == array.shape}
+    order, counts = np.lexsort([*reversed(columns.values()), labels]), np.unique_counts(labels).counts
+    values, first = array.read_finite("input")[order], counts.cumsum() - counts
+    gathered = array.rows(order[first])
+    if not columns and (values == values[first].repeat(counts, axis=0)).all():
+        return gathered, stations
+    if columns and np.ptp(counts) == 0:
+        tables = {axis: at[order].reshape(len(counts), -1) for axis, at in columns.items()}
+        if all((table == table[0]).all() for table in tables.values()):
+            values = values.reshape(len(counts), -1)
+            shared = {axis: table[0] for axis, table in tables.items()}
+            return replace(gathered, shape=values.shape, fetch=values.copy), shared
+    raise UserError(
+        f"{array.file} has several rows for a case, between which '{name}' changes. Give a number once a "
+        "case, and a function with columns for its coordinates, at the same points in every case."
+    )
+
+
+def _sorted_by_point(values: np.ndarray, arrays: Arrays, signature: Signature) -> np.ndarray:
+    """A run of format 1 did not keep its mesh, only that a table's points were sorted."""
+    if not all(axis in arrays for axis in signature.domain):
+        return values
+    return values[np.lexsort([arrays[axis] for axis in reversed(signature.domain)])]
+
+
+def _cases_first(
+    name: str, values: np.ndarray, stations: dict[str, np.ndarray], signature: Signature
+) -> np.ndarray:
+    shapes = [measured_shape(name, given, signature) for given in (stations, {})]
+    laid_out = _laid_out(values, shapes, signature.cases_last)
+    return values if laid_out is None else laid_out
+
+
+def _laid_out(values: np.ndarray, shapes: list[tuple[int, ...]], cases_last: bool) -> np.ndarray | None:
+    """As (cases, *shape), for the first of `shapes` that fits: alone, or with the cases at either end."""
+    values = values.squeeze()
+    options = [values[None], values, np.moveaxis(values, -1, 0)] if values.ndim else [values[None]]
+    for option in reversed(options) if cases_last and values.ndim > 1 else options:
+        for shape in shapes:
+            if option.shape[1:] == squeezed(shape):
+                return option.reshape(-1, *shape)
+    return None
+
+
+def _case_array(arrays: Arrays, inputs: dict[str, np.ndarray]) -> np.ndarray | None:
+    """The labels in an array `case`, which may be text."""
+    if "case" in inputs or len(arrays.matches("case")) != 1:
+        return None
+    labels = np.ravel(arrays.find("case").fetch())
+    fits = labels.dtype.kind in "iufUS" and len(labels) == max(map(len, inputs.values()))
+    return (labels.astype(str) if labels.dtype.kind == "S" else labels) if fits else None

@@ -1,6 +1,7 @@
 """The problems in examples/, each trained with no settings and checked against an independent solution.
 
     python -m benchmarks problems first                  every problem that solutions/first.py solves
+    python -m benchmarks problems hard                   stiff, chaotic, oscillating and the like
     python -m benchmarks problems second footbridge --unit 1500 --out runs
 
 Each run is timed as a whole command. The solutions share no code with opnet's solvers, and no run sees them.
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 
 from benchmarks import measure, textbook
-from benchmarks.solutions import first, second
+from benchmarks.solutions import first, hard, second
 from opnet.config import problem_file
 from opnet.fields import Points
 from opnet.problem.problem import Problem, read_problem
@@ -51,6 +52,7 @@ class ProblemSet:
 SETS = {
     "first": ProblemSet(first, 5e-4, 5e-3, 30),
     "second": ProblemSet(second, 5e-4, 5e-3, 30),
+    "hard": ProblemSet(hard, 1e-4, 5e-3, 25),
 }
 SOLUTIONS = {file: function for own in SETS.values() for file, function in own.solutions.items()}
 

@@ -6,26 +6,26 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import measure, problems
+from benchmarks import hard, measure, problems
 from opnet.fields import Points, contract
 from opnet.problem.expression import evaluate
 from opnet.solvers.reference import call_reference
 
 # Fractions of each axis: both ends, and places in every layer and in every part that `where` marks.
 PLACES = np.array([0, 0.11, 0.36, 0.61, 0.93, 1])
-STEP, WIDTH = 0.002, 7
+WIDTH = 7
 
 
-def stencils():
+def stencils(step):
     """Positions on [0, 1], and for each order the finite differences that give it at the places."""
     behind = np.select([PLACES == 0, PLACES == 1], [0, WIDTH - 1], WIDTH // 2)
     offsets = np.arange(WIDTH) - behind[:, None]
     weights = np.linalg.inv(offsets[..., None] ** np.arange(WIDTH))
     tables = [
-        torch.block_diag(*torch.tensor(weights[:, order])) * math.factorial(order) / STEP**order
+        torch.block_diag(*torch.tensor(weights[:, order])) * math.factorial(order) / step**order
         for order in range(5)
     ]
-    return torch.tensor(PLACES[:, None] + STEP * offsets).ravel(), tables
+    return torch.tensor(PLACES[:, None] + step * offsets).ravel(), tables
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")
@@ -33,7 +33,8 @@ def stencils():
 def test_a_solution_satisfies_every_equation_of_its_file(file):
     problem = problems.read(file)
     sample = problem.draw(2, torch.Generator().manual_seed(0))
-    unit, tables = stencils()
+    # Hundreds of periods need a shorter step.
+    unit, tables = stencils(1e-4 if list(problem.domain) == ["t"] else 0.002)
     lows, highs = torch.tensor(list(problem.domain.values()), dtype=torch.float64).T
     lengths = highs - lows
     truth = call_reference(
@@ -79,3 +80,23 @@ def test_a_solution_satisfies_every_equation_of_its_file(file):
 def test_the_centered_error_is_not_flattered_by_an_offset():
     swing = np.array([[1.0, -1.0], [2.0, -2.0]])
     assert measure.case_errors(293 + 1.1 * swing, 293 + swing, 293) == pytest.approx([0.1, 0.1])
+
+
+def test_every_example_says_what_it_is_and_has_a_solution():
+    assert set(problems.SOLUTIONS) == set(problems.EXAMPLES.glob("*.yaml"))
+    assert all(file.read_text().startswith("# ") for file in problems.SOLUTIONS)
+
+
+@pytest.mark.parametrize(
+    ("worst", "reported", "speedup", "missed"),
+    [
+        (False, 5e-5, 100, []),
+        (True, 5e-5, 100, ["error"]),
+        (False, 1e-5, 99, ["report", "time"]),
+        (False, 2e-4, 100, ["report"]),
+        (False, None, 100, ["report"]),
+    ],
+)
+def test_a_hard_problem_is_held_to_its_error_its_report_and_its_time(worst, reported, speedup, missed):
+    errors = np.array([[1e-5, 1.5e-4], [1e-5, 3e-5]])
+    assert hard.misses(hard.Target(1e-4, 100, worst), errors, reported, speedup) == missed

@@ -3,12 +3,14 @@
 Arrays have their cases on the first axis, and time starts at 0.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import pairwise
 
 import numpy as np
 from numpy.polynomial import legendre
+from scipy import fft
 from scipy.integrate import odeint, solve_bvp
 from scipy.interpolate import CubicSpline
 from scipy.linalg import eigh
@@ -22,15 +24,17 @@ def refined(count: int) -> int:
     return round(count * REFINEMENT)
 
 
-def tabulated(function: Callable, end: float) -> CubicSpline:
+def tabulated(function: Callable, end: float, count: int = 1000) -> CubicSpline:
     """An input over time as a spline, which is far cheaper to call at every step."""
-    times = np.linspace(0, end, refined(1000))
+    times = np.linspace(0, end, refined(count))
     return CubicSpline(times, function(times), axis=1)
 
 
-def march(rate: Callable, start: np.ndarray, times: np.ndarray, size: float | np.ndarray) -> np.ndarray:
+def march(
+    rate: Callable, start: np.ndarray, times: np.ndarray, size: float | np.ndarray, tolerance: float = 1e-9
+) -> np.ndarray:
     """(cases, unknowns, times) for `state' = rate(t, state)`. `size` is how large the unknowns get."""
-    tolerance, band = 1e-9 / REFINEMENT**6, start.shape[1] - 1
+    tolerance, band = tolerance / REFINEMENT**6, start.shape[1] - 1
     states = odeint(
         lambda state, t: rate(t, state.reshape(start.shape)).ravel(),
         start.ravel(),
@@ -45,10 +49,14 @@ def march(rate: Callable, start: np.ndarray, times: np.ndarray, size: float | np
     return states[1:].T.reshape(*start.shape, -1)
 
 
-def initial_value(rate: Callable, start: Mapping, times: np.ndarray, size: Sequence[float]) -> dict:
+def initial_value(
+    rate: Callable, start: Mapping, times: np.ndarray, size: Sequence[float], tolerance: float = 1e-9
+) -> dict:
     """A system of ODEs by name: `rate(t, *unknowns)` gives their rates, in the order of `start`."""
     first = np.column_stack(np.broadcast_arrays(*start.values())).astype(float)
-    states = march(lambda t, state: np.column_stack(rate(t, *state.T)), first, times, np.array(size))
+    states = march(
+        lambda t, state: np.column_stack(rate(t, *state.T)), first, times, np.array(size), tolerance
+    )
     return dict(zip(start, states.swapaxes(0, 1), strict=True))
 
 
@@ -139,3 +147,56 @@ def march_periodic(
     slope, curvature, first = derivative(nodes, 1), derivative(nodes, 2), start(nodes)
     states = march(lambda _, u: rate(u, u @ slope, u @ curvature), first, times, np.abs(first).max())
     return derivative(positions, 0).T @ states
+
+
+class Torus:
+    """Fourier modes on a periodic box. Spectra are (cases, *modes), and `k` has each axis's wavenumbers."""
+
+    def __init__(self, lengths: Sequence[float], count: int) -> None:
+        count = refined(count)
+        self.axes = tuple(range(1, 1 + len(lengths)))
+        self.nodes = np.ix_(*(np.arange(count) * length / count for length in lengths))
+        self.k = np.ix_(*(2 * np.pi * fft.fftfreq(count, length / count) for length in lengths))
+
+    def spectrum(self, values: np.ndarray) -> np.ndarray:
+        return fft.fftn(values, axes=self.axes, norm="forward")
+
+    def values(self, spectrum: np.ndarray) -> np.ndarray:
+        return fft.ifftn(spectrum, axes=self.axes, norm="forward")
+
+    def march(
+        self, linear: np.ndarray, rest: Callable, start: np.ndarray, times: np.ndarray, step: float
+    ) -> Iterator[np.ndarray]:
+        """The spectrum at each time, for `v' = linear * v + rest(v)`, by ETDRK4 (Cox and Matthews, 2002)."""
+        v = start
+        for span in np.diff(times, prepend=0):
+            steps = math.ceil(span / step * REFINEMENT)
+            h = span / max(steps, 1)
+            decay, half = np.exp(h * linear / 2), h / 2 * _phi(h * linear / 2)[0]
+            one, two, three = (h * phi for phi in _phi(h * linear))
+            for _ in range(steps):
+                at_start = rest(v)
+                midway = decay * v + half * at_start
+                at_middle = rest(midway)
+                corrected = rest(decay * v + half * at_middle)
+                at_end = rest(decay * midway + half * (2 * corrected - at_start))
+                v = decay**2 * v + (one - 3 * two + 4 * three) * at_start
+                v += (2 * two - 4 * three) * (at_middle + corrected) + (4 * three - two) * at_end
+            yield v
+
+    def on_grid(self, spectra: Iterable[np.ndarray], *positions: np.ndarray) -> np.ndarray:
+        """(cases, *positions, times), from a spectrum for each time."""
+        waves = [np.exp(1j * np.outer(x, k)) for x, k in zip(positions, self.k, strict=True)]
+        return np.stack([along_axes(spectrum, *waves) for spectrum in spectra], axis=-1)
+
+
+def _phi(z: np.ndarray) -> list[np.ndarray]:
+    """The first three weights of exponential integrators, by their series where the formulas cancel."""
+    small = np.abs(z) < 0.5
+    near, far = np.where(small, z, 0), np.where(small, 1, z)
+    weights, formula = [], np.exp(far)
+    for order in (1, 2, 3):
+        formula = (formula - 1 / math.factorial(order - 1)) / far
+        series = np.polyval([1 / math.factorial(order + power) for power in range(14, -1, -1)], near)
+        weights.append(np.where(small, series, formula))
+    return weights

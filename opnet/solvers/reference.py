@@ -23,7 +23,7 @@ from opnet.solvers.verification import misses
 from opnet.trust import load
 
 #: A function's cost cannot be counted from outside, so it is taken to be that of a small marched case.
-COST = 1e8
+COST = 5e8
 #: A reference may miss an equation by this share of its largest term, as a plain finite difference does.
 ALLOWED_MISS = 0.02
 #: The median of three cases is not swayed by one odd draw.

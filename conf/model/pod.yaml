@@ -1,2 +1,2 @@
-# The data's own principal modes, with a linear, kernel, network or convolution branch.
+# The data's own principal modes, with a linear, polynomial, kernel, network or convolution branch.
 name: pod

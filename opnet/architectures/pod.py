@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations
 from opnet.errors import UserError
-from opnet.fields import Points
 from opnet.fit.plan import Plan
 from opnet.fit.regression import networks
-from opnet.fit.regression.encoding import Encoding, encode
-from opnet.fit.regression.projection import can_project, project
+from opnet.fit.regression.adaptive import Adaptive, has_series
+from opnet.fit.regression.encoding import Encoding, encode, over_decades
+from opnet.fit.regression.polynomial import MOST_FEATURES, fit_polynomial
+from opnet.fit.regression.projection import can_project, left_out
+from opnet.fit.regression.resampling import joined
 from opnet.fit.regression.ridge import MOST_CENTRES, Targets, fit_kernel, fit_linear
 from opnet.fit.regression.snapshots import Basis, deforms, fixed_basis, moving_basis
 from opnet.model.operator import Operator
@@ -26,10 +25,15 @@ from opnet.model.part import Part
 from opnet.planning import recipes
 from opnet.planning.facts import Facts
 from opnet.planning.losses import choose_weights
-from opnet.planning.model import Candidate, Contest, Model
+from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do
+from opnet.planning.physics import with_residual
 from opnet.planning.supply import Supply
 
-CLOSED_FORMS: dict[str, Callable[[Encoding, Targets], Part]] = {"linear": fit_linear, "kernel": fit_kernel}
+CLOSED_FORMS: dict[str, Callable[[Encoding, Targets], Part]] = {
+    "linear": fit_linear,
+    "polynomial": fit_polynomial,
+    "kernel": fit_kernel,
+}
 NETWORKS = {"network": networks.network, "convolution": networks.convolution}
 #: A network seldom beats a closed-form fit that is this good, or that had fewer cases than this.
 GOOD_ENOUGH, FEWEST_FOR_NETWORK = 2e-3, 150
@@ -53,9 +57,12 @@ class Pod(Model):
         self.weight = choose_weights(choices, "data", facts.problem).data
         self.modes = choices.given("p")
         self.plan = Plan(facts.record_end)
+        self.dtype = torch.float32 if choices.peek("dtype") == "float32" else torch.float64
 
     @classmethod
     def suits(cls, choices: Choices, facts: Facts) -> str | None:
+        if any_fit_will_do(choices, facts):
+            return "a closed-form fit to well-placed solved cases costs the least"
         train = facts.stored.train if facts.stored else None
         if not (train and facts.signature.sensors) or choices.peek("features.name"):
             return None
@@ -70,34 +77,65 @@ class Pod(Model):
         return "classical fits on the data's own modes are the ones to beat"
 
     def describe(self, supply: Supply | None) -> None:
+        if self._picks_its_cases():
+            self.choices.note("data.cases", "added in rounds", "until the leave-one-out error is small")
+            self.choices.pick("p", "all that the cases hold", "POD modes above the error that is aimed for")
+            self.choices.read.add("dtype")
+            return
         self._branches(self.record(supply, most=3)[1])
         self.choices.read |= {"dtype", "steps", "optimizer", "model.branch_width", "model.branch_depth"}
 
     def candidates(self, contest: Contest) -> Iterator[Candidate]:
+        return self._from_solver(contest) if self._picks_its_cases() else self._from_record(contest)
+
+    def _picks_its_cases(self) -> bool:
+        facts, choices = self.facts, self.choices
+        if not (facts.problem and facts.solver and facts.recording) or facts.recording.wished:
+            return False
+        # For random functions it is only a quick first try, and a network branch may do better.
+        thorough = choices.peek("model.name") and facts.nonlinear and has_series(facts.problem)
+        return not (thorough or choices.peek("model.branch") or self._asks_for_gradients())
+
+    def _from_solver(self, contest: Contest) -> Iterator[Candidate]:
+        supply, affine = contest.supply, not self.facts.nonlinear
+        assert supply
+        search = Adaptive(supply.solver, supply.solve, affine, self.choices.peek("tolerance"), self.modes)
+        for branch, operator in search.fits():
+            self._note(operator.double().to(self.dtype), branch)
+            self.choices.note("data.cases", search.solved, "added in rounds, until more were of little use")
+            partitions = search.snapshots.resolution.partitions
+            plan = with_residual(replace(self.plan, affine=affine), self.facts, operator, partitions)
+            yield Candidate(f"pod/{branch}", operator, plan, None, whole_family=True)
+        if self.choices.peek("model.name") and not search.history and self.facts.signature.sensors:
+            yield from self._from_record(contest)
+
+    def _from_record(self, contest: Contest) -> Iterator[Candidate]:
         train = self.record(contest.supply)[1]
         names = self._branches(train)
         if contest.validation is None:
             train, contest.validation = train.take(slice(-1)), train.take(slice(-1, None))
-        encoding, insisted = encode(train.inputs, self.facts.signature), self._asks_for_gradients()
+        encoding, insisted = self._encoding(train), self._asks_for_gradients()
         closed_forms = [name for name in names if name in CLOSED_FORMS]
+        if len(names) > 1 and encoding.features.shape[1] > MOST_FEATURES:
+            closed_forms.remove("polynomial")
         # A moving mesh goes first: resampling it on fixed nodes is slow, and often not needed.
         for moving in [True, False] if closed_forms and deforms(train) else [False]:
             basis = (moving_basis if moving else fixed_basis)(train, encoding, self.modes)
             for name in closed_forms:
-                operator = self._closed_form(name, encoding, basis)
+                operator = self._closed_form(name, train, encoding, basis)
                 label = f"{name} on a moving mesh" if moving else name
                 self._note(operator, label)
                 refit = partial(self._refitted, name, moving, train, contest.validation)
-                yield Candidate(f"pod, {label}", operator, self.plan, train, refit=refit)
+                yield Candidate(f"pod/{label}", operator, self.plan, train, refit=refit)
             if contest.best <= (self.choices.peek("tolerance") or GOOD_ENOUGH) and not insisted:
                 return
         if names[-1] in NETWORKS:
-            left_out = 0 if self.modes else min(contest.best / 20, 1e-3)
-            basis = networks.leading(basis, left_out, self.modes or NETWORK_MODES)
+            negligible = 0 if self.modes else min(contest.best / 20, 1e-3)
+            basis = networks.leading(basis, negligible, self.modes or NETWORK_MODES)
             if (
                 insisted
                 or not self.facts.stored
-                or _left_out(basis, contest.validation) < WORTH_TRAINING * contest.best
+                or left_out(basis, contest.validation) < WORTH_TRAINING * contest.best
             ):
                 yield self._network(names[-1], train, encoding, basis)
 
@@ -158,12 +196,16 @@ class Pod(Model):
         )
         self.choices.pick("dtype", str(operator.like.dtype).removeprefix("torch."), "what this branch needs")
 
-    def _closed_form(self, name: str, encoding: Encoding, basis: Basis) -> Operator:
-        dtype = torch.float32 if self.choices.peek("dtype") == "float32" else torch.float64
+    def _encoding(self, cases: Observations) -> Encoding:
+        return encode(cases.inputs, self.facts.signature, over_decades(cases.inputs, self.facts.signature))
+
+    def _closed_form(self, name: str, cases: Observations, encoding: Encoding, basis: Basis) -> Operator:
+        if name == "linear" and encoding.logarithmic:
+            encoding = encode(cases.inputs, self.facts.signature)
         branch = CLOSED_FORMS[name](
-            encoding, Targets(basis.coefficients, basis.sizes, torch.finfo(dtype).eps)
+            encoding, Targets(basis.coefficients, basis.sizes, torch.finfo(self.dtype).eps)
         )
-        return Operator(encoding.encoder(), branch, basis.trunks, basis.offsets, basis.scales).to(dtype)
+        return basis.operator(encoding.encoder(), branch).to(self.dtype)
 
     def _refitted(
         self, name: str, moving: bool, train: Observations, validation: Observations
@@ -173,12 +215,12 @@ class Pod(Model):
         most_cases = MOST_CENTRES if train.points.shared or moving else MOST_RESAMPLED_CASES
         if size > MOST_REFITTED or len(train) > most_cases or not self.facts.stored:
             return None
-        cases = _join(train, validation)
+        cases = joined(train, validation)
         if moving and not deforms(cases):
             return None
-        encoding = encode(cases.inputs, self.facts.signature)
+        encoding = self._encoding(cases)
         return self._closed_form(
-            name, encoding, (moving_basis if moving else fixed_basis)(cases, encoding, self.modes)
+            name, cases, encoding, (moving_basis if moving else fixed_basis)(cases, encoding, self.modes)
         )
 
     def _network(self, name: str, train: Observations, encoding: Encoding, basis: Basis) -> Candidate:
@@ -192,29 +234,4 @@ class Pod(Model):
             own["steps"], own["lr"], own["halvings"], True, own["options"], own["optimizer"]
         )
         recipe = recipes.recipe(self.choices, operator, schedule, "the default for this many cases")
-        return Candidate(f"pod, {name}", operator, replace(self.plan, data=data, recipe=recipe), train)
-
-
-def _left_out(basis: Basis, cases: Observations) -> float:
-    """The relative error that no branch can get below on these modes; 0 where it cannot be told."""
-    if not can_project(cases):
-        return 0.0
-    parts = [project(basis.trunks[name], own, cases.points).values for name, own in cases.values.items()]
-    # A case of zeros has no size to measure by.
-    return float(torch.cat([part[:, -1] / part.norm(dim=1) for part in parts]).nan_to_num(0).mean())
-
-
-def _join(first: Observations, second: Observations) -> Observations:
-    """Cases with points of their own are padded to one length, with points that have no value."""
-
-    def stacked(upper: Tensor, lower: Tensor, fill: float) -> Tensor:
-        return pad_sequence([*upper, *lower], batch_first=True, padding_value=fill)
-
-    inputs = {name: torch.cat([own, second.inputs[name]]) for name, own in first.inputs.items()}
-    if first.points.shared:
-        values = {name: torch.cat([own, second.values[name]]) for name, own in first.values.items()}
-        return Observations(inputs, first.points, values)
-    pairs = zip(first.points.coords, second.points.coords, strict=True)
-    coords = [stacked(own, other.expand(len(second), -1), float(own[0, 0])) for own, other in pairs]
-    values = {name: stacked(own, second.values[name], math.nan) for name, own in first.values.items()}
-    return Observations(inputs, Points(tuple(coords), grid=False), values)
+        return Candidate(f"pod/{name}", operator, replace(self.plan, data=data, recipe=recipe), train)

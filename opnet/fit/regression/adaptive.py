@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from opnet.fit.regression.design import first_design, next_design
 from opnet.fit.regression.encoding import Encoding, encode
-from opnet.fit.regression.polynomial import Cell, branch_of, fit_cells
-from opnet.fit.regression.ridge import RidgePath, Targets, fit_kernel, fit_linear
+from opnet.fit.regression.polynomial import Cell, Regression, branch_of
+from opnet.fit.regression.ridge import TUNING_CASES, RidgePath, Targets, fit_kernel, fit_linear
 from opnet.fit.regression.snapshots import Basis
 from opnet.fit.regression.solved import Snapshots
 from opnet.model.branches import Encoder
 from opnet.model.operator import Operator
-from opnet.model.part import Part
 from opnet.model.regressors import LinearBranch
 from opnet.numerics.resolution import MOST_NODES, unsplit
 from opnet.problem.inputs import Sample
+from opnet.problem.problem import Problem
 from opnet.problem.ranges import Range, unit_corners
 from opnet.problem.source import seeded
 from opnet.problem.structure import kinks
@@ -34,27 +34,23 @@ SAFETY, MORE_EFFORT = 3, 10
 FINER = 10
 #: What the solver may spend, in floating-point operations; and limits on the rounds and on the cases.
 BUDGET, MOST_ROUNDS, FEWEST_CASES, MOST_CASES = 1.5e11, 16, 16, 3000
+#: What the polynomial fits of all rounds may spend.
+FIT_BUDGET = 1e11
 #: Cases are solved and decomposed so many at a time, and in no more values than this.
 BATCH, BATCH_VALUES = 256, 2**24
 #: A range is answered this far beyond each end, so it is learned there too.
 MARGIN = 0.02
-#: A fit this near to the solver's own error stops once a round no longer halves it.
-NOISE = 30
-#: Random functions give no better designs, so their cases double only while that divides the error so much.
-WORTHWHILE = 2.5
+#: A round must divide the error by this much: within this factor of the solver's own error, and always for
+#: random functions, which allow no better design.
+WORTHWHILE, NOISE = 2.5, 30
 #: So many draws show an affine operator's inputs, and it takes so many cases more than their components.
 FAMILY_DRAWS, SPARE_CASES = 2000, 8
 EPS = torch.finfo(torch.float64).eps
 
 
-@dataclass(frozen=True)
-class Round:
-    """A fit to `cases` solved cases, with the name of its branch and its estimated mean `error`."""
-
+class Fit(NamedTuple):
     branch: str
     operator: Operator
-    cases: int
-    error: float
 
 
 class Adaptive:
@@ -74,7 +70,9 @@ class Adaptive:
         self.most_cases = int(min(max(effort * BUDGET / solver.cost, effort * FEWEST_CASES), MOST_CASES))
         self.generator, self.modes = seeded(solver.seed, "design"), modes
         self.samples: list[Sample] = []
-        self.attempted = 0
+        self.attempted, self.work_left = 0, effort * FIT_BUDGET
+        #: After each round, the solved cases and their mean leave-one-out error.
+        self.history: list[tuple[int, float]] = []
         residuals = [equation.residual for equation in self.problem.equations]
         start = [unsplit(ends, kinks(residuals, name, *ends)) for name, ends in self.problem.domain.items()]
         most_nodes = MOST_NODES // 4 if self.problem.inputs else MOST_NODES
@@ -82,15 +80,19 @@ class Adaptive:
             self.problem.outputs, start, max(self.goal, solver.error) / FINER, most_nodes
         )
 
-    def rounds(self) -> Iterator[Round]:
-        """Ever better fits, as a rule. There are none if too few cases can be solved or afforded."""
+    def fits(self) -> Iterator[Fit]:
+        """There are none if too few cases can be solved or afforded."""
         if not self.problem.inputs:
             return self._one_case()
         if self.affine:
             return self._linear()
-        if any(item.spread is not None for item in self.problem.inputs.values()):
+        if has_series(self.problem):
             return self._over_draws()
         return self._over_ranges()
+
+    @property
+    def solved(self) -> int:
+        return sum(map(len, self.samples))
 
     def _add(self, sample: Sample) -> Tensor:
         """Solve these cases, and say which were solved."""
@@ -112,56 +114,59 @@ class Adaptive:
         basis = self.snapshots.basis(self.snapshots.tolerance, self.modes)
         return basis, Targets(basis.coefficients, basis.sizes, EPS)
 
-    def _round(self, name: str, encoder: Part, branch: Part, basis: Basis, error: float) -> Round:
-        operator = Operator(encoder, branch, basis.trunks, basis.offsets, basis.scales).double()
-        return Round(name, operator, len(basis.sizes[0]), max(error, self.snapshots.resolution.error))
+    def _cells(self, features: Tensor, targets: Targets) -> list[Cell]:
+        regression = Regression(features, targets, self.goal)
+        cells = regression.cells()
+        self.work_left -= regression.work
+        self.history.append((len(features), float(torch.cat([cell.errors for cell in cells]).mean())))
+        return cells
 
-    def _finished(self, errors: list[float]) -> bool:
-        noise = max(self.solver.error, self.snapshots.resolution.error)
-        stalled = len(errors) > 1 and errors[-2] / 2 < errors[-1] <= NOISE * noise
-        return errors[-1] <= max(self.goal, noise) or stalled or self.attempted >= self.most_cases
+    def _gain(self) -> float:
+        """The factor by which the last round divided the error."""
+        errors = [error for _, error in self.history[-2:]]
+        return errors[0] / errors[1] if len(errors) > 1 and errors[1] else float("inf")
 
-    def _one_case(self) -> Iterator[Round]:
+    def _converged(self) -> bool:
+        error, noise = self.history[-1][1], max(self.solver.error, self.snapshots.resolution.error)
+        return error <= self.goal or (error <= NOISE * noise and self._gain() < WORTHWHILE)
+
+    def _spent(self) -> bool:
+        return self.attempted >= self.most_cases or self.work_left <= 0
+
+    def _one_case(self) -> Iterator[Fit]:
         if self._add(Sample({})).all():
             basis, _ = self._basis()
             bias = torch.cat(basis.coefficients, dim=1)
-            yield self._round("constant", Encoder({}, {}), LinearBranch(0 * bias, bias[0]), basis, 0.0)
+            yield Fit("constant", basis.operator(Encoder({}, {}), LinearBranch(0 * bias, bias[0])))
 
-    def _linear(self) -> Iterator[Round]:
+    def _linear(self) -> Iterator[Fit]:
         family = self.problem.draw(FAMILY_DRAWS, self.generator).sensors
         encoding = encode(family, self.problem.signature, cut=max(FINER * self.goal, self.solver.error))
-        count, errors = encoding.features.shape[1] * 9 // 8 + SPARE_CASES, []
-        while count <= self.most_cases:
-            if not self._add(self.problem.draw(count - self.attempted, self.generator)).all():
-                return
+        count = encoding.features.shape[1] * 9 // 8 + SPARE_CASES
+        if count > self.most_cases:
+            return
+        while self._add(self.problem.draw(count, self.generator)).any():
             basis, targets = self._basis()
-            own = replace(encoding, features=encoding.encoder()(self._inputs()))
-            branch, error = fit_linear(own, targets), RidgePath(own.features @ own.features.T, targets).error
-            errors.append(error)
-            yield self._round("linear", encoding.encoder(), branch, basis, error)
-            if (
-                error <= GOAL
-                or self._finished(errors)
-                or (len(errors) > 1 and errors[-2] < WORTHWHILE * error)
-            ):
-                return
-            count *= 2
-
-    def _over_draws(self) -> Iterator[Round]:
-        errors: list[float] = []
-        count = min(BATCH // 2, self.most_cases)
-        while 2 * self._add(self.problem.draw(count, self.generator)).sum() > count:
-            basis, targets = self._basis()
-            encoding = self._encoding()
-            cells = fit_cells(encoding.features, targets, self.goal)
-            errors.append(_mean_error(cells))
-            yield self._round("polynomial", encoding.encoder(), branch_of(cells), basis, errors[-1])
-            if self._finished(errors) or (len(errors) > 1 and errors[-2] < WORTHWHILE * errors[-1]):
-                yield self._kernel()
+            features = encoding.encoder()(self._inputs())
+            self.history.append((len(features), RidgePath(features @ features.T, targets).error))
+            if self.history[-1][1] <= GOAL or self._converged() or self._spent() or self._gain() < WORTHWHILE:
+                branch = fit_linear(replace(encoding, features=features), targets)
+                yield Fit("linear", basis.operator(encoding.encoder(), branch))
                 return
             count = min(self.attempted, self.most_cases - self.attempted)
 
-    def _over_ranges(self) -> Iterator[Round]:
+    def _over_draws(self) -> Iterator[Fit]:
+        count = min(BATCH // 2, self.most_cases)
+        while 2 * self._add(self.problem.draw(count, self.generator)).sum() > count:
+            (basis, targets), encoding = self._basis(), self._encoding()
+            cells = self._cells(encoding.features, targets)
+            if self._converged() or self._spent() or self._gain() < WORTHWHILE:
+                yield Fit("polynomial", basis.operator(encoding.encoder(), branch_of(cells)))
+                yield self._kernel(basis, targets)
+                return
+            count = min(self.attempted, self.most_cases - self.attempted)
+
+    def _over_ranges(self) -> Iterator[Fit]:
         """The cases follow a polynomial in the ranges' numbers, also where a formula hides those."""
         ranges = list(self.problem.ranges.values())
         low, high = torch.tensor([_learned_span(span) for span in ranges], dtype=torch.float64).T
@@ -169,30 +174,25 @@ class Adaptive:
         count = min(max(fewest, 3 * len(ranges) ** 2 + 6), self.most_cases // 2)
         corners = unit_corners(len(ranges), min(2 ** len(ranges), count // 2))
         added = first_design(low, high, corners, count, self.generator)
-        places = unsolved = added[:0]
-        errors: list[float] = []
-        scalars = not any(item.sensors for item in self.problem.inputs.values())
-        confirming = False
+        places, unsolved, checking = added[:0], added[:0], False
         for _ in range(MOST_ROUNDS):
             solved = self._add(self.problem.at(added, self.generator))
             places, unsolved = torch.cat([places, added[solved]]), torch.cat([unsolved, added[~solved]])
             if len(places) < 3:
                 return
             basis, targets = self._basis()
-            cells = fit_cells(places, targets, self.goal)
-            errors.append(_mean_error(cells))
-            if scalars:
-                yield self._round("polynomial", self._to_unit_box(), branch_of(cells), basis, errors[-1])
+            cells = self._cells(places, targets)
             # Cases must crowd the ends of fresh cells too, or a kink could hide in the gap between two.
-            if self._finished(errors) and (
-                len(cells) == 1 or confirming or self.attempted >= self.most_cases
-            ):
+            if self._spent() or (self._converged() and (len(cells) == 1 or checking)):
                 break
-            confirming = self._finished(errors)
-            room = self.most_cases - self.attempted
+            checking, room = self._converged(), self.most_cases - self.attempted
             added = next_design(cells, places, unsolved, self.goal, fewest, room, self.generator)
-        if not scalars or errors[-1] > FINER * max(self.goal, self.solver.error):
-            yield self._kernel()
+        formulas = any(item.sensors for item in self.problem.inputs.values())
+        if not formulas:
+            yield Fit("polynomial", basis.operator(self._to_unit_box(), branch_of(cells)))
+        # A kernel makes more of a few cases, and less of many.
+        if formulas or (self.history[-1][1] > self.goal and len(places) <= TUNING_CASES):
+            yield self._kernel(basis, targets)
 
     def _to_unit_box(self) -> Encoder:
         means, axes, marks = {}, {}, {}
@@ -213,13 +213,14 @@ class Adaptive:
         }
         return encode(self._inputs(), self.problem.signature, marks)
 
-    def _kernel(self) -> Round:
-        (basis, targets), encoding = self._basis(), self._encoding()
-        return self._round("kernel", encoding.encoder(), fit_kernel(encoding, targets), basis, math.nan)
+    def _kernel(self, basis: Basis, targets: Targets) -> Fit:
+        encoding = self._encoding()
+        return Fit("kernel", basis.operator(encoding.encoder(), fit_kernel(encoding, targets)))
 
 
-def _mean_error(cells: list[Cell]) -> float:
-    return float(torch.cat([cell.errors for cell in cells]).mean())
+def has_series(problem: Problem) -> bool:
+    """Whether an input is a random function, whose many numbers no design can cover."""
+    return any(item.spread is not None for item in problem.inputs.values())
 
 
 def _learned_span(span: Range) -> list[float]:

@@ -16,7 +16,7 @@ from opnet.fit.regression.snapshots import Basis
 from opnet.model.branches import Network
 from opnet.model.convolution import ConvolutionBranch, Images, patch_side
 from opnet.model.operator import Operator
-from opnet.model.part import Part, build, describe
+from opnet.model.part import build, describe
 from opnet.model.pod import PodTrunk
 from opnet.model.regressors import Rescaled
 from opnet.numerics.pca import moments
@@ -56,7 +56,7 @@ def network(
     # Few cases are soon learnt: 500 passes over them, within limits.
     steps = min(max(500 * len(train) // batch["batch"], 1500), 3000)
     recipe = {"optimizer": "soap", "options": {"refresh": 30}, "lr": 2e-2, "steps": steps, "halvings": 6}
-    return _operator(encoder, branch, basis), recipe | batch
+    return basis.operator(encoder, branch), recipe | batch
 
 
 def convolution(
@@ -79,7 +79,7 @@ def convolution(
     batch = 16 if patches <= 512 else 8
     steps = min(math.ceil(60 * len(train) / batch), int(8e6 / (batch * max(patches, 256))))
     recipe = {"optimizer": "adam", "options": {}, "lr": 3e-3, "steps": max(steps, 500), "halvings": 5}
-    return _operator(images, branch, basis), recipe | _batch(train, batch)
+    return basis.operator(images, branch), recipe | _batch(train, batch)
 
 
 def _images(signature: Signature, train: Observations, layouts: dict[str, list[int]]) -> Images:
@@ -125,10 +125,6 @@ def _batch(train: Observations, cases: int) -> Recipe:
     """A case of only a few readings has no size of its own to measure its error by."""
     relative = train.points.count >= FEWEST_FOR_RELATIVE
     return {"batch": min(len(train), cases if relative else 4 * cases), "relative": relative}
-
-
-def _operator(encoder: Part, branch: Part, basis: Basis) -> Operator:
-    return Operator(encoder, branch, basis.trunks, basis.offsets, basis.scales)
 
 
 def leading(basis: Basis, error: float, most: int) -> Basis:

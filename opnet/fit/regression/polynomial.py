@@ -18,6 +18,8 @@ from opnet.model.regressors import PolynomialBranch
 from opnet.numerics.chebyshev import chebyshev_table
 from opnet.numerics.subsample import subsample
 
+#: With more features than this, a kernel does better.
+MOST_FEATURES = 16
 #: A cell's cost grows with its cases and the square of its terms.
 MOST_CASES, MOST_TERMS, MOST_DEGREE = 4096, 600, 48
 #: The terms are ranked again by what each fit shows, so many times at most.
@@ -54,7 +56,7 @@ class Cell:
 
 def fit_polynomial(encoding: Encoding, targets: Targets) -> PolynomialBranch:
     some = subsample(len(encoding.features), MOST_CASES)
-    return branch_of(fit_cells(encoding.features[some], targets.take(some)))
+    return branch_of(Regression(encoding.features[some], targets.take(some)).cells())
 
 
 def branch_of(cells: list[Cell]) -> PolynomialBranch:
@@ -67,28 +69,18 @@ def branch_of(cells: list[Cell]) -> PolynomialBranch:
     )
 
 
-def fit_cells(features: Tensor, targets: Targets, goal: float = 0.0) -> list[Cell]:
-    """Cells that tile the features' box. One whose mean error is below `goal` is not split."""
-    low, high = features.aminmax(dim=0)
-    high = torch.where(high > low, high, low + 1)
-    # Until a fit says more, the terms rank by their total degree, and weak features come late.
-    spreads = features.std(0, correction=0).clamp(min=1e-30)
-    decay = (1 + (spreads.max() / spreads).log())[:, None] * torch.arange(MOST_DEGREE + 1)
-    regression = _Regression(features, targets, goal)
-    return regression.bisected(
-        regression.ranked(regression.cell(low, high, torch.arange(len(features)), decay))
-    )
-
-
 def _total(cells: list[Cell]) -> float:
     return sum(float(cell.errors.sum()) for cell in cells)
 
 
-class _Regression:
-    """Least squares in which each case counts by its error relative to its own size."""
+class Regression:
+    """Least squares in which each case counts by its error relative to its own size.
 
-    def __init__(self, features: Tensor, targets: Targets, goal: float) -> None:
-        self.features, self.goal = features, goal
+    A cell whose mean error is below `goal` is not split. `work` counts the operations so far.
+    """
+
+    def __init__(self, features: Tensor, targets: Targets, goal: float = 0.0) -> None:
+        self.features, self.goal, self.work = features, goal, 0
         self.widths = [own.shape[1] for own in targets.coefficients]
         self.wanted, self.sizes = (
             torch.cat(list(targets.coefficients), dim=1),
@@ -96,15 +88,26 @@ class _Regression:
         )
         self.importance = (self.sizes.mean(1, keepdim=True) / self.sizes).mean(0)
 
-    def bisected(self, whole: Cell) -> list[Cell]:
+    def cells(self) -> list[Cell]:
+        """They tile the features' box."""
+        low, high = self.features.aminmax(dim=0)
+        # Until a fit says more, the terms rank by their total degree, and weak features come late.
+        spreads = self.features.std(0, correction=0).clamp(min=1e-30)
+        decay = (1 + (spreads.max() / spreads).log())[:, None] * torch.arange(MOST_DEGREE + 1)
+        whole = self._cell(
+            low, torch.where(high > low, high, low + 1), torch.arange(len(self.features)), decay
+        )
+        return self._bisected(self._ranked(whole))
+
+    def _bisected(self, whole: Cell) -> list[Cell]:
         dimensions = self.features.shape[1]
         if dimensions > MOST_BISECTED or whole.errors.mean() <= self.goal:
             return [whole]
         options = [halves for axis in range(dimensions) if (halves := self._halves(whole, axis))]
-        halves = [self.ranked(half) for half in min(options, key=_total, default=[])]
+        halves = [self._ranked(half) for half in min(options, key=_total, default=[])]
         if not halves or min(float(half.errors.mean()) for half in halves) > HOPELESS * whole.errors.mean():
             return [whole]
-        cells = [cell for half in halves for cell in self.bisected(half)]
+        cells = [cell for half in halves for cell in self._bisected(half)]
         return cells if _total(cells) < GAIN * _total([whole]) else [whole]
 
     def _halves(self, whole: Cell, axis: int) -> list[Cell] | None:
@@ -118,19 +121,19 @@ class _Regression:
         if min(len(self.features[cases, axis].unique()) for cases in (lower, upper)) <= FEWEST_CASES:
             return None
         return [
-            self.cell(whole.low, lower_high, lower, whole.decay),
-            self.cell(upper_low, whole.high, upper, whole.decay),
+            self._cell(whole.low, lower_high, lower, whole.decay),
+            self._cell(upper_low, whole.high, upper, whole.decay),
         ]
 
-    def ranked(self, best: Cell) -> Cell:
+    def _ranked(self, best: Cell) -> Cell:
         for _ in range(RANKINGS if len(best.low) > 1 else 0):
-            tried = self.cell(best.low, best.high, best.cases, best.decay)
+            tried = self._cell(best.low, best.high, best.cases, best.decay)
             earlier, best = best, min(best, tried, key=lambda cell: _total([cell]))
             if _total([tried]) > GAIN * _total([earlier]):
                 break
         return best
 
-    def cell(self, low: Tensor, high: Tensor, cases: Tensor, decay: Tensor) -> Cell:
+    def _cell(self, low: Tensor, high: Tensor, cases: Tensor, decay: Tensor) -> Cell:
         """The best of the nested series whose terms come in the order of `decay`."""
         local = 2 * (self.features - low) / (high - low) - 1
         fitted = local.abs().amax(1) <= 1 + 2 * OVERLAP
@@ -146,6 +149,7 @@ class _Regression:
             degrees, (span, triangle) = degrees[new], torch.linalg.qr(design[:, new])
         wanted = self.wanted[fitted] * importance
         parts = span.T @ wanted
+        self.work += 4 * span.numel() * (len(degrees) + wanted.shape[1]) + 16 * NESTED_SETS * wanted.numel()
         count, errors = self._best_set(span[own], parts, wanted[own], cases)
         weights = torch.linalg.solve_triangular(triangle[:count, :count], parts[:count], upper=True)
         blocks = zip(parts.split(self.widths, dim=1), self.sizes[:, cases].mean(1), strict=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from opnet.data.cases import Observations
 from opnet.fields import Points
 from opnet.fit.regression.resampling import MOST_KRIGED, common_points, resample
+from opnet.fit.regression.snapshots import Basis
 from opnet.model.pod import PodTrunk
 from opnet.numerics.pca import blocks
 
@@ -46,3 +47,13 @@ def project(trunk: PodTrunk, values: Tensor, points: Points) -> Projection:
     root = math.sqrt(points.count)
     functions = torch.nn.functional.pad(triangle.T, (0, 1)) / root
     return Projection(functions[:-1], functions[-1], torch.cat(projected) / root)
+
+
+def left_out(basis: Basis, cases: Observations) -> float:
+    """The relative error that no branch can get below on these modes; 0 where it cannot be told."""
+    if not can_project(cases):
+        return 0.0
+    centred = {name: own - basis.offsets[name] for name, own in cases.values.items()}
+    parts = [project(basis.trunks[name], own, cases.points).values for name, own in centred.items()]
+    # A case of zeros has no size to measure by.
+    return float(torch.cat([part[:, -1] / part.norm(dim=1) for part in parts]).nan_to_num(0).mean())

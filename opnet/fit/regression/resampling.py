@@ -6,7 +6,9 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from opnet.data.cases import Observations
 from opnet.fields import Points
 from opnet.model.nodes import local_fit
 from opnet.numerics.gaussian_process import EVIDENCE, Process, equal_groups, fit_process, matern
@@ -28,6 +30,22 @@ DEFAULT_LENGTH, DEFAULT_NOISE = 0.3, 1e-6
 def places_of(points: Points) -> Tensor:
     """(1 or cases, count, coordinates)."""
     return torch.stack(points.scattered().coords, dim=-1).double()
+
+
+def joined(first: Observations, second: Observations) -> Observations:
+    """Cases with points of their own are padded to one length, with points that have no value."""
+
+    def stacked(upper: Tensor, lower: Tensor, fill: float) -> Tensor:
+        return pad_sequence([*upper, *lower], batch_first=True, padding_value=fill)
+
+    inputs = {name: torch.cat([own, second.inputs[name]]) for name, own in first.inputs.items()}
+    if first.points.shared:
+        values = {name: torch.cat([own, second.values[name]]) for name, own in first.values.items()}
+        return Observations(inputs, first.points, values)
+    pairs = zip(first.points.coords, second.points.coords, strict=True)
+    coords = [stacked(own, other.expand(len(second), -1), float(own[0, 0])) for own, other in pairs]
+    values = {name: stacked(own, second.values[name], math.nan) for name, own in first.values.items()}
+    return Observations(inputs, Points(tuple(coords), grid=False), values)
 
 
 def common_points(points: Points) -> Points:

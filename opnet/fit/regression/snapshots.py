@@ -16,6 +16,8 @@ from opnet.fit.regression.encoding import Encoding
 from opnet.fit.regression.resampling import common_points, places_of, resample
 from opnet.fit.regression.ridge import Targets, fit_kernel
 from opnet.model.nodes import Lattice, Mesh, Nodes, local_fit
+from opnet.model.operator import Operator
+from opnet.model.part import Part
 from opnet.model.pod import MovingTrunk, PodTrunk
 from opnet.numerics.gaps import fill_gaps
 from opnet.numerics.pca import Table, blocks, leading_modes, moments
@@ -40,6 +42,9 @@ class Basis:
     scales: dict[str, float]
     coefficients: list[Tensor]
     sizes: list[Tensor]
+
+    def operator(self, encoder: Part, branch: Part) -> Operator:
+        return Operator(encoder, branch, self.trunks, self.offsets, self.scales)
 
 
 def fixed_basis(cases: Observations, encoding: Encoding, modes: int | None) -> Basis:

@@ -9,6 +9,7 @@ from serving_runs import cli, train
 
 import opnet
 from opnet.runs.folder import open_cases
+from opnet.runs.refusals import Outside
 
 pytest.importorskip("onnxruntime")
 
@@ -32,8 +33,11 @@ RUNS = {
     "spectral": "problem=rod.yaml optimizer=lstsq",
     "aligned": "problem=burgers data.test_cases=4 steps=1 model.branch_depth=1",
     "pod": f"{STORED} data.outputs=[u,v] model=pod model.branch=kernel",
+    "mesh": "problem=dataset data.train=mesh.npz data.inputs=[p,f] data.outputs=[u] data.coords=[X]",
     "convolution": f"{STORED} data.outputs=[peak] model.branch=convolution steps=1",
 }
+#: These are asked for one case and one point from outside. The others are too rough to be trusted.
+CHECKED = ["spectral", "mesh"]
 
 WITHOUT_OPNET = """
 import sys
@@ -59,8 +63,11 @@ def compared(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         (folder / "rod.yaml").write_text(ROD)
-        k = generator.uniform(1, 2, (30, 8, 8))
+        k = np.einsum("cm,mxy->cxy", generator.uniform(1, 2, (30, 3)), generator.uniform(1, 2, (3, 8, 8)))
         np.savez("fields.npz", k=k, u=np.sqrt(k.sum(1)), v=k.sum(2), peak=k.max((1, 2)))
+        nodes, p = generator.uniform(-1, 1, (400, 2)), 10 ** generator.uniform(0, [1, 2], (60, 2))
+        nodes, f = nodes[nodes.min(1) < 0], np.outer(generator.normal(size=60), np.linspace(0, 1, 20))
+        np.savez("mesh.npz", p=p, f=f, X=nodes, u=p @ nodes.T + f[:, -1:])
         for name, overrides in RUNS.items():
             op = opnet.load(train(folder / name, *overrides.split()).path)
             like = op.run.operator.like
@@ -72,10 +79,25 @@ def compared(tmp_path_factory):
                 axis: generator.uniform(*ends, 11).astype(like.numpy().dtype)
                 for axis, ends in op.domain.items()
             }
+            if checked := name in CHECKED:
+                next(iter(given.values()))[1] *= 50
+                next(iter(points.values()))[2] += 2
             expected[name] = op.predict(given, points=points, allow_outside=True)
+            if checked:
+                for key, values in expected[name].items():
+                    for case, point in np.ndindex(values.shape):
+                        try:
+                            own = {axis: at[point] for axis, at in points.items()}
+                            op.predict(
+                                {n: v[case : case + 1] for n, v in given.items()}, points=own, fields=key
+                            )
+                        except Outside:
+                            values[case, point] = np.nan
             np.savez(name, **given, **({"points": np.stack(list(points.values()), axis=1)} if points else {}))
             for kind in ("pt2", "onnx"):
-                result = cli("export", name, "-o", f"{name}.{kind}")
+                result = cli(
+                    "export", name, "-o", f"{name}.{kind}", *([] if checked else ["--allow-outside"])
+                )
                 assert result.exit_code == 0, result.output
         subprocess.run([sys.executable, "-c", WITHOUT_OPNET, *RUNS], check=True)
     return {name: (expected[name], dict(np.load(folder / f"{name}.answers.npz"))) for name in RUNS}
@@ -87,7 +109,10 @@ def test_an_exported_operator_matches_for_any_number_of_cases_and_points(compare
     expected, found = compared[model]
     for name, values in expected.items():
         values = values.reshape(len(values), -1)
+        assert (
+            np.isnan(values[1]).all() == np.isnan(values[:, 2 % values.shape[1]]).all() == (model in CHECKED)
+        )
         for size, part in (("all", values), ("one", values[:1, :1])):
             np.testing.assert_allclose(
-                found[f"{kind} {size} {name}"], part, 0, 1e-5 * abs(values).max(), strict=True
+                found[f"{kind} {size} {name}"], part, 0, 1e-5 * np.nanmax(abs(values)), strict=True
             )

@@ -22,9 +22,9 @@ from opnet.data.cases import Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.files import check_output, write_output
-from opnet.model.operator import Operator
+from opnet.runs.folder import StoredRun
 from opnet.runs.onnx_doubles import exact_scalar, with_stand_ins
-from opnet.runs.refusals import refuse_unfinished
+from opnet.runs.refusals import point_rules, refuse_unfinished
 from opnet.runs.surrogate import load
 
 
@@ -42,19 +42,35 @@ def as_keyword(name: str) -> str:
 
 
 class _Standalone(nn.Module):
-    """Takes each input and `points`, (count, coordinates), by name; gives each output, (cases, count)."""
+    """Takes each input and `points`, (count, coordinates), by name; gives each output, (cases, count).
 
-    def __init__(self, operator: Operator, signature: Signature) -> None:
+    If `checked`, it gives NaN for the cases and the points that `predict` refuses.
+    """
+
+    def __init__(self, run: StoredRun, checked: bool) -> None:
         super().__init__()
-        self.operator = operator
+        self.operator, signature = run.operator, run.signature
         wanted = [Field(name, (0,) * len(signature.domain)) for name in signature.outputs]
+        rules = {name: list(point_rules(run, name)) for name in signature.outputs}
 
         def forward(**given: Tensor) -> dict[str, Tensor]:
-            ask = self.operator({name: given[as_keyword(name)] for name in signature.sensors})
-            if not signature.domain:
-                return {field.name: found[:, None] for field, found in ask(Points((), True), wanted).items()}
-            points = Points(given["points"].T[:, None].unbind(), grid=False)
-            return {field.name: found for field, found in ask(points, wanted).items()}
+            inputs = {name: given[as_keyword(name)] for name in signature.sensors}
+            ask = self.operator(inputs)
+            if signature.domain:
+                found = ask(Points(given["points"].T[:, None].unbind(), grid=False), wanted)
+                answers = {field.name: values for field, values in found.items()}
+            else:
+                answers = {f.name: values[:, None] for f, values in ask(Points((), True), wanted).items()}
+            if not checked:
+                return answers
+            cases = run.coverage.covers(inputs)[:, None]
+            for name, values in answers.items():
+                covered = cases
+                for rule in rules[name]:
+                    places = torch.stack([given["points"][:, axis] for axis in rule.axes], dim=1)
+                    covered = covered & rule.covers(places.double())
+                answers[name] = torch.where(covered, values, torch.nan)
+            return answers
 
         # The exported program takes its argument names from here.
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -63,7 +79,8 @@ class _Standalone(nn.Module):
         self.forward = forward
 
 
-def _trace(operator: Operator, signature: Signature) -> ExportedProgram:
+def _trace(run: StoredRun, checked: bool) -> ExportedProgram:
+    operator, signature = run.operator, run.signature
     like, cases = operator.like, Dim("cases")
     # Saving expects each tensor to fill a storage of its own.
     for buffer in operator.buffers():
@@ -77,31 +94,31 @@ def _trace(operator: Operator, signature: Signature) -> ExportedProgram:
     if signature.domain:
         examples["points"] = like.new_tensor(list(signature.domain.values())).mean(1).repeat(5, 1)
         free["points"] = {0: Dim("count")}
-    program = torch.export.export(_Standalone(operator, signature).eval(), (), examples, dynamic_shapes=free)
+    program = torch.export.export(_Standalone(run, checked).eval(), (), examples, dynamic_shapes=free)
     # The file is for other people, and stack traces hold this machine's paths.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     return program
 
 
-def write_pt2(operator: Operator, signature: Signature, path: Path) -> None:
+def write_pt2(run: StoredRun, checked: bool, path: Path) -> None:
     buffer = io.BytesIO()
-    torch.export.save(_trace(operator, signature), buffer)
+    torch.export.save(_trace(run, checked), buffer)
     write_output(path, buffer.getbuffer())
 
 
-def write_onnx(operator: Operator, signature: Signature, path: Path) -> None:
+def write_onnx(run: StoredRun, checked: bool, path: Path) -> None:
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise UserError("Writing ONNX needs an extra: pip install 'opnet[onnx]'. A .pt2 file needs none.")
     from onnxscript import optimizer
 
     with _quietly():
-        program, double = _trace(operator, signature), operator.like.dtype == torch.float64
+        program = _trace(run, checked)
         graph: Any = torch.onnx.export(
-            with_stand_ins(program) if double else program,
-            custom_translation_table={torch.ops.aten.scalar_tensor.default: exact_scalar} if double else None,
-            input_names=argument_names(signature),
-            output_names=signature.outputs,
+            with_stand_ins(program),
+            custom_translation_table={torch.ops.aten.scalar_tensor.default: exact_scalar},
+            input_names=argument_names(run.signature),
+            output_names=run.signature.outputs,
             verbose=False,
             # Its rewriting drops the addition of any constant under 1e-8, which in metres can be the answer.
             optimize=False,
@@ -133,8 +150,9 @@ def export(run: Path, output: Path, allow_outside: bool = False, trust: bool = F
     if not allow_outside:
         refuse_unfinished(opened)
     signature, dtype = opened.signature, str(opened.operator.like.dtype).removeprefix("torch.")
-    EXPORTERS[output.suffix.lower()](opened.operator, signature, output)
-    print(f"Wrote {output}. It works in {dtype}, and refuses no question.")
+    EXPORTERS[output.suffix.lower()](opened, not allow_outside, output)
+    refusals = "answers any question" if allow_outside else "gives NaN where predict would refuse"
+    print(f"Wrote {output}. It works in {dtype}, and {refusals}.")
     for name, sensors in signature.sensors.items():
         print(f"  in   {name} ({', '.join(['cases', *(str(len(axis)) for axis in sensors.values())])})")
     if signature.domain:

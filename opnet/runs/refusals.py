@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import lru_cache
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from opnet.errors import UserError
 from opnet.fields import Field, Points
-from opnet.runs.folder import StoredRun
+from opnet.model.chunks import count_cases
+from opnet.report.wording import percent
+from opnet.runs.coverage.clouds import Cloud
+from opnet.runs.coverage.points import derivative_name
+from opnet.runs.folder import StoredRun, read_metrics
+from opnet.runs.lock import resume_command
 
 SHOWN = 5
+#: So many values of the inputs, and so many cases, are judged at a time, to stay in the processor's cache.
+VALUES_AT_ONCE, CASES_AT_ONCE = 2**18, 2048
+#: A point may pass an end by its rounding in single precision, but always between these shares of the span.
+LEAST_ROUNDING, MOST_ROUNDING = 1e-6, 1e-4
 
 
 class Outside(UserError):
@@ -26,61 +37,143 @@ class Outside(UserError):
         return Outside, (self.reason, self.cases)
 
 
-def refuse_unfinished(run: StoredRun) -> None:
-    if run.status != "finished":
-        raise Outside(f"The status of {run.path} is '{run.status}', so its answers cannot be relied on.")
+class PointRule(NamedTuple):
+    """`covers` flags points given as (count, len(axes)) in float64. `reason` says where the others are.
+
+    `ends` are those of an interval, from which a message can say how far out a point is.
+    """
+
+    axes: list[int]
+    covers: Callable[[Tensor], Tensor]
+    reason: str
+    ends: tuple[float, float] | None = None
 
 
 def refuse_uncovered(
     run: StoredRun, inputs: Mapping[str, Tensor], points: Points, fields: Mapping[str, Field]
 ) -> None:
     refuse_unfinished(run)
-    if points is not run.layout and (reason := points_outside(run, points)):
-        raise Outside(reason)
-    refuse_unlike_cases(run, inputs)
+    for field in fields.values():
+        if any(field.orders):
+            _refuse_unreliable_derivative(run, field)
+    if points is not run.layout:
+        for output in dict.fromkeys(field.name for field in fields.values()):
+            if reason := _points_outside(run, points, output):
+                raise Outside(reason)
+    _refuse_unlike_cases(run, inputs)
 
 
-@lru_cache(maxsize=4)
-def points_outside(run: StoredRun, points: Points) -> str | None:
-    """What is wrong with asking at these points, if anything is."""
-    for (name, (low, high)), values in zip(run.signature.domain.items(), points.coords, strict=True):
-        rounding = 1e-6 * (high - low) + 2e-7 * max(abs(low), abs(high))
-        beyond = torch.maximum(low - values, values - high)
-        if beyond.max() > rounding:
-            return f"{_farthest(name, values, beyond, rounding)} outside the domain, {low:g} to {high:g}."
-        end = run.plan["record_end"]
-        if name == "t" and end is not None and not run.plan["physics"] and values.max() > end + rounding:
-            return (
-                f"{_farthest(name, values, values - end, rounding)} beyond the record, which ends at {end:g}."
-                "\nNo equations had weight in this run, so nothing has taught it about later times."
-            )
-    return None
+def refuse_unfinished(run: StoredRun) -> None:
+    if run.status != "finished":
+        metrics = read_metrics(run.path)
+        cause = metrics.get("error") or metrics.get("verdict") or f"Finish it: {resume_command(run.path)}"
+        raise Outside(f"The status of {run.path} is '{run.status}', so it cannot be relied on.\n{cause}")
 
 
-def _farthest(name: str, values: Tensor, beyond: Tensor, rounding: float) -> str:
-    count, worst = int((beyond > rounding).sum()), values.flatten()[beyond.argmax()]
-    return (
-        f"Training did not cover {count} of the {values.numel()} values of {name}: "
-        f"{name} = {worst:g} is {beyond.max():g}"
+def _refuse_unreliable_derivative(run: StoredRun, field: Field) -> None:
+    if (resolution := run.coverage.resolution) is None:
+        return
+    name = derivative_name(field.name, field.orders, run.signature.domain)
+    error, limit = resolution.derivative_error(name), resolution.derivative_limit(field.name)
+    if error <= limit:
+        return
+    found = f"its error is about {percent(error)} (limit {percent(limit)})"
+    raise Outside(
+        f"The data are too coarse or too noisy to give {name}, a derivative of order {sum(field.orders)}: "
+        f"{found if math.isfinite(error) else 'its error cannot be measured'}.\n"
+        "Train on finer or cleaner data, or add the equations."
     )
+
+
+def point_rules(run: StoredRun, output: str) -> Iterator[PointRule]:
+    """All that a point must meet for this output to be answered there."""
+    horizon, record_end = getattr(run.operator, "horizon", None), run.plan["record_end"]
+    for axis, (name, (low, high)) in enumerate(run.signature.domain.items()):
+        if name == "t" and horizon is not None:
+            reach = f"the times for which the error was measured, {low:.12g} to {horizon:.12g}"
+            yield _interval(axis, low, float(horizon), f"outside {reach}.")
+            continue
+        yield _interval(axis, low, high, f"outside the domain, {low:.12g} to {high:.12g}.")
+        if name == "t" and record_end is not None and not run.plan["physics"]:
+            why = "No equations had weight in this run, so nothing has taught it about later times."
+            yield _interval(
+                axis, low, record_end, f"beyond the record, which ends at {record_end:.12g}.\n{why}"
+            )
+    # A model that steps in time meets the record's points again at later times.
+    stepped = list(run.signature.domain).index("t") if horizon is not None else None
+    for cloud in run.coverage.clouds:
+        reason = "in a hole of the data's points, or outside them."
+        yield PointRule(cloud.axes, partial(_in_cloud, cloud, stepped), reason)
+    if resolution := run.coverage.resolution:
+        for label, error in resolution.unresolved(output).items():
+            cloud = resolution.nodes[label]
+            reason = (
+                f"between the data's points, which are too far apart: the error of {output} there is about "
+                f"{percent(error)}.\nAsk at the data's own values of {label}, or train on finer data."
+            )
+            yield PointRule(cloud.axes, partial(_in_cloud, cloud, stepped), reason)
+
+
+def _interval(axis: int, low: float, high: float, reason: str) -> PointRule:
+    single = torch.finfo(torch.float32).eps * max(abs(low), abs(high))
+    rounding = min(MOST_ROUNDING * (high - low), LEAST_ROUNDING * (high - low) + single)
+    ends = torch.tensor([low - rounding, high + rounding], dtype=torch.float64)
+    return PointRule(
+        [axis], lambda places: (places[:, 0] >= ends[0]) & (places[:, 0] <= ends[1]), reason, (low, high)
+    )
+
+
+def _in_cloud(cloud: Cloud, stepped: int | None, places: Tensor) -> Tensor:
+    if stepped not in cloud.axes:
+        return cloud.covers(places)
+    column = cloud.axes.index(stepped)
+    return cloud.covers(places) | (places[:, column] > cloud.low[column] + cloud.span[column])
+
+
+@lru_cache(maxsize=16)
+def _points_outside(run: StoredRun, points: Points, output: str) -> str | None:
+    """What is wrong with asking at these points, if anything is."""
+    for axes, covers, reason, ends in point_rules(run, output):
+        coords = Points(tuple(points.coords[axis] for axis in axes), points.grid).scattered().coords
+        places = torch.stack([own.flatten() for own in coords], dim=1).cpu().double()
+        refused = places[~covers(places)]
+        if not len(refused):
+            continue
+        shown = refused[0]
+        if ends:
+            beyond, farthest = (refused - refused.clamp(*ends)).abs()[:, 0].max(0)
+            shown, reason = refused[farthest], f"{beyond:g} {reason}"
+        names = [list(run.signature.domain)[axis] for axis in axes]
+        example = ", ".join(f"{name} = {value:.12g}" for name, value in zip(names, shown, strict=True))
+        return (
+            f"Training did not cover {len(refused)} of the {len(places)} values of {', '.join(names)}: "
+            f"{example} is {reason}"
+        )
+    return None
 
 
 def cases_outside(run: StoredRun, inputs: Mapping[str, Tensor]) -> Tensor:
     """For each case, whether it is unlike those of training."""
-    excess = run.coverage.excess(inputs)
-    return torch.stack(list(excess.values())).amax(0) > 1 if excess else torch.zeros(1, dtype=torch.bool)
+    inputs = {name: values.detach().cpu() for name, values in inputs.items()}
+    cases = count_cases(inputs)
+    step = max(1, min(CASES_AT_ONCE, VALUES_AT_ONCE * cases // (1 + sum(map(torch.numel, inputs.values())))))
+    if cases <= step:
+        return ~run.coverage.covers(inputs)
+    parts = (
+        {name: own[start : start + step] for name, own in inputs.items()} for start in range(0, cases, step)
+    )
+    return ~torch.cat([run.coverage.covers(part) for part in parts])
 
 
-def refuse_unlike_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> None:
+def _refuse_unlike_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> None:
     outside = cases_outside(run, inputs)
     if not outside.any():
         return
     cases = outside.nonzero()[:, 0].tolist()
     lines = [f"{len(cases)} of {len(outside)} cases lie outside what this operator was trained on:"]
     for case in cases[:SHOWN]:
-        excess = run.coverage.excess({name: values[case : case + 1] for name, values in inputs.items()})
-        name = max(excess, key=lambda name: excess[name].item())
-        lines.append(f"  case {case}: {run.coverage.explain(name, inputs[name][case])}")
+        own = {name: values[case : case + 1].detach().cpu() for name, values in inputs.items()}
+        lines.append(f"  case {case}: {run.coverage.explain(own)}")
     if rest := cases[SHOWN:]:
         lines.append(f"  also cases {', '.join(map(str, rest[:20]))}{', ...' if rest[20:] else ''}")
     raise Outside("\n".join(lines), tuple(cases))

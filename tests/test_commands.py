@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import opnet
 from opnet.cli import app
 from opnet.errors import UserError
 from opnet.launch.folders import reserved
+from opnet.runs.lock import resume_command
 
 TINY = ["problem=conduction", "loss=data", "steps=4"]
 
@@ -132,6 +134,32 @@ def test_a_run_finishes_though_nobody_reads_its_output(tmp_path):
     with os.fdopen(pipe, "wb") as output:
         assert subprocess.run(command, stdout=output, stderr=output, env=buffered).returncode == 0
     assert json.loads((tmp_path / "run/metrics.json").read_text())["status"] == "finished"
+
+
+def test_an_inaccurate_run_exits_with_1_alone_and_in_a_sweep_and_python_gets_it(tmp_path):
+    generator = np.random.default_rng(0)
+    np.savez("d.npz", a=generator.uniform(size=60), x=np.arange(8.0), u=generator.normal(size=(60, 8)))
+    noise = ["problem=dataset", "data.train=d.npz", "data.inputs=[a]", "data.outputs=[u]"]
+    result = cli("train", *noise, "hydra.run.dir=run")
+    assert result.exit_code == 1 and "\nInaccurate: " in result.stdout
+    assert cli("resume", "run").exit_code == 1
+    assert opnet.train(noise).metrics["status"] == "inaccurate"
+
+    result = cli("train", "-m", *noise, "hydra.sweep.dir=sweep")
+    (row,) = (line.split() for line in result.stdout.splitlines() if line.startswith("0 "))
+    assert result.exit_code == 1 and row[-1] == "inaccurate" and 90 < float(row[1].rstrip("%")) < 120
+    assert (tmp_path / "sweep/0/figures/prediction.png").exists()
+
+
+def test_the_printed_resume_command_works_from_any_shell(tmp_path):
+    result = subprocess.run(
+        resume_command(Path("no run")),
+        shell=True,
+        cwd="/",
+        env=os.environ | {"PATH": ""},
+        capture_output=True,
+    )
+    assert result.returncode == 2 and f"{tmp_path}/no run is not a run".encode() in result.stderr
 
 
 def test_every_command_works_on_a_run(tmp_path):

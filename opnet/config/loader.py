@@ -22,7 +22,7 @@ from opnet.config.schema import Settings
 from opnet.config.sources import start_hydra
 from opnet.errors import UserError, suggest
 
-SCHEMA = asdict(Settings()) | {"problem": {}}
+SCHEMA: dict[str, Any] = asdict(Settings()) | {"problem": {}}
 
 
 class Loader(ConfigLoader):

@@ -15,7 +15,7 @@ MOST_VALUES = 20_000
 TAG = "tag:yaml.org,2002:"
 
 
-def resolvers_without(loader: type[yaml.SafeLoader], *kinds: str) -> dict[str, list[Any]]:
+def resolvers_without(loader: type[yaml.SafeLoader], *kinds: str) -> dict[Any, list[Any]]:
     return {
         first: [(tag, form) for tag, form in resolvers if tag.removeprefix(TAG) not in kinds]
         for first, resolvers in loader.yaml_implicit_resolvers.items()

@@ -43,7 +43,8 @@ class Folder(ConfigSource):
         return self.file(config_path).is_file() and self.file(config_path) != self.file("config")
 
     def load_config(self, config_path: str) -> ConfigResult:
-        content, package = {}, None
+        content: Any = {}
+        package = None
         if not config_path.startswith("problem/"):
             file = self.file(config_path)
             content = read_yaml(file, OptionLoader, "configuration file") or {}

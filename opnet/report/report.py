@@ -64,7 +64,7 @@ def _spreadsheet(jobs: Sequence[Job]) -> str:
     figures = (*MEASURES, "centered", "score", "validation_kind", "train_seconds", "steps", "error")
     rows = []
     for job in jobs:
-        found = job.metrics | {"score": job.measure("score")}
+        found: dict[str, Any] = job.metrics | {"score": job.measure("score")}
         rows.append(
             {"job": job.name, "status": job.status}
             | {name: found.get(name) for name in figures if name not in keys}

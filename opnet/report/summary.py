@@ -47,8 +47,9 @@ def findings(metrics: Metrics) -> list[tuple[str, str, str]]:
         rows.append(("Centered error", percent(metrics["centered"]), "relative to the truth less its mean"))
     outputs, worst = metrics.get("outputs") or {}, metrics.get("worst_output")
     if len(outputs) > 1 and worst in outputs:
-        error, kind = max((error or 0, kind) for kind, error in outputs[worst].items())
-        rows.append((f"Worst output, {worst}", percent(error), f"its {kind} error"))
+        known = [(error, f"its {kind} error") for kind, error in outputs[worst].items() if error is not None]
+        error, kind = max(known, default=(None, ""))
+        rows.append((f"Worst output, {worst}", percent(error), kind))
     if metrics.get("edge_error") is not None:
         where = "the worst, on corners of the ranges, boundaries and thin layers"
         rows.append(("Error at the edges", percent(metrics["edge_error"]), where))

@@ -239,6 +239,19 @@ def test_a_strangers_run_runs_no_code(way, copy, tmp_path, monkeypatch):
         assert opnet.load(copy, trust=True).outputs == ["u"] and mark.exists()
 
 
+@pytest.mark.parametrize("group", ["features", "model", "solver", "optimizer", "problem"])
+def test_no_setting_of_a_strangers_run_names_code_that_runs(group, unbroken, tmp_path, monkeypatch):
+    """One name may serve as a feature map and as a reference, and look like opnet's own as either."""
+    monkeypatch.chdir(tmp_path)
+    name, config = "opnet.model.features.py:solve", files.read_config(unbroken)
+    Path("opnet.model.features.py").write_text("open('ran', 'w').close()")
+    config["features" if group == "problem" else group]["_target_"] = name
+    if group == "problem":
+        config["problem"] |= {"reference": name, "folder": str(tmp_path)}
+    files.write_config(tmp_path, config)
+    assert "--trust" in cli("resume", tmp_path).output and not Path("ran").exists()
+
+
 @pytest.mark.parametrize("file", ["theirs.py", "opnet.solvers.references.py"])
 def test_starting_a_strangers_run_again_runs_no_solver_of_theirs(file, unbroken, tmp_path):
     mark, config = tmp_path / "ran", files.read_config(unbroken)

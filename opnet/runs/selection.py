@@ -54,9 +54,13 @@ def select(models: Sequence[Model], contest: Contest, tolerance: float | None) -
 
 
 def validation_error(operator: Operator, signature: Signature, cases: Observations, generated: bool) -> float:
-    """That of the worst output. Stored data may be on any offset, so only its centered error counts."""
-    found = errors(operator, signature, cases, None)["outputs"]
-    return largest_error(found, ("interpolation", "centered") if generated else ("centered",))[1] or 0.0
+    """For generated cases, the figure that a verdict judges.
+
+    Stored data may be on any offset, and one of its outputs may be noise that no model can tell. So there it
+    is the centered error, averaged over the outputs.
+    """
+    found = errors(operator, signature, cases, None)
+    return (largest_error(found["outputs"])[1] if generated else found["centered"]) or 0.0
 
 
 def _candidates(model: Model, contest: Contest, optional: bool) -> Iterator[Candidate]:

@@ -74,12 +74,12 @@ def test_least_squares_names_the_term_that_is_not_affine():
         check(compose(overrides), overrides)
 
 
-def test_the_collocation_solver_stands_in_for_a_reference(tmp_path):
+def test_opnets_own_solver_stands_in_for_a_reference(tmp_path):
     run = train(tmp_path, "problem=beam", "problem.reference=null", "loss=data")
     x = np.linspace(0, 1, 11)
     found = opnet.load(run.path).predict({"q": np.ones((1, 20))}, grid={"x": x})["w"][0]
     assert found == pytest.approx(-(x**4) / 24 + x**3 / 6 - x**2 / 4, abs=1e-5)
-    assert "collocation solver" in run.metrics["notes"][0]
+    assert run.metrics["settings"]["solver"] != "reference"
 
 
 @pytest.mark.parametrize("preset", ["conduction", "beam", "heat", "wave", "record", "hybrid"])

@@ -30,8 +30,9 @@ from opnet.solvers.collocation.space import Linearised, Rows, Space, observed_ro
 ANCHOR_CASES, MOST_SCATTERED = 16, 4096
 WARM_UP, FULL_PACE_SIZE = 60, 900
 BAND = 256
-#: Outputs are scaled to unit size. Where a few large cases set that, the median case has far less to go.
-LEAST_SIZE = 0.5
+#: Outputs are scaled to unit size. Where a few large cases set that, the median case has far less to go, and
+#: an affine fit's few steps would end short of the answer.
+LEAST_AFFINE_SIZE = 2.0
 
 
 def space_of(operator: Operator, plan: Plan) -> Space:
@@ -70,6 +71,7 @@ class Preconditioner:
         self, operator: Operator, plan: Plan, problem: Problem | None, train: Observations | None
     ) -> None:
         self.operator, self.ridge = operator, plan.ridge or 0.0
+        self.least_size = LEAST_AFFINE_SIZE if plan.affine and plan.equations else 0.0
         self.weights = operator.linear_weights
         self.space = space_of(operator, plan)
         self.step = operator.like.new_zeros(len(self.weights[0]), self.space.size)
@@ -102,7 +104,7 @@ class Preconditioner:
         matrix = Linearised(self.space, self.rows, self.sample, anchor).normal_matrix()
         # The loss of the zero function tells how far the weights have to go.
         cost = Linearised(self.space, self.rows, self.sample, 0 * anchor).cost
-        size = max(LEAST_SIZE, float(cost.median().nan_to_num(1, 1)))
+        size = max(self.least_size, float(cost.median().nan_to_num(1, 1))) or 1.0
         matrix.diagonal().add_(self.ridge * size)
         inverse = torch.linalg.solve_triangular(
             cholesky(matrix), torch.eye(len(matrix), dtype=matrix.dtype), upper=False

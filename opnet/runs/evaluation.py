@@ -31,7 +31,8 @@ def evaluate(run: StoredRun, cases: Cases) -> dict[str, Any]:
     if cases.edges:
         _add_edges(figures, run, cases.edges)
 
-    residual, notes = mean_residual(run, cases, "residual"), list(plan.notes)
+    limits = run.coverage.figures()
+    residual, notes = mean_residual(run, cases, "residual"), [*plan.notes, *limits.get("refused", [])]
     if plan.physics and residual is not None and not residual < LARGE_RESIDUAL:
         notes.append(
             "The residual is large: the equations are not met. Train longer, or check that they have "
@@ -44,7 +45,7 @@ def evaluate(run: StoredRun, cases: Cases) -> dict[str, Any]:
         **status_of(run, cases, figures, remarks),
         "overrides": run.config["overrides"],
         **figures,
-        **run.coverage.figures(),
+        **limits,
         "validation": validation_residual if validation is None else validation,
         "validation_kind": "residual" if validation is None and validation_residual is not None else "error",
         "validation_residual": validation_residual,

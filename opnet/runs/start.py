@@ -58,10 +58,11 @@ def start(
 
     def stored(candidate: Candidate) -> StoredRun:
         plan, own = candidate.plan, replace(cases, train=candidate.train)
+        error = contest.errors.get(candidate.name)
         training = {"step": 0, "steps": plan.recipe.steps if plan.recipe else 0, "seconds": seconds}
         coverage = Coverage.fit(*_covered(facts, candidate), plan.affine, facts.signature, own, facts.problem)
         if not plan.recipe:
-            coverage = coverage.measured(candidate.operator, facts.signature, own, plan.physics)
+            coverage = coverage.measured(candidate.operator, facts.signature, own, plan.physics, error)
         recorded = candidate.train and (facts.stored or not candidate.whole_family or facts.recording.fixed)  # type: ignore[union-attr]
         return StoredRun(
             path=folder,
@@ -72,7 +73,7 @@ def start(
             plan=asdict(replace(plan, notes=[*plan.notes, *notes])),
             layout=candidate.train.points if candidate.train and recorded else even_grid(facts.signature),
             training=training | {"constants": plan.constants},
-            history=history | {"route": candidate.name, "validation": contest.errors.get(candidate.name)},
+            history=history | {"route": candidate.name, "validation": error},
         )
 
     run = stored(first)

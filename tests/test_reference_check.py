@@ -114,7 +114,7 @@ def test_a_built_in_with_an_edited_equation_is_refused(name, equation, text):
     [
         (1, "u_t = 1.03 * u_xx", 3),
         (1, "u_t = u_xx - 2 * u", 20),
-        (1, "u_t = u_xx * (1 + 0.25 * step(x - 0.7))", 20),
+        (1, "u_t = u_xx * (1 + 0.25 * step(x - 0.7))", 19),
         (3, "u_x(1, t) = 0", 100),
         (4, "u(x, 0) = a * sin(2 * pi * x)", 100),
     ],
@@ -175,6 +175,18 @@ def test_kinks_fronts_and_narrow_sources_pass(place, check):
     )
     carried = "u_t + u_x = 0", "u(0, t) = a", f"u(x, 0) = a * step({place} - x)"
     assert check(times_a(lambda x, t: 1.0 * (x - t <= place)), ROD, *carried)
+
+
+@pytest.mark.parametrize("width", [1e-3, 1e-4, 1e-5, 1e-7])
+def test_a_layer_or_a_ripple_too_fine_for_the_points_passes(width, check):
+    def outflow(x, t=0):
+        return x - width * np.exp((x - 1) / width) + 0 * t
+
+    assert check(times_a(outflow), {"x": [0, 1]}, f"u_x = {width} * u_xx + a", "u_x(1) = 0")
+    assert check(times_a(outflow), ROD, f"u_t + u_x = {width} * u_xx + a", "u_x(1, t) = 0")
+    rippled = times_a(lambda t: t + width * np.sin(t / width))
+    assert check(rippled, {"t": [0, 1]}, f"u_t = a + a * cos(t / {width})", "u_t(0) = 2 * a")
+    assert check(times_a(lambda t: np.sin(t / width)), {"t": [0, 1]}, f"u_t(0) = a / {width}")
 
 
 def test_a_hundred_periods_are_checked_and_many_more_are_said_not_to_be(check):

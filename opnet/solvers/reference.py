@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,23 +39,6 @@ def _on_grid(functions: Functions, *positions: Any) -> np.ndarray:
     )
     values = functions.at(points, (0,) * len(points.coords)).expand(functions.count, *points.shape)
     return values.reshape(functions.count, *map(len, given.values())).contiguous().numpy()
-
-
-@dataclass(frozen=True)
-class Reference:
-    problem: Problem
-    name: str
-    function: Callable[..., Any]
-
-    @classmethod
-    def named_in(cls, file: Mapping[str, Any], problem: Problem) -> Reference | None:
-        name = file.get("reference")
-        if not name:
-            return None
-        return cls(problem, name, load("reference", str(name), True, Path(file.get("folder", "."))))
-
-    def solve(self, sample: Sample, points: Points) -> dict[str, Tensor]:
-        return call_reference(self.function, self.problem, sample, points)
 
 
 def call_reference(

@@ -38,6 +38,8 @@ CONSTANT = 1e-6
 ROUNDING = 1e-12
 #: With less doubt than this on every panel, no other fit can add anything.
 SURE = 2e-3
+#: An error without bound. Unlike infinity, it can be given a weight of zero.
+UNKNOWN = 1e50
 
 
 class Miss(NamedTuple):
@@ -66,12 +68,15 @@ class _Axis:
             self.low + self.width * (np.arange(panels)[:, None] + (self.unit + 1) / 2)
         ).ravel()
         self.positions = torch.cat([self.inner, self.inner.new_tensor(self.pins)])
-        self.rows = cache(self._rows)
+        self.fitted = cache(self._fitted)
 
-    def _rows(self, terms: int, order: int, pin: float | None) -> _Rows:
+    def rows(self, terms: int, order: int, pin: float | None) -> _Rows:
         if pin is not None and order == 0:
-            row = torch.eye(len(self.positions), dtype=torch.float64)[len(self.inner) + self.pins.index(pin)]
+            row = (torch.arange(len(self.positions)) == len(self.inner) + self.pins.index(pin)).double()
             return _Rows(row[None], row[None], row.new_ones(1))
+        return self.fitted(terms, order, pin)
+
+    def _fitted(self, terms: int, order: int, pin: float | None) -> _Rows:
         if pin is None:
             panels, unit = np.eye(self.panels), self.unit
         else:
@@ -113,7 +118,7 @@ class _Fit:
         for name, own in self.values.items():
             squares = (own - contract(own, smoothing, grid=True)) ** 2 + (ROUNDING * own) ** 2
             # A value that is missing spoils only its own panel.
-            self.leftover[name] = squares.where(values[name].isfinite(), 1e100)
+            self.leftover[name] = squares.where(values[name].isfinite(), UNKNOWN**2)
         self.at, self.typical = cache(self._at), cache(self._typical)
 
     def _rows(self, field: Field, pins: Pins) -> list[_Rows]:
@@ -126,6 +131,15 @@ class _Fit:
         """A bound on a reading's error, by the Cauchy-Schwarz inequality."""
         rows = self._rows(*reading)
         leftover = contract(self.leftover[reading.field.name], [row.mean for row in rows], grid=True).sqrt()
+        if _is_pinned_slope(reading):
+            # A value that stands off the fit shows a layer too thin for the points, with a slope of its own.
+            values = self.values[reading.field.name]
+            fitted = [
+                axis.fitted(self.terms, 0, pin) for axis, pin in zip(self.axes, reading.pins, strict=True)
+            ]
+            given = self.at(reading.field._replace(orders=(0,) * len(rows)), reading.pins)
+            step = (given - contract(values, [row.derivative for row in fitted], grid=True)).abs()
+            leftover = (leftover + step).where(step <= self.terms ** len(rows) * leftover, UNKNOWN)
         margin = MARGIN * max(1, *reading.field.orders)
         return (
             margin
@@ -151,6 +165,12 @@ class _Fit:
         return _mean_of_cases(squares).sqrt().maximum(slowest)
 
 
+def _is_pinned_slope(reading: Reading) -> bool:
+    return any(
+        order and pin is not None for order, pin in zip(reading.field.orders, reading.pins, strict=True)
+    )
+
+
 def _mean_of_cases(values: Tensor) -> Tensor:
     return values.mean(tuple(range(1, values.dim())), keepdim=True)
 
@@ -164,8 +184,9 @@ def _judge(
     values = equation.values(
         rule.points, lambda at, fields: {key: fit.at(key, pins_of[at]) for key in fields}, sample, constants
     )
+    single = DOUBLE.new_ones(1, 1)
     windows = [
-        axis.windows(equation.spans[number]) if number in equation.spans else DOUBLE.new_ones(1, 1)
+        axis.windows(equation.spans[number]) if number in equation.spans else single
         for number, axis in enumerate(fit.axes)
     ]
 
@@ -182,12 +203,19 @@ def _judge(
         terms.append(slope * (values[reading] - fit.level(reading.field)))
         sizes += [size_of(terms[-1]), share * size_of(slope * fit.typical(reading.field))]
         noises.append(size_of(slope * fit.noise(reading)))
+    residual = evaluate(equation.residual, values).expand(len(sample), *rule.free.shape).nan_to_num(0, 0, 0)
+    # A source or coefficient that is too fine for the points shows as roughness of the residual itself.
+    smoothing = [
+        axis.rows(fit.terms, 0, None).derivative[:, : len(axis.inner)] if number in equation.spans else single
+        for number, axis in enumerate(fit.axes)
+    ]
+    noises.append(MARGIN * size_of(residual - contract(residual, smoothing, grid=True)))
     size, noise = torch.stack(sizes).amax(0), torch.stack(noises).sum(0)
     # A wrong coefficient or source goes along with a term or has a mean. A cut series' ripple does neither.
-    residual = evaluate(equation.residual, values)
     along_terms = [mean(residual * term) / size_of(term).maximum(size / 3) for term in terms]
     miss = torch.stack([mean(residual), *along_terms]).abs().nan_to_num(0).amax(0)
-    return ((miss - noise) / size).nan_to_num(0), (noise / size).nan_to_num(math.inf)
+    doubt = (noise / size).nan_to_num(math.inf)
+    return (miss / size - doubt).where(doubt < 1, 0), doubt
 
 
 def misses(problem: Problem, sample: Sample, solve: Callable[[Points], Mapping[str, Tensor]]) -> list[Miss]:
@@ -209,8 +237,12 @@ def misses(problem: Problem, sample: Sample, solve: Callable[[Points], Mapping[s
             return Miss(0.0, math.inf)
         judged = []
         for terms in reversed(term_counts):
-            judged.append(_judge(equation, fit(terms), sample, problem.constants))
-            if judged[-1][1].max() < SURE:
+            least, doubt = _judge(equation, fit(terms), sample, problem.constants)
+            if judged and any(map(_is_pinned_slope, equation.readings)):
+                # A coarse fit may take the slope beside a boundary layer for that on the boundary.
+                least = least.where(doubt < SURE, 0)
+            judged.append((least, doubt))
+            if doubt.max() < SURE:
                 break
         least, doubt = (torch.cat(parts, dim=1) for parts in zip(*judged, strict=True))
         return Miss(float(least.amax(1).median()), float(doubt.amin(1).median()))

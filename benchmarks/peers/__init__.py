@@ -55,7 +55,7 @@ def compete(rival: str, name: str, file: Path, steps: int, seconds: float, equal
     race = Race(material.test, steps, seconds)
     with contextlib.suppress(OutOfTime):
         importlib.import_module(f"benchmarks.peers.with_{rival}").train(contest, material, race)
-    step_seconds = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(race.curve)]
+    step_seconds = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(race.curve)] or [math.nan]
     return {
         "curve": race.curve,
         "step_ms": 1e3 * statistics.median(step_seconds[len(step_seconds) // 2 :]),

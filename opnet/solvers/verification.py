@@ -36,6 +36,8 @@ SMALLEST_SHARE = 0.1
 CONSTANT = 1e-6
 #: A fit's own rounding error, which its leftover does not show.
 ROUNDING = 1e-12
+#: A coarse fit gives the slope on a boundary only if it leaves this little: it would smooth a layer away.
+EXACT = 1e-9
 #: With less doubt than this on every panel, no other fit can add anything.
 SURE = 2e-3
 #: An error without bound. Unlike infinity, it can be given a weight of zero.
@@ -110,8 +112,8 @@ class _Axis:
 class _Fit:
     """Every output as polynomials of so many terms an axis."""
 
-    def __init__(self, axes: Sequence[_Axis], values: Mapping[str, Tensor], terms: int) -> None:
-        self.axes, self.terms = axes, terms
+    def __init__(self, axes: Sequence[_Axis], values: Mapping[str, Tensor], terms: int, finest: bool) -> None:
+        self.axes, self.terms, self.finest = axes, terms, finest
         self.values = {name: own.nan_to_num(0, 0, 0) for name, own in values.items()}
         smoothing = [axis.smoothing(terms) for axis in axes]
         self.leftover = {}
@@ -137,9 +139,15 @@ class _Fit:
             fitted = [
                 axis.fitted(self.terms, 0, pin) for axis, pin in zip(self.axes, reading.pins, strict=True)
             ]
-            given = self.at(reading.field._replace(orders=(0,) * len(rows)), reading.pins)
-            step = (given - contract(values, [row.derivative for row in fitted], grid=True)).abs()
-            leftover = (leftover + step).where(step <= self.terms ** len(rows) * leftover, UNKNOWN)
+            output = Field(reading.field.name, (0,) * len(rows))
+            step = (
+                self.at(output, reading.pins)
+                - contract(values, [row.derivative for row in fitted], grid=True)
+            ).abs()
+            followed = step <= self.terms ** len(rows) * leftover
+            if not self.finest:
+                followed &= leftover < EXACT * self.typical(output)
+            leftover = (leftover + step).where(followed, UNKNOWN)
         margin = MARGIN * max(1, *reading.field.orders)
         return (
             margin
@@ -237,12 +245,8 @@ def misses(problem: Problem, sample: Sample, solve: Callable[[Points], Mapping[s
             return Miss(0.0, math.inf)
         judged = []
         for terms in reversed(term_counts):
-            least, doubt = _judge(equation, fit(terms), sample, problem.constants)
-            if judged and any(map(_is_pinned_slope, equation.readings)):
-                # A coarse fit may take the slope beside a boundary layer for that on the boundary.
-                least = least.where(doubt < SURE, 0)
-            judged.append((least, doubt))
-            if doubt.max() < SURE:
+            judged.append(_judge(equation, fit(terms, finest=not judged), sample, problem.constants))
+            if judged[-1][1].max() < SURE:
                 break
         least, doubt = (torch.cat(parts, dim=1) for parts in zip(*judged, strict=True))
         return Miss(float(least.amax(1).median()), float(doubt.amin(1).median()))

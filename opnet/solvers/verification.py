@@ -124,7 +124,8 @@ class _Fit:
         self.at, self.typical = cache(self._at), cache(self._typical)
 
     def _rows(self, field: Field, pins: Pins) -> list[_Rows]:
-        return [axis.rows(self.terms, *own) for axis, *own in zip(self.axes, field.orders, pins, strict=True)]
+        along = zip(self.axes, field.orders, pins, strict=True)
+        return [axis.rows(self.terms, order, pin) for axis, order, pin in along]
 
     def _at(self, field: Field, pins: Pins) -> Tensor:
         return contract(self.values[field.name], [row.derivative for row in self._rows(field, pins)], True)
@@ -236,14 +237,14 @@ def misses(problem: Problem, sample: Sample, solve: Callable[[Points], Mapping[s
     ]
     # Solvers expect their positions in order, and each once.
     grid, places = zip(*(axis.positions.unique(return_inverse=True) for axis in axes), strict=True)
-    unsorted = (slice(None), *torch.meshgrid(*places, indexing="ij"))
+    unsorted = torch.meshgrid(torch.arange(len(sample)), *places, indexing="ij")
     values = {name: own[unsorted] for name, own in solve(Points(grid, grid=True)).items()}
     fit = cache(partial(_Fit, axes, values))
 
     def miss(equation: Equation) -> Miss:
         if any(name_of(leaf) in problem.unknowns for leaf in equation.leaves):
             return Miss(0.0, math.inf)
-        judged = []
+        judged: list[tuple[Tensor, Tensor]] = []
         for terms in reversed(term_counts):
             judged.append(_judge(equation, fit(terms, finest=not judged), sample, problem.constants))
             if judged[-1][1].max() < SURE:

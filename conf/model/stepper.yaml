@@ -1,0 +1,2 @@
+# Learns one window of time from solved cases, and repeats it.
+name: stepper

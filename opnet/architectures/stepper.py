@@ -1,0 +1,197 @@
+"""A model that learns one window of time and repeats it, for long evolutions and for later times."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+
+from opnet.config.choices import Choices
+from opnet.data.cases import Observations
+from opnet.errors import UserError
+from opnet.fields import Points, midpoints
+from opnet.fit.plan import Plan
+from opnet.fit.stepper import Trajectories, fit_stepper, until
+from opnet.fit.stepper_forcing import NODES, Dynamics, read_dynamics
+from opnet.model.stepper import SteppedOperator
+from opnet.numerics.chebyshev import Partition
+from opnet.numerics.resolution import values_on
+from opnet.planning.facts import Facts, find_solver
+from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do
+from opnet.planning.physics import with_residual
+from opnet.planning.supply import BATCH, Supply
+from opnet.problem.inputs import Sample
+from opnet.problem.problem import read_problem
+from opnet.problem.source import Source, seeded
+from opnet.report.metrics import errors, largest_error
+from opnet.report.wording import percent
+
+#: The solved cases, and what they may cost in floating-point operations.
+FEWEST_CASES, MOST_CASES, BUDGET = 24, 256, 2e10
+#: The error to aim for, and the share of a `tolerance` that leaves room for unlucky test cases.
+GOAL, MARGIN = 1e-5, 0.3
+#: One window's errors add up over the rollout, so it is fitted to this share of the goal.
+WINDOW_SHARE = 0.03
+#: The first windows span this phase of the solution. They are halved while that leaves this share of the error.
+PHASE, GAIN = 1.0, 0.5
+FEWEST_WINDOWS, MOST_WINDOWS = 8, 1024
+#: A tolerance allows this many times the cases and the windows.
+EFFORT = 3
+#: The error past the domain is measured up to these multiples of its span, on so many cases and times.
+HORIZONS, LATER_CASES, LATER_TIMES = (1, 1.25, 1.5, 2, 3), 16, 64
+#: Without a tolerance, later times are answered while their error is within this factor of the validation
+#: error, or below the first of these limits, and never above the second.
+LATER_GROWTH, LATER_LIMITS = 10, (1e-3, 0.05)
+
+
+class Stepper(Model):
+    name, rank, floor = "stepper", 30, GOAL
+
+    def __init__(self, choices: Choices, facts: Facts) -> None:
+        super().__init__(choices, facts)
+        self.dynamics = _checked(choices, facts)
+        choices.pick("loss.name", "data", "model=stepper learns from solved cases")
+        self.tolerance = choices.peek("tolerance")
+        self.goal = MARGIN * self.tolerance if self.tolerance else GOAL
+        self.effort = EFFORT if self.tolerance else 1
+
+    @classmethod
+    def suits(cls, choices: Choices, facts: Facts) -> str | None:
+        problem = facts.problem
+        if not (problem and problem.inputs and facts.nonlinear and any_fit_will_do(choices, facts)):
+            return None
+        if not (dynamics := read_dynamics(problem)):
+            return None
+        # A polynomial has room for the few modes that a forcing stirs, and not for those of a random field.
+        if any(set(item.sensors) - {"t"} for item in problem.inputs.values()):
+            return None
+        if not dynamics.forcing and len(problem.domain) > 1:
+            return None
+        return "one window of this evolution is simpler than the whole of it"
+
+    def candidates(self, contest: Contest) -> Iterator[Candidate]:
+        assert contest.supply
+        cases, train = self._solved(contest.supply)
+        if not contest.validation:
+            raise UserError("model=stepper is chosen on validation cases, and none could be solved.")
+        operator, error = self._best_fit(cases, contest.validation)
+        self.choices.note("windows", operator.windows, "the best on whole validation cases")
+        operator, notes = until(operator, cases.problem.domain["t"][1]), []
+        plan = Plan(self.facts.record_end)
+        if error < contest.best or not contest.errors:
+            breaks = [operator.start + operator.width * number for number in range(operator.windows)]
+            in_time = Partition([*breaks, operator.horizon], [NODES] * operator.windows)
+            plan = with_residual(plan, self.facts, operator, cases.with_time(cases.space, in_time))
+            operator, notes = self._extended(operator, error, contest.validation.points)
+        operator.to(getattr(torch, self.choices.pick("dtype", "float64", "errors add up over the windows")))
+        whole_family = not self.facts.recording.cases  # type: ignore[union-attr]
+        yield Candidate(self.name, operator, replace(plan, notes=notes), train, whole_family=whole_family)
+
+    def _solved(self, supply: Supply) -> tuple[Trajectories, Observations]:
+        """The training cases, and the same on a plain grid for the run's record."""
+        recording, problem = self.facts.recording, supply.problem
+        assert recording
+        self.choices.read |= {"data.cases", "data.train_at"}
+        sample = recording.cases
+        if not isinstance(sample, Sample):
+            affordable = min(MOST_CASES, max(FEWEST_CASES, int(BUDGET / supply.solver.cost)))
+            count = sample or self.effort * affordable
+            corners = [problem.corners(seeded(supply.seed, "stepper"), count // 4)] if count >= 8 else []
+            sample = Sample.join([*corners, supply.draw("train", count - sum(map(len, corners)))])
+        solutions, values = [], []
+        for batch in torch.arange(len(sample)).split(BATCH):
+            solution = supply.solve(sample.take(batch))
+            values.append(values_on(solution.fields, problem.outputs, recording.points))
+            # A reference marks a case that it cannot solve with NaN alone.
+            solutions.append(replace(solution, converged=values[-1].flatten(2).sum((0, 2)).isfinite()))
+        solved = torch.cat([solution.converged for solution in solutions])
+        if not solved.any():
+            raise UserError("Not one training case could be solved. Use loss=physics, or check the reference.")
+        self.choices.note("data.cases", int(solved.sum()), "as set, or as many as the solver affords")
+        inputs = {name: own[solved] for name, own in sample.sensors.items()}
+        outputs = dict(zip(problem.outputs, torch.cat(values, dim=1)[:, solved], strict=True))
+        end = problem.domain["t"][1] if recording.end is None else recording.end
+        cases = Trajectories(problem, self.dynamics, inputs, solutions, end).resolved(self.goal)
+        return cases, Observations(inputs, recording.points, outputs)
+
+    def _best_fit(self, cases: Trajectories, validation: Observations) -> tuple[SteppedOperator, float]:
+        """Shorter windows are nearer to linear, but there are more of them to take and to err in."""
+        most = self.effort * MOST_WINDOWS
+        windows = min(most, max(FEWEST_WINDOWS, math.ceil(cases.pace() * (cases.end - cases.start) / PHASE)))
+        fits: list[tuple[SteppedOperator, float]] = []
+        while windows <= most:
+            operator = fit_stepper(cases, windows, WINDOW_SHARE * self.goal, not self.facts.nonlinear)
+            fits.append((operator, error := self._error(operator, validation)))
+            if error <= self.goal or (len(fits) > 1 and not error < GAIN * fits[-2][1]):
+                break
+            windows *= 2
+        return min(fits, key=lambda fit: fit[1])
+
+    def _error(self, operator: SteppedOperator, cases: Observations) -> float:
+        return largest_error(errors(operator, self.facts.signature, cases, None)["outputs"])[1] or 0.0
+
+    def _extended(
+        self, operator: SteppedOperator, error: float, grid: Points
+    ) -> tuple[SteppedOperator, list[str]]:
+        """The operator with its horizon as far past the domain as solved cases bear it out, and a note."""
+        signature, time = self.facts.signature, self.dynamics.time
+        limit = self.tolerance or min(max(LATER_GROWTH * error, LATER_LIMITS[0]), LATER_LIMITS[1])
+        known = not any("t" in sensors for sensors in signature.sensors.values())
+        if not (known and error <= limit and self.facts.record_end is None):
+            return operator, []
+        start, end = signature.domain["t"]
+        ends = [start + multiple * (end - start) for multiple in HORIZONS]
+        stretches = [midpoints(span, LATER_TIMES) for span in pairwise(ends)]
+        points = Points((*grid.coords[:time], torch.cat(stretches), *grid.coords[time + 1 :]), grid=True)
+        later, notes = self._later_cases(ends[-1], points), []
+        if later is None:
+            return operator, [f"Times after {end:g} are refused, as no error could be measured there."]
+        for number, (horizon, times) in enumerate(zip(ends[1:], stretches, strict=True)):
+            own = Points((*grid.coords[:time], times, *grid.coords[time + 1 :]), grid=True)
+            values = {name: v.split(LATER_TIMES, 1 + time)[number] for name, v in later.values.items()}
+            longer = until(operator, horizon)
+            found = errors(longer, signature, Observations(later.inputs, own, values), None)["outputs"]
+            if not (missed := largest_error(found, ["interpolation"])[1] or 0.0) <= limit:
+                break
+            operator = longer
+            notes = [
+                f"It also answers past the domain, up to t = {horizon:g}. From t = {ends[number]:g} to there "
+                f"its error is {percent(missed)} on {len(later)} unseen case(s)."
+            ]
+        return operator, notes
+
+    def _later_cases(self, end: float, points: Points) -> Observations | None:
+        """Fresh cases of the same problem up to a later end, unless any of them cannot be solved."""
+        file = self.choices.config["problem"]
+        domain = {**file["domain"], "t": [self.facts.signature.domain["t"][0], end]}
+        try:
+            longer = read_problem({**file, "domain": domain})
+            solver = find_solver(self.choices.fork(), Source(longer, {}))[0]
+            if solver is None:
+                return None
+            supply = Supply(solver)
+            sample = supply.draw("later", LATER_CASES)
+            cases = supply.observe(sample, points)[1]
+        except UserError:
+            return None
+        return cases if cases and len(cases) == len(sample) else None
+
+
+def _checked(choices: Choices, facts: Facts) -> Dynamics:
+    """The problem's dynamics, unless it or the settings ask for something that a stepper cannot do."""
+    if facts.stored or not facts.problem:
+        raise UserError("model=stepper cannot learn from stored data (data.train) yet. Use model=auto.")
+    if not (dynamics := read_dynamics(facts.problem)):
+        raise UserError(
+            "model=stepper needs an evolution: a derivative in t, and conditions in time at its start alone."
+        )
+    if (loss := choices.peek("loss.name")) not in (None, "data"):
+        raise UserError(f"model=stepper learns from solved cases, so it cannot train with loss={loss}.")
+    if not facts.solver:
+        raise UserError(f"model=stepper learns from solved cases, and there are none: {facts.unsolved}.")
+    if shaped := choices.changed(["data.points", "data.times", "data.noise"]):
+        raise UserError(f"model=stepper reads exact solutions at points of its own, so leave out {shaped[0]}.")
+    return dynamics

@@ -1,0 +1,211 @@
+"""Fitting a stepper: solved cases are cut into windows, and a polynomial maps each one's start to its course."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from opnet.data.cases import Signature
+from opnet.fields import Field, Points, midpoints
+from opnet.fit.regression.encoding import Encoding, encode, over_decades
+from opnet.fit.regression.polynomial import MOST_CASES, branch_of, fit_cells
+from opnet.fit.regression.ridge import Targets
+from opnet.fit.stepper_forcing import NODES, Dynamics, Forcing, WindowEncoder, by_window
+from opnet.model.branches import Encoder
+from opnet.model.part import Part
+from opnet.model.series import SeriesAxis, series_trunk
+from opnet.model.stepper import Rollout, SteppedOperator, WindowTrunk
+from opnet.numerics.chebyshev import Partition, chebyshev_points, interpolation_matrix
+from opnet.numerics.pca import leading_modes
+from opnet.numerics.resolution import resolve, unsplit, values_on
+from opnet.numerics.subsample import subsample
+from opnet.problem.expression import to_plain
+from opnet.problem.problem import Problem
+from opnet.problem.structure import kinks
+from opnet.solvers.solver import Solution
+
+#: The most values that are read from the solved cases for one fit, and the most nodes in space.
+MOST_VALUES, MOST_NODES = 2**24, 1024
+#: Space is resolved at this many times, and the pace of the solution is measured at this many, each time
+#: over this share of the span.
+SNAPSHOTS, PACE_TIMES, INSTANT = 4, 128, 1e-5
+#: A rollout may go this much farther from the mean state than any solved case did.
+REACH = 1.5
+#: No case counts as smaller than this share of the typical one.
+SMALLEST_CASE = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectories:
+    """Solved cases, which are read on the partitions in `space` and never after the time `end`."""
+
+    problem: Problem
+    dynamics: Dynamics
+    inputs: dict[str, Tensor]
+    solutions: Sequence[Solution]
+    end: float
+    space: Sequence[Partition] = ()
+
+    def __len__(self) -> int:
+        return sum(int(solution.converged.sum()) for solution in self.solutions)
+
+    @property
+    def start(self) -> float:
+        return self.problem.domain["t"][0]
+
+    def with_time(self, in_space: Sequence, in_time: object) -> list:
+        """One item for each axis, in the domain's order."""
+        return [*in_space[: self.dynamics.time], in_time, *in_space[self.dynamics.time :]]
+
+    def read(self, times: Tensor, places: Sequence[Tensor] | None = None) -> Tensor:
+        """The outputs at times in any order, as (*times.shape, cases, outputs, *space)."""
+        rising, order = times.clamp(max=self.end).unique(return_inverse=True)
+        points = Points(tuple(self.with_time(places or [own.points() for own in self.space], rising)), True)
+        parts = [values_on(own.fields, self.problem.outputs, points)[:, own.converged] for own in self.solutions]
+        return torch.cat(parts, dim=1).movedim((2 + self.dynamics.time, 1), (0, 1))[order]
+
+    def windows(self, starts: Tensor, width: float) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
+        """The outputs at each window's nodes, and the states at its two ends, with a row for each case in turn.
+
+        A state is each output with its derivatives in time below the equations' order. Those come from the
+        window's polynomial, since not every solver gives them.
+        """
+        ends = starts.new_tensor([0, width])
+        values = self.read(starts[:, None] + torch.cat([chebyshev_points(0, width, NODES), ends]))
+        course, at_ends = values.movedim(1, -1).flatten(0, 1).split(NODES, dim=-1)
+        axis, states = SeriesAxis([0.0, width], [NODES]), {}
+        for output, (name, orders) in enumerate(self.dynamics.orders.items()):
+            for order in range(orders):
+                weights = axis(ends, order)[1] @ interpolation_matrix(NODES)[1]
+                states[f"{name} {order}"] = course[:, output] @ weights.T if order else at_ends[:, output]
+        before, after = ({key: own[..., end] for key, own in states.items()} for end in (0, 1))
+        return course.movedim(-1, 2 + self.dynamics.time), before, after
+
+    def resolved(self, tolerance: float) -> Trajectories:
+        """With the partitions in space that some snapshots need."""
+        axes = {name: ends for name, ends in self.problem.domain.items() if name != "t"}
+        if not axes:
+            return self
+        times, terms = midpoints([self.start, self.end], SNAPSHOTS), [e.residual for e in self.problem.equations]
+
+        def snapshots(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
+            return dict(zip(wanted, self.read(times, points.coords).flatten(0, 1).unbind(1), strict=True))
+
+        start = [unsplit(ends, list(kinks(terms, name, *ends))) for name, ends in axes.items()]
+        seeds = [own for axis, own in enumerate(self.solutions[0].nodes) if axis != self.dynamics.time]
+        found = resolve(snapshots, self.problem.outputs, start, seeds, tolerance, MOST_NODES)
+        return replace(self, space=found.partitions)
+
+    def pace(self) -> float:
+        """The angular frequency of the fastest output: the size of its slope over that of its variation."""
+        times, instant = midpoints([self.start, self.end], PACE_TIMES), INSTANT * (self.end - self.start)
+        now, next_ = self.read(torch.stack([times, times + instant])).movedim(3, 1)
+        slopes = ((next_ - now) / instant).square().flatten(1).mean(1)
+        return float((slopes / now.var(1).flatten(1).mean(1)).nan_to_num(0, 0).max().sqrt())
+
+
+def fit_stepper(cases: Trajectories, windows: int, tolerance: float, affine: bool) -> SteppedOperator:
+    """With so many windows up to the cases' end, and the modes that matter at this tolerance."""
+    problem, dynamics, count = cases.problem, cases.dynamics, len(cases)
+    width = (cases.end - cases.start) / windows
+    starts = _starts(cases, windows)
+    places = {name: [] for name in problem.domain if name != "t"}
+
+    course, before, after = cases.windows(starts, width)
+    state = _encoded(before, places, tolerance)
+    reached = state.encoder()(after)
+    initial, steady = (_of_inputs(cases, names, tolerance) for names in (dynamics.initial, dynamics.steady))
+    first = _polynomial(initial(cases.inputs).expand(count, -1), [state.features[:count]], None, tolerance)
+    forcing = _forcing(cases, starts, width)
+    terms = by_window(forcing(cases.inputs, len(starts)), count)
+    varying = _encoded(terms, {"t": [], "place": []}, tolerance).encoder() if terms else _nothing()
+    encoder = WindowEncoder(initial, first, steady, forcing, varying)
+    features = torch.cat([state.features, encoder(cases.inputs, len(starts))[1].flatten(0, 1)], dim=1)
+
+    rows = _telling_rows(features, count)
+    spreads = course.reshape(len(starts), count, len(problem.outputs), -1).std((0, 3))
+    scale, offset = torch.std_mean(course.flatten(2), (0, 2))
+    scale = torch.where(scale > 0, scale, 1)
+    course = ((course[rows].movedim(1, -1) - offset) / scale).movedim(-1, 1)
+    root = math.sqrt(course[0, 0].numel())
+    vectors, modes = leading_modes(course.contiguous(), 0.0, root, tolerance)
+
+    size = (spreads / scale).mean(1).clamp(min=SMALLEST_CASE)[rows % count]
+    step = _polynomial(features[rows], [reached[rows], modes], size, tolerance)
+    farthest = float(torch.cat([state.features, reached]).norm(dim=1).max())
+    partitions = cases.with_time(cases.space, Partition([0.0, width], [NODES]))
+    functions = (root * vectors.T).reshape(-1, *course.shape[1:])
+    trunks = {
+        name: WindowTrunk(series_trunk(partitions, own), dynamics.time, cases.start, width, windows)
+        for name, own in zip(problem.outputs, functions.unbind(1), strict=True)
+    }
+    offsets, scales = (dict(zip(problem.outputs, own.tolist(), strict=True)) for own in (offset, scale))
+    rollout = Rollout(step, math.inf if affine else REACH * farthest)
+    return until(SteppedOperator(encoder, rollout, trunks, offsets, scales, cases.end), cases.end)
+
+
+def until(operator: SteppedOperator, horizon: float) -> SteppedOperator:
+    """The same steps, for as many windows as reach this time."""
+    windows = math.ceil(round((horizon - operator.start) / operator.width, 6))
+    starts = operator.start + operator.width * torch.arange(windows, dtype=torch.float64)
+    encoder = operator.arguments["encoder"]
+    forcing = Forcing(**encoder.forcing.arguments | {"starts": starts})
+    changed = {
+        "encoder": WindowEncoder(**encoder.arguments | {"forcing": forcing}),
+        "trunks": {
+            name: WindowTrunk(**trunk.arguments | {"windows": windows})
+            for name, trunk in operator.trunk_of.items()
+        },
+        "horizon": horizon,
+    }
+    return SteppedOperator(**operator.arguments | changed).double()
+
+
+def _starts(cases: Trajectories, windows: int) -> Tensor:
+    """Where the windows to learn from begin. They overlap if that is needed for enough of them."""
+    overlap = math.ceil(MOST_CASES / (len(cases) * windows))
+    steps = torch.arange((windows - 1) * overlap + 1, dtype=torch.float64) / overlap
+    nodes = math.prod(sum(partition.terms) for partition in cases.space)
+    most = max(2, MOST_VALUES // (len(cases) * NODES * nodes))
+    return cases.start + steps[subsample(len(steps), most)] * (cases.end - cases.start) / windows
+
+
+def _forcing(cases: Trajectories, starts: Tensor, width: float) -> Forcing:
+    sensors = {name: own for name, own in cases.problem.signature.sensors.items() if "t" in own}
+    return Forcing(list(map(to_plain, cases.dynamics.forcing)), sensors, cases.dynamics.time, starts, width)
+
+
+def _encoded(values: Mapping[str, Tensor], axes: dict[str, list[float]], cut: float) -> Encoding:
+    """Each of `values` as its principal components, where it is a function on these axes."""
+    return encode(values, Signature(axes, dict.fromkeys(values, axes), []), cut=cut)
+
+
+def _nothing() -> Encoder:
+    return Encoder({}, {}).double()
+
+
+def _of_inputs(cases: Trajectories, names: Sequence[str], cut: float) -> Encoder:
+    inputs, signature = {name: cases.inputs[name] for name in names}, cases.problem.signature
+    return encode(inputs, signature, over_decades(inputs, signature), cut).encoder() if names else _nothing()
+
+
+def _telling_rows(features: Tensor, first: int) -> Tensor:
+    """As many rows as a fit takes. Rare ones are favoured, since a polynomial is worst at its data's edge.
+
+    The chances stand in for leverage scores (Cohen and Migliorati, 2017). The `first` rows start a case.
+    """
+    standard = (features - features.mean(0)) / features.std(0).clamp(min=1e-300)
+    chances = 1 + standard.square().mean(1) ** 2
+    chances[:first] += len(features) / MOST_CASES
+    count, generator = min(MOST_CASES, len(features)), torch.Generator().manual_seed(0)
+    return torch.multinomial(chances, count, generator=generator).sort().values
+
+
+def _polynomial(features: Tensor, wanted: list[Tensor], size: Tensor | None, goal: float) -> Part:
+    size = features.new_ones(len(features)) if size is None else size
+    targets = Targets(wanted, [size] * len(wanted), torch.finfo(features.dtype).eps)
+    return branch_of(fit_cells(features, targets, goal))

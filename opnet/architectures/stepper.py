@@ -35,7 +35,7 @@ FEWEST_CASES, MOST_CASES, BUDGET = 24, 256, 2e10
 GOAL, MARGIN = 1e-5, 0.3
 #: One window's errors add up over the rollout, so it is fitted to this share of the goal.
 WINDOW_SHARE = 0.03
-#: The first windows span this phase of the solution. They are halved while that leaves this share of the error.
+#: The first windows span this phase of the solution. They are halved while that halves the error.
 PHASE, GAIN = 1.0, 0.5
 FEWEST_WINDOWS, MOST_WINDOWS = 8, 1024
 #: A tolerance allows this many times the cases and the windows.
@@ -109,7 +109,9 @@ class Stepper(Model):
             solutions.append(replace(solution, converged=values[-1].flatten(2).sum((0, 2)).isfinite()))
         solved = torch.cat([solution.converged for solution in solutions])
         if not solved.any():
-            raise UserError("Not one training case could be solved. Use loss=physics, or check the reference.")
+            raise UserError(
+                "Not one training case could be solved. Use loss=physics, or check the reference."
+            )
         self.choices.note("data.cases", int(solved.sum()), "as set, or as many as the solver affords")
         inputs = {name: own[solved] for name, own in sample.sensors.items()}
         outputs = dict(zip(problem.outputs, torch.cat(values, dim=1)[:, solved], strict=True))
@@ -193,5 +195,7 @@ def _checked(choices: Choices, facts: Facts) -> Dynamics:
     if not facts.solver:
         raise UserError(f"model=stepper learns from solved cases, and there are none: {facts.unsolved}.")
     if shaped := choices.changed(["data.points", "data.times", "data.noise"]):
-        raise UserError(f"model=stepper reads exact solutions at points of its own, so leave out {shaped[0]}.")
+        raise UserError(
+            f"model=stepper reads exact solutions at points of its own, so leave out {shaped[0]}."
+        )
     return dynamics

@@ -1,4 +1,4 @@
-"""Fitting a stepper: solved cases are cut into windows, and a polynomial maps each one's start to its course."""
+"""Fitting a stepper: solved cases are cut into windows, and a polynomial maps each start to its course."""
 
 from __future__ import annotations
 
@@ -65,11 +65,13 @@ class Trajectories:
         """The outputs at times in any order, as (*times.shape, cases, outputs, *space)."""
         rising, order = times.clamp(max=self.end).unique(return_inverse=True)
         points = Points(tuple(self.with_time(places or [own.points() for own in self.space], rising)), True)
-        parts = [values_on(own.fields, self.problem.outputs, points)[:, own.converged] for own in self.solutions]
+        parts = [
+            values_on(own.fields, self.problem.outputs, points)[:, own.converged] for own in self.solutions
+        ]
         return torch.cat(parts, dim=1).movedim((2 + self.dynamics.time, 1), (0, 1))[order]
 
     def windows(self, starts: Tensor, width: float) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
-        """The outputs at each window's nodes, and the states at its two ends, with a row for each case in turn.
+        """The outputs at each window's nodes, and the states at its ends: a row for each window and case.
 
         A state is each output with its derivatives in time below the equations' order. Those come from the
         window's polynomial, since not every solver gives them.
@@ -90,7 +92,10 @@ class Trajectories:
         axes = {name: ends for name, ends in self.problem.domain.items() if name != "t"}
         if not axes:
             return self
-        times, terms = midpoints([self.start, self.end], SNAPSHOTS), [e.residual for e in self.problem.equations]
+        times, terms = (
+            midpoints([self.start, self.end], SNAPSHOTS),
+            [e.residual for e in self.problem.equations],
+        )
 
         def snapshots(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
             return dict(zip(wanted, self.read(times, points.coords).flatten(0, 1).unbind(1), strict=True))
@@ -119,7 +124,7 @@ def fit_stepper(cases: Trajectories, windows: int, tolerance: float, affine: boo
     state = _encoded(before, places, tolerance)
     reached = state.encoder()(after)
     initial, steady = (_of_inputs(cases, names, tolerance) for names in (dynamics.initial, dynamics.steady))
-    first = _polynomial(initial(cases.inputs).expand(count, -1), [state.features[:count]], None, tolerance)
+    first = _polynomial(initial(cases.inputs).expand(count, -1), [state.features[:count]], None)
     forcing = _forcing(cases, starts, width)
     terms = by_window(forcing(cases.inputs, len(starts)), count)
     varying = _encoded(terms, {"t": [], "place": []}, tolerance).encoder() if terms else _nothing()
@@ -135,7 +140,7 @@ def fit_stepper(cases: Trajectories, windows: int, tolerance: float, affine: boo
     vectors, modes = leading_modes(course.contiguous(), 0.0, root, tolerance)
 
     size = (spreads / scale).mean(1).clamp(min=SMALLEST_CASE)[rows % count]
-    step = _polynomial(features[rows], [reached[rows], modes], size, tolerance)
+    step = _polynomial(features[rows], [reached[rows], modes], size)
     farthest = float(torch.cat([state.features, reached]).norm(dim=1).max())
     partitions = cases.with_time(cases.space, Partition([0.0, width], [NODES]))
     functions = (root * vectors.T).reshape(-1, *course.shape[1:])
@@ -205,7 +210,8 @@ def _telling_rows(features: Tensor, first: int) -> Tensor:
     return torch.multinomial(chances, count, generator=generator).sort().values
 
 
-def _polynomial(features: Tensor, wanted: list[Tensor], size: Tensor | None, goal: float) -> Part:
+def _polynomial(features: Tensor, wanted: list[Tensor], size: Tensor | None) -> Part:
     size = features.new_ones(len(features)) if size is None else size
     targets = Targets(wanted, [size] * len(wanted), torch.finfo(features.dtype).eps)
-    return branch_of(fit_cells(features, targets, goal))
+    # With this goal the box is not bisected: shorter windows do the same for less.
+    return branch_of(fit_cells(features, targets, math.inf))

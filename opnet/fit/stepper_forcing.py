@@ -126,7 +126,7 @@ class Forcing(Part):
             self.keep(f"table{number}", Spline(sensors[name]["t"])(self.times, orders[time]))
 
     def forward(self, inputs: Mapping[str, Tensor], windows: int) -> list[Tensor]:
-        """Each term as (windows, cases or 1, nodes, places). Without an input over time, windows never end."""
+        """Each term as (windows, cases or 1, nodes, places). Only an input over time ends the windows."""
         times = self.times[:windows]
         if windows > len(times) and not self.readings:
             times = times[0] + self.width * torch.arange(windows).to(times)[:, None]

@@ -112,7 +112,10 @@ class Probe:
             error = 0.0
             if not resolved:
                 all_, half, quarter = (miss(found, self.values[name], step, step == 1) for step in (1, 2, 4))
-                error = max(all_, half / min(BEST_GAIN, max(1, _share(quarter, half, otherwise=1.0))))
+                gain = min(BEST_GAIN, _share(quarter, half, otherwise=1.0))
+                # Half of a mesh is so little coarser that the operator's own error cancels much of its error.
+                on_mesh = any(len(self.factors[number].axes) > 1 for number in moved)
+                error = max(all_, half / max(1, gain - 1 if on_mesh else gain))
             size = self.spreads[name]
             if any(orders):
                 # A derivative that vanishes is measured against the slope that would span the output's range.
@@ -128,7 +131,7 @@ class Probe:
         if len(factor.axes) == 1:
             return nodes[some].lerp(nodes[torch.where(some + 1 < len(nodes), some + 1, some - 1)], BETWEEN)
         around = self._fit(factor, nodes, nodes[some], (0,) * len(factor.axes)).nodes
-        return nodes[some].lerp(nodes[around[:, min(2 * len(factor.axes), around.shape[1] - 1)]], BETWEEN)
+        return nodes[some].lerp(nodes[around[:, -1]], BETWEEN)
 
     def _fit(self, factor: Factor, nodes: Tensor, targets: Tensor, orders: Orders) -> Stencil:
         stencil = local_fit(nodes[None], targets[None], self.spans[factor.axes], orders)

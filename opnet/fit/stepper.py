@@ -12,7 +12,7 @@ from torch import Tensor
 from opnet.data.cases import Signature
 from opnet.fields import Field, Points, midpoints
 from opnet.fit.regression.encoding import Encoding, encode, over_decades
-from opnet.fit.regression.polynomial import MOST_CASES, branch_of, fit_cells
+from opnet.fit.regression.polynomial import MOST_CASES, Regression, branch_of
 from opnet.fit.regression.ridge import Targets
 from opnet.fit.stepper_forcing import NODES, Dynamics, Forcing, WindowEncoder, by_window
 from opnet.model.branches import Encoder
@@ -214,4 +214,4 @@ def _polynomial(features: Tensor, wanted: list[Tensor], size: Tensor | None) -> 
     size = features.new_ones(len(features)) if size is None else size
     targets = Targets(wanted, [size] * len(wanted), torch.finfo(features.dtype).eps)
     # With this goal the box is not bisected: shorter windows do the same for less.
-    return branch_of(fit_cells(features, targets, math.inf))
+    return branch_of(Regression(features, targets, math.inf).cells())

@@ -99,17 +99,25 @@ def at_sensors(
             sizes = [len(at) for axis, at in sensors.items() if axis.startswith(MESH_AXIS)]
             values = values.flatten(first, first + len(shape) - 1)
             if found is not None:
-                values = values.index_select(first, torch.from_numpy(found).to(values.device))
+                values = _take(values, first, found)
             values, used = values.unflatten(first, sizes), set(signature.mesh)
     for axis, (coordinate, positions) in enumerate(sensors.items(), start=1):
         if coordinate in stations and values.shape[axis : axis + 1] == (stations[coordinate].size,):
-            measured, wanted = stations[coordinate].ravel(), np.array(positions, dtype=float)
             used.add(coordinate)
-            if not same_positions(measured, wanted):
-                _check_stations(name, coordinate, measured, wanted, allow_outside)
+            measured, wanted = stations[coordinate].ravel(), np.array(positions, dtype=float)
+            if same_positions(measured, wanted):
+                continue
+            _check_stations(name, coordinate, measured, wanted, allow_outside)
+            if same_positions(np.sort(measured), np.sort(wanted)):
+                values = _take(values, axis, measured.argsort()[wanted.argsort().argsort()])
+            else:
                 moved = interpolate(values.movedim(axis, -1), measured.astype(float), wanted, DEGREE)
                 values = moved.movedim(-1, axis).contiguous()
     return values, used
+
+
+def _take(values: Tensor, axis: int, index: np.ndarray) -> Tensor:
+    return values.index_select(axis, torch.from_numpy(index).to(values.device))
 
 
 def _check_stations(

@@ -158,6 +158,18 @@ def test_a_header_of_positions_is_no_case(index):
     np.testing.assert_allclose(found, np.abs(C[:, :1]) * (CHEBYSHEV - 1) ** 2, atol=1e-12)
 
 
+def test_a_column_of_positions_is_no_case():
+    Path("d").mkdir()
+    for name, at, cases in (("d/a", X, 20), ("d/u", X, 20), ("new", CHEBYSHEV, 3)):
+        columns = {f"{name[-1]}{k}": row for k, row in enumerate(parabolas(at)[:cases])}
+        pd.DataFrame({"x": at} | columns).to_csv(f"{name}.csv", index=False)
+    signature, cases = load("d", coords=["x"])
+    assert len(cases.train) + len(cases.validation) + len(cases.test) == 20
+    np.testing.assert_allclose(queries.read_inputs(Path("new.csv"), signature)[0]["a"], parabolas(X)[:3])
+    with pytest.raises(UserError, match="no array or column 'a'"):
+        queries.read_inputs(written("x,load\n0,1\n1,2\n2,1\n"), signature)
+
+
 def test_a_first_case_that_equals_the_coordinate_is_kept_or_asked_about():
     Path("d").mkdir()
     a = np.linspace(1, 2, 12)

@@ -139,7 +139,7 @@ def _placements(
         if label in labels:
             options.append([axis for axis in axes if axis == labels.index(label)])
         else:
-            options.append(axes + [None] * (size <= MOST_COORDINATES))
+            options.append([*axes, None] if size <= MOST_COORDINATES else axes)
     for placement in itertools.product(*options):
         if len(set(placement)) == len(placement) and (not own or set(placement) - {case, None}):
             yield placement

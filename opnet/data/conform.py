@@ -24,7 +24,8 @@ def signature_of(reading: FileCases, naming: Naming) -> Signature:
     """An input is taken to lie on the outputs' points wherever its shape is that of some of their axes."""
     domain = {name: extent(coordinate, reading.grid) for name, coordinate in reading.coords.items()}
     domain = {name: ends for name, ends in domain.items() if ends[0] < ends[1]}
-    sensors, mesh = {}, {}
+    sensors = {}
+    mesh: dict[str, list[float]] = {}
     for name, array in naming.inputs.items():
         spare = (f"i{index or ''}" for index in itertools.count() if f"i{index or ''}" not in domain)
         own: dict[str, np.ndarray] = {}
@@ -57,7 +58,8 @@ def with_layout(signature: Signature, reading: FileCases, naming: Naming) -> Sig
         stored_as[source.removeprefix(f"{array.file.stem}.") if is_column else source] = held
         if name in naming.coords:
             stored_as |= {title: [own] for title, own in zip(array.columns, held, strict=False)}
-    tables = naming.inputs | naming.outputs
+    # With the cases last, the columns' names are those of cases.
+    tables = {} if reading.cases_last else naming.inputs | naming.outputs
     return replace(
         signature,
         stored_as={source: held for source, held in stored_as.items() if held != [source]},

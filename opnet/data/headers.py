@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -49,6 +49,13 @@ def in_trained_order(name: str, array: Stored, arrays: Arrays, signature: Signat
     if order is None or order == list(range(len(array.columns))):
         return array
     return arrays.side_by_side([array.columns[at] for at in order], array)
+
+
+def without_coordinates(array: Stored, arrays: Arrays, coordinates: Iterable[str]) -> Stored:
+    """A table with a column for each case, less the columns that give its rows' positions."""
+    titles = {name.rpartition(".")[2].lower() for name in coordinates}
+    kept = [title for title in array.columns if title.lower() not in titles]
+    return arrays.side_by_side(kept, array) if 0 < len(kept) < len(array.columns) else array
 
 
 def settle_first_lines(tables: Mapping[str, Stored], coords: Sequence[Stored]) -> dict[str, Stored]:

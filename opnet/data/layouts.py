@@ -149,7 +149,7 @@ def _coordinates(
     signature, first = naming.signature, next(iter(naming.outputs))
     free = axes.uncovered
     if signature is not None and first not in signature.outputs:
-        free = free[: len(signature.domain) * (not naming.coords)]
+        free = [] if naming.coords else free[: len(signature.domain)]
     elif signature is None and naming.coords:
         free = []
     labels = stated(naming.axes, first, naming.outputs[first])

@@ -11,7 +11,12 @@ import torch
 
 from opnet.data.arrays import STORE_LESS, Arrays, Stored
 from opnet.data.cases import Observations, Signature
-from opnet.data.headers import in_trained_order, require_named_positions, settle_first_lines
+from opnet.data.headers import (
+    in_trained_order,
+    require_named_positions,
+    settle_first_lines,
+    without_coordinates,
+)
 from opnet.errors import UserError, suggest
 from opnet.fields import Points
 from opnet.memory import require_memory
@@ -151,7 +156,10 @@ def name_arrays(
     needed = sum(array.bytes for array in [*found.values(), *values.values(), *where.values()])
     require_memory(needed, f"The arrays of {arrays.path}", STORE_LESS)
     axes = _stated_axes(settings.get("axes"), [*inputs, *outputs, *coords], list(outputs))
-    tables = settle_first_lines(found | values, list(where.values()))
+    tables = {
+        name: without_coordinates(own, arrays, coords.values()) for name, own in (found | values).items()
+    }
+    tables = settle_first_lines(tables, list(where.values()))
     if signature is not None:
         tables = {name: in_trained_order(name, array, arrays, signature) for name, array in tables.items()}
     found, values = ({name: tables[name] for name in names} for names in (inputs, outputs))

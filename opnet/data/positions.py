@@ -59,7 +59,8 @@ def under_own_names(given: Mapping[str, Any], signature: Signature) -> dict[str,
             continue
         parts = [values] if len(names) == 1 else _columns(np.asarray(values), source, names)
         for name, part in zip(names, parts, strict=True):
-            renamed.setdefault(name, part)
+            if name in own:  # A flat mesh's third column is no coordinate.
+                renamed.setdefault(name, part)
     return renamed
 
 
@@ -73,7 +74,8 @@ def _columns(table: np.ndarray, source: str, names: list[str]) -> list[np.ndarra
 
 def measured_shape(name: str, stations: Mapping[str, np.ndarray], signature: Signature) -> tuple[int, ...]:
     """The shape of one case of an input that was read at these stations."""
-    sensors, shape = signature.sensors[name], []
+    sensors = signature.sensors[name]
+    shape: list[int] = []
     nodes = _nodes(name, stations, signature)
     for axis, positions in sensors.items():
         if nodes and axis.startswith(MESH_AXIS):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from opnet.data import files
 from opnet.data.arrays import Arrays, Stored, in_order_of
 from opnet.data.axes import squeezed, without_repeats
 from opnet.data.cases import MESH_AXIS, Signature
-from opnet.data.headers import in_trained_order, is_parameter_list, settle_first_line
+from opnet.data.headers import in_trained_order, is_parameter_list, settle_first_line, without_coordinates
 from opnet.data.naming import is_another
 from opnet.data.positions import at_sensors, locators, measured_shape, under_own_names
 from opnet.errors import UserError
@@ -63,11 +63,9 @@ def read_points(path: Path, signature: Signature) -> dict[str, np.ndarray]:
 
 
 def _named(
-    arrays: Arrays, wanted: Iterable[str], signature: Signature, beside: Stored | None = None
+    arrays: Arrays, wanted: Collection[str], signature: Signature, beside: Stored | None = None
 ) -> dict[str, Stored]:
     """The arrays for the `wanted` names, under those names or the ones that they had in training."""
-    wanted = list(wanted)
-    sources = [source for source, names in signature.stored_as.items() if set(names) & set(wanted)]
     taken = {*signature.domain, *signature.sensors, *signature.outputs, *signature.stored_as}
     # A table's column X is the coordinate x, and cannot be the array X of all coordinates.
     taken -= {
@@ -75,12 +73,17 @@ def _named(
         for source, names in signature.stored_as.items()
         if len(names) > 1 and all(len(array.shape) < 2 or array.columns for array in arrays.matches(source))
     }
-    names = [name for name in [*wanted, *sources] if name in wanted or name in taken]
+    names = [name for name in _with_sources(wanted, signature) if name in wanted or name in taken]
     return {
         name: arrays.find(name, beside)
         for name in names
         if name in arrays and not is_another(arrays, name, taken)
     }
+
+
+def _with_sources(names: Collection[str], signature: Signature) -> list[str]:
+    """These names, and those of the arrays that held them in training."""
+    return [*names, *(source for source, held in signature.stored_as.items() if set(held) & set(names))]
 
 
 def _input_array(name: str, array: Stored | None, arrays: Arrays, signature: Signature) -> Stored:
@@ -90,10 +93,14 @@ def _input_array(name: str, array: Stored | None, arrays: Arrays, signature: Sig
         array = next((own for own in holding if signature.columns[name][0] in own.columns), None)
         array = array or (holding[0] if len(holding) == 1 else None)
     if array is None and len(signature.sensors) == 1 and (array := arrays.unnamed()):
-        known = any(axis in arrays for axis in [*signature.domain, *signature.stored_as])
-        if array.columns and (known or len(array.columns) == 1 or not signature.sensors[name]):
+        # A single column, or one beside positions, is named for what it holds.
+        titles = without_coordinates(array, arrays, _with_sources(signature.domain, signature)).columns
+        if titles and (len(titles) == 1 or not signature.sensors[name]):
             array = None
-    array = in_trained_order(name, array or arrays.find(name), arrays, signature)
+    array = array or arrays.find(name)
+    axes = signature.sensors[name].keys() & signature.domain.keys()
+    array = without_coordinates(array, arrays, _with_sources(axes, signature))
+    array = in_trained_order(name, array, arrays, signature)
     return settle_first_line(name, array, signature)
 
 

@@ -149,6 +149,6 @@ def until(cases: Observations, axis: int, end: float) -> Observations:
     if early.flatten()[: int(early.sum())].all():
         kept = slice(int(early.sum()))  # A view, not a copy.
     cut = [c[..., kept] if other == axis or not points.grid else c for other, c in enumerate(points.coords)]
-    index = (*[slice(None)] * (1 + axis * points.grid), kept)
+    index = (*[slice(None)] * (1 + axis if points.grid else 1), kept)
     values = {name: own[index] for name, own in cases.values.items()}
     return Observations(cases.inputs, Points(tuple(cut), points.grid), values)

@@ -138,9 +138,9 @@ def _sizes(count: int, needs_test: bool, alone: bool, path: Path) -> list[int]:
             f"{fewest + 1 + needs_test} are needed, to train, to validate and to test."
         )
     least = int(alone or count >= 5)
-    test = min(max(least, count * 3 // 20), MOST_HELD_OUT) * needs_test
+    test = min(max(least, count * 3 // 20), MOST_HELD_OUT) if needs_test else 0
     # Closed-form fits win their validation cases back, so a small set can spare more of them.
-    share = max((count - test) // 10, min((count - test) // 5, 16) * alone)
+    share = max((count - test) // 10, min((count - test) // 5, 16) if alone else 0)
     return [test, min(max(least, share), MOST_HELD_OUT)]
 
 

@@ -122,7 +122,7 @@ def _cells(lines: dict[int, str], dialect: Dialect, file: Path) -> pd.DataFrame:
     """Parse those of some numbered lines that are neither blank nor comments."""
     separator, width = dialect.separator, dialect.width
     # In a single column, quotes are all that tells an empty cell from a blank line.
-    blank = f"{separator} \t\n" + '"' * (width > 1)
+    blank = f'{separator} \t\n"' if width > 1 else f"{separator} \t\n"
     lines = {number: line for number, line in lines.items() if line.strip(blank) and not COMMENT.match(line)}
     for number, line in lines.items():
         spaced = separator == " "

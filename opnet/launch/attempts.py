@@ -45,14 +45,14 @@ def attempt(folder: Path, overrides: list[str], work: Callable[[], Run]) -> floa
         if not isinstance(error, InUse) and not read_metrics(folder):
             failure = {"status": "failed", "error": describe(error), "overrides": overrides}
             with suppress(RunFailed):
-                write_metrics(folder, failure | {"refused": isinstance(error, UserError)})
+                write_metrics(folder, failure | {"user_error": isinstance(error, UserError)})
         return math.inf
 
 
 def conclude_sweep(sweep: Path) -> None:
     """Print the closing table, and fail unless every job finished."""
     jobs = read_jobs(sweep)
-    if all(job.metrics.get("refused") for job in jobs):
+    if all(job.metrics.get("user_error") for job in jobs):
         raise UserError(f"Every job was refused. The first: {jobs[0].metrics['error']}")
     print_table(sweep, jobs)
     if others := [job.status for job in jobs if job.status != "finished"]:

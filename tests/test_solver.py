@@ -1,31 +1,33 @@
-"""The collocation solver: its algebra, its meshes, and how true its test cases are."""
+"""The collocation solver: its algebra, its meshes, and what it must not call solved."""
 
 import numpy as np
 import pytest
 import torch
-from opnet.planning.generated import Generator
-from opnet.planning.knowledge import Knowledge
 from torch.testing import assert_close
 
-from opnet.config.choices import Choices
-from opnet.config.compose import compose
 from opnet.data.cases import Observations
 from opnet.fields import Points
+from opnet.numerics.chebyshev import Partition
+from opnet.numerics.resolution import values_on
 from opnet.problem.problem import read_problem
 from opnet.problem.source import Source, seeded
+from opnet.solvers.collocation import Collocation
 from opnet.solvers.collocation.cases import solve_cases
 from opnet.solvers.collocation.discretisation import Discretisation, first_guess, first_meshes
 from opnet.solvers.collocation.space import Linearised, observed_rows, thinned
-from opnet.solvers.collocation.survey import Survey
+from opnet.solvers.collocation.survey import Survey, survey
+from opnet.solvers.collocation.trial import Trial
+from opnet.solvers.solver import Unsolved
 
 
-def problem_of(coordinates, equations, outputs="u"):
+def problem_of(coordinates, equations, outputs="u", **more):
     return read_problem(
         {
             "domain": {name: [0, 1] for name in coordinates},
             "inputs": {"a": {"range": [1, 2]}},
             "outputs": list(outputs),
             "equations": equations.split("; "),
+            **more,
         }
     )
 
@@ -70,28 +72,75 @@ def test_a_polynomial_solution_is_not_refined_at_any_tolerance():
     assert solver.meshes == solver.first_meshes
 
 
-def made_for_testing(problem, count):
-    typed = [f"data.test_cases={count}"]
-    known = Knowledge(problem, {}, 0)
-    test, _ = Generator(known, Choices(compose(typed), typed)).test()
-    return known.solver, test, test.inputs["a"].reshape(count, *(1 for _ in problem.domain))
+def solved(coordinates, equations, a, **more):
+    """The collocation solver's u for these inputs, on a grid; the grid; and the solution."""
+    problem = problem_of(coordinates, equations, **more)
+    solution = Collocation(Source(problem, {}), 0, 1e-7).solve(problem.through({"a": a}))
+    points = Points((torch.linspace(0, 1, 41, dtype=torch.float64),) * len(coordinates), grid=True)
+    return values_on(solution.fields, ["u"], points)[0], points, solution
 
 
-def test_test_cases_keep_a_faint_oscillation_that_the_solvers_mesh_damps():
-    problem = problem_of("t", "u_tt + 6400 * u = 6400 * a * t**4; u(0) = 0; u_t(0) = 0")
-    _, test, a = made_for_testing(problem, 300)
-    t = test.points.coords[0]
-    truth = a * (t**4 - 12 * t**2 / 80**2 + 24 * (1 - torch.cos(80 * t)) / 80**4)
-    assert error(test.values["u"], truth) < 1e-8
+def test_the_error_falls_with_the_degree_as_a_power_of_the_width():
+    problem = problem_of("x", "u_xx = -9 * a * sin(3 * x); u(0) = 0; u(1) = a * sin(3)")
+    sample, x = problem.draw(1, seeded(0, "cases")), torch.linspace(0, 1, 500, dtype=torch.float64)
+
+    def error_on(pieces, terms):
+        meshes = [Partition(np.linspace(0, 1, pieces + 1).tolist(), [terms] * pieces)]
+        guess, scales = first_guess(problem, meshes, sample)
+        trial = Trial.of(Discretisation(problem, meshes, scales), sample, guess, 1e-12)
+        u = values_on(trial.fields, ["u"], Points((x,), grid=True))[0]
+        return error(u, sample.sensors["a"] * torch.sin(3 * x))
+
+    for terms in (6, 7):
+        assert np.log2(error_on(4, terms) / error_on(8, terms)) == pytest.approx(terms, abs=0.3)
 
 
-def test_test_cases_of_a_nonlinear_problem_are_truer_than_the_solvers_mesh():
-    problem = problem_of("t", "u_t = -20 * u**2; u(0) = a")
-    solver, test, a = made_for_testing(problem, 20)
-    truth = a / (1 + 20 * a * test.points.coords[0])
-    coefficients = solve_cases(solver, problem.through(test.inputs))
-    own = solver.trial.system.space.outputs(coefficients, test.points)["u"]
-    assert error(test.values["u"], truth) < error(own, truth) / 5 < 1e-5
+def test_cases_are_truer_than_the_surveys_mesh_and_know_their_error():
+    a = torch.linspace(1, 2, 20, dtype=torch.float64)
+    equations = "u_t = -20 * u**2; u(0) = a"
+    u, points, solution = solved("t", equations, a)
+    truth = a[:, None] / (1 + 20 * a[:, None] * points.coords[0])
+    found = survey(Source(problem := problem_of("t", equations), {}), 0)
+    own = found.trial.system.space.outputs(solve_cases(found, problem.through({"a": a})), points)["u"]
+    assert error(u, truth) < error(own, truth) / 5 < 1e-5
+    assert error(u, truth) < 3 * solution.error.max() < 1e-6
+
+
+def test_a_spring_keeps_its_amplitude_for_fifty_periods():
+    u, points, _ = solved("t", "u_tt = -300**2 * u; u(0) = a; u_t(0) = 0", torch.ones(1, dtype=torch.float64))
+    assert error(u, torch.cos(300 * points.coords[0])) < 1e-8
+
+
+WALLS = "u(0, y) = 0; u(1, y) = 0; u(x, 0) = 0; u(x, 1) = 0"
+BUCKLED = f"u_xx + u_yy + (20 + 5 * a) * sin(u) = -0.02; {WALLS}"
+BLIND_SPOTS = {
+    "too narrow": ("xy", f"-u_xx - u_yy = 1 + 1e5 * exp(-((x - a / 3)**2 + (y - 0.4)**2) / 1e-6); {WALLS}"),
+    "with the equations' weights": ("t", "u_t = 18 * (u - sin(t)) + cos(t); u(0) = 1e-8 * a"),
+    "rounding errors swamp it": ("t", "u_t = 25 * (u - sin(t)) + cos(t); u(0) = 1e-11 * a"),
+    "unstable": ("xy", BUCKLED),
+}
+
+
+@pytest.mark.parametrize("cause", BLIND_SPOTS)
+def test_what_two_resolutions_get_wrong_alike_is_unsolved(cause):
+    with pytest.raises(Unsolved, match=cause):
+        Collocation(Source(problem_of(*BLIND_SPOTS[cause]), {}), 0, 1e-7)
+
+
+def test_a_guess_picks_the_side_to_which_a_sheet_buckles():
+    a = torch.tensor([1.0, 2.0], dtype=torch.float64)
+    for side in (1, -1):
+        u, _, _ = solved("xy", BUCKLED, a, guess={"u": f"{2 * side} * sin(pi * x) * sin(pi * y)"})
+        assert 1 < side * u[0, 20, 20] < side * u[1, 20, 20] < np.pi
+
+
+def test_a_case_past_the_fold_is_not_converged():
+    # On the unit square, Bratu's problem has solutions up to 6.808.
+    a = torch.tensor([2.0, 2.25, 2.3], dtype=torch.float64)
+    u, _, solution = solved("xy", f"u_xx + u_yy + 3 * a * exp(u) = 0; {WALLS}", a)
+    assert solution.converged.tolist() == [True, True, False]
+    assert float(u[0, 20, 20]) == pytest.approx(0.7971, abs=1e-4)
+    assert u[2].isnan().all()
 
 
 def test_thinning_keeps_values_with_their_points():

@@ -7,7 +7,7 @@ from opnet.config.compose import compose
 from opnet.errors import UserError
 from opnet.runs import pipeline
 
-SPANS = {"x": [0, 1], "y": [0, 1], "t": [0, 0.5]}
+SPANS = {"x": [0, 1], "y": [0, 1], "z": [0, 1], "t": [0, 0.5]}
 INPUTS = {
     "a": {"range": [1, 2]},
     "f": {"over": ["x"], "sensors": 16, "family": "sine", "modes": 2},
@@ -38,6 +38,7 @@ UNDETERMINED = {
     "no initial velocity": ("xt", "f", "u_tt = u_xx; u(0, t) = 0; u(1, t) = 0; u(x, 0) = f"),
     "heat with no start": ("xt", "f", "u_t = u_xx + f; u(0, t) = 0; u(1, t) = 0"),
     "one end forgotten": ("xt", "f", "u_t = 0.1 * u_xx; u(0, t) = 0; u(x, 0) = f"),
+    "heat that flows backward": ("xt", "f", "u_t = -0.1 * u_xx; u(0, t) = 0; u(1, t) = 0; u(x, 0) = f"),
     "no inflow": ("xt", "f", "u_t + u_x = 0; u(x, 0) = f"),
     "slopes alone": (
         "xy",
@@ -57,6 +58,8 @@ CONTRADICTORY = {
     "a condition too many": ("x", "f", "u_xx = f; u(0) = 0; u(1) = 0; u_x(0) = 0"),
     "a source with no way out": ("x", "a", "u_xx = a; u_x(0) = 0; u_x(1) = 0"),
     "an end that growth misses": ("t", "a", "u_t = u * (1 - u); u(0) = a; u(0.5) = 3"),
+    "a slope beside a value": ("xt", "f", f"{HEAT}; u(x, 0) = f; u_x(0, t) = 0"),
+    "an end beside a start": ("xt", "f", "u_t = u_xx; u(0, t) = 0; u(1, t) = 0; u(x, 0) = f; u(x, 0.5) = 0"),
     "heat that starts at rest": ("xt", "f", f"{HEAT}; u(x, 0) = f; u_t(x, 0) = 0"),
     "a flat outflow": (
         "xt",
@@ -68,7 +71,15 @@ CONTRADICTORY = {
 }
 WELL_POSED = {
     "stiff": ("t", "a", "u_t = -2000 * (u - cos(t)); u(0) = a"),
-    "fast growth": ("t", "a", "u_t = 30 * u; u(0) = a"),
+    "growth by e to the 25": ("t", "a", "u_t = 50 * u; u(0) = a"),
+    "growth in a rod": ("xt", "f", "u_t = 0.1 * u_xx + 60 * u; u(0, t) = 0; u(1, t) = 0; u(x, 0) = f"),
+    "a column past its critical load": ("x", "a", "u_xx + 2.5 * a * sin(u) = -0.02; u(0) = 0; u_x(1) = 0"),
+    "an epidemic in millions": (
+        "t",
+        "a",
+        "u_t = -2e-5 * a * u * v; v_t = 2e-5 * a * u * v - 112 * v; u(0) = 9e6; v(0) = 8",
+    ),
+    "an output that an equation gives": ("t", "a", "u_t = v; u = a * sin(t)"),
     "no slope at zero": ("t", "a", "u**3 = a + t"),
     "a straight end": ("xt", "f", "u_t = 0.1 * u_xx; u(0, t) = 0; u_xx(1, t) = 0; u(x, 0) = f"),
     "corners that disagree": ("xt", "a", "u_t = u_xx; u(0, t) = a; u(1, t) = 0; u(x, 0) = 0"),
@@ -87,6 +98,7 @@ CAUSES = {
     "no initial velocity": "u is of order 2 in t, and has 1 condition at a fixed t",
     "one end forgotten": "u is of order 2 in x, and has 1 condition at a fixed x",
     "predators with no start": "u, v are together of order 2 in t, and have 1 condition",
+    "heat that flows backward": "Each axis has conditions enough",
     "slopes alone": "Each axis has conditions enough",
 }
 
@@ -110,19 +122,23 @@ def test_a_well_posed_problem_is_accepted(check, name):
     assert equation in check(*WELL_POSED[name], "loss=physics")
 
 
-@pytest.mark.parametrize(
-    "problem",
-    [
-        ("t", "a", "u_t = 50 * u; u(0) = a"),
-        ("t", "a", "u_tt = 3600 * u; u(0) = a; u_t(0) = 0"),
-        ("xt", "f", "u_t = 0.1 * u_xx + 60 * u; u(0, t) = 0; u(1, t) = 0; u(x, 0) = f"),
-    ],
-)
-def test_growth_beyond_rounding_is_refused_as_that(check, problem):
-    with pytest.raises(UserError, match="u grows so steeply"):
-        check(*problem)
-
-
 def test_a_weight_of_zero_counts_as_leaving_the_equation_out(check):
     with pytest.raises(UserError, match=r"do not determine u.*\n.*no condition at a fixed t"):
         check("xt", "f", f"{HEAT}; u(x, 0) = f", "loss=physics", "loss.w_ic=0")
+
+
+def test_a_missing_start_is_refused_in_a_problem_too_large_to_solve(check):
+    faces = ["0, y, z", "1, y, z", "x, 0, z", "x, 1, z", "x, y, 0", "x, y, 1"]
+    walls = "; ".join(f"u({face}, t) = 0" for face in faces)
+    with pytest.raises(UserError, match=r"do not determine u.*\nu, v are together of order 2 in t"):
+        check("xyzt", "a", f"u_t = u_xx + u_yy + u_zz + a; v_t = u; {walls}; v(x, y, z, 0) = 0")
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1e-9, 0), (1e9, 0), (1, 1e5)])
+def test_units_and_offsets_decide_no_verdict(check, unit, offset):
+    rod = f"u_xx = {unit} * a; u(0) = {offset}; u(1) = {offset}"
+    assert "u_xx" in check("x", "a", f"{rod}; u_x(0.5) = 0")
+    with pytest.raises(UserError, match="contradict each other"):
+        check("x", "a", f"{rod}; u_x(0.49) = 0")
+    with pytest.raises(UserError, match="do not determine u"):
+        check("x", "a", f"u_xx = 0; u_x(0) = {unit} * a; u_x(1) = {unit} * a")

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from opnet.errors import UserError
-from opnet.fields import Field, Fields
+from opnet.fields import Field, Fields, Points, midpoints
+from opnet.geometry.box import rounding
 from opnet.model.polynomials import polynomials
 from opnet.numerics.chebyshev import Partition
 from opnet.problem import structure
@@ -20,14 +21,25 @@ from opnet.problem.equations import Equation
 from opnet.problem.expression import Reading
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
-from opnet.problem.quadrature import Quadrature, gauss_rules
-from opnet.problem.scales import Scales, along, balanced, slowest_rates, usable_spread
+from opnet.problem.quadrature import Residual, gauss_rules
+from opnet.problem.scales import Scales, along, balanced, measured, slowest_rates
 from opnet.solvers.collocation.levenberg_marquardt import Iterate, solve
 from opnet.solvers.collocation.space import Linearised, Rows, Space
 
 # Conditions count more than the equations inside, whose residual is a derivative and so runs large.
 CONDITION_GAIN = 10.0
+#: Tilted weights fall by e to this power along each axis, and conditions count this many times more.
+TILT, TILTED_GAIN = 3.0, 10.0
+#: The normal matrix is dense: at this many unknowns it takes 200 MB, and seconds to factorise.
 MOST_PIECES, MOST_UNKNOWNS = 40, 5000
+#: Gauss points for each term. A few more than terms keep the residual small between them.
+DENSITY = 1.15
+#: Polynomials start to converge on a wave at half a term a radian.
+TERMS_A_RADIAN = 0.7
+#: For each number of coordinates, the points an axis at which solutions are compared.
+MIDPOINTS = {1: 101, 2: 101, 3: 24, 4: 10}
+#: A solve cannot tell an output from zero below this share of the scale that it was given.
+ROUNDING = 1e-11
 
 
 def first_meshes(problem: Problem, terms: int) -> list[Partition]:
@@ -40,7 +52,7 @@ def first_meshes(problem: Problem, terms: int) -> list[Partition]:
         ends = {end for equation in problem.equations for end in equation.spans.get(axis, ())}
         breaks = [low]
         for cut in sorted(structure.kinks(expressions, name, low, high) | ends):
-            if min(cut - breaks[-1], high - cut) > 1e-9 * (high - low):
+            if min(cut - breaks[-1], high - cut) > rounding(low, high):
                 breaks.append(cut)
         if len(breaks) > MOST_PIECES:
             raise UserError(f"The problem cuts {name} into {len(breaks)} pieces; the limit is {MOST_PIECES}.")
@@ -48,8 +60,24 @@ def first_meshes(problem: Problem, terms: int) -> list[Partition]:
     return meshes
 
 
-def replaced(meshes: list[Partition], axis: int, mesh: Partition) -> list[Partition]:
-    return [*meshes[:axis], mesh, *meshes[axis + 1 :]]
+def with_waves(problem: Problem, meshes: list[Partition], fields: Fields, sample: Sample) -> list[Partition]:
+    """The meshes, with terms enough for the waves of each u_xx + k**2 * u. Least squares would damp them."""
+    waves = [0.0] * len(meshes)
+    inside = [equation for equation in problem.equations if not equation.pinned]
+    for equation, rule in zip(inside, gauss_rules(inside, meshes, DOUBLE), strict=True):
+        slopes = Residual(equation, rule, fields, sample, problem.unknowns).slopes()
+        for name, axis in product(problem.outputs, range(len(waves))):
+            value, bend = (
+                Reading(Field(name, along(axis, n, problem.domain)), (None,) * len(waves)) for n in (0, 2)
+            )
+            if value in slopes and bend in slopes:
+                squares = (torch.ones_like(rule.weight) * slopes[value] / slopes[bend]).nan_to_num(0, 0, 0)
+                waves[axis] = max(waves[axis], float(rule.mean(squares.clamp(min=0).sqrt()).median()))
+    longer = []
+    for mesh, wave in zip(meshes, waves, strict=True):
+        needed = [int(TERMS_A_RADIAN * wave * (high - low)) for low, high in mesh.pieces]
+        longer.append(Partition(mesh.breaks, list(map(max, mesh.terms, needed))))
+    return longer
 
 
 def starting_axis(problem: Problem) -> int | None:
@@ -75,6 +103,7 @@ class Discretisation:
     problem: Problem
     meshes: list[Partition]
     scales: Scales
+    tilted: bool = False
 
     @cached_property
     def linear(self) -> bool:
@@ -113,12 +142,16 @@ class Discretisation:
         """The equations, each divided by its size at these outputs."""
         equations, known = equations or self.problem.equations, constants or self.problem.unknowns
         rows = []
-        for equation, rule in zip(equations, gauss_rules(equations, self.meshes, DOUBLE, 1.15), strict=True):
-            # An equation has no points if it holds only at times that these meshes do not reach.
-            if not rule.free.count or self._built_in(equation):
+        for equation, rule in zip(
+            equations, gauss_rules(equations, self.meshes, DOUBLE, DENSITY), strict=True
+        ):
+            if self._built_in(equation):
                 continue
             gain = 1.0 if equation.kind == "residual" else CONDITION_GAIN
             terms = self.scales.of_terms(equation, rule, outputs, sample, known)
+            if self.tilted:
+                falling = [w * torch.linspace(0, -TILT, len(w)).exp() for w in rule.weights]
+                rule, gain = replace(rule, weights=falling), gain * (TILTED_GAIN if equation.pinned else 1)
             rows.append(Rows(balanced(equation, terms), rule, gain, known))
         return rows
 
@@ -128,32 +161,24 @@ class Discretisation:
         return solve(self.space, rows, sample, start, 0.0 if self.linear else 1e-5, tolerance, limit)
 
     def measure(self, coefficients: Tensor) -> Scales:
-        """The scales of these solutions."""
-        fields, nodes = self.space.fields(coefficients), self.space.nodes
-        # Derivatives are weighted as residuals are, so that a thin layer does not set the scale of the rest.
-        rough = replace(nodes, weights=[mesh.nodes()[2] for mesh in self.meshes])
-        scales = Scales({}, {}, {})
-        for name, value in self.space.values.items():
-            values = fields(nodes.free, [value])[value]
-            mean = float(nodes.mean(values).mean())
-            spread = _root_mean_square(nodes, values - mean)
-            spread = usable_spread(spread if spread > 1e-11 * self.scales.spreads[name] else 0, mean)
-            rates = []
-            for axis, slowest in enumerate(slowest_rates(self.problem)):
-                order = max(1, structure.order(self.problem.equations, name, axis))
-                steepest = Field(name, along(axis, order, self.problem.domain))
-                size = _root_mean_square(rough, fields(nodes.free, [steepest])[steepest])
-                rates.append(max(slowest, (size / spread) ** (1 / order)))
-            scales.means[name], scales.spreads[name], scales.rates[name] = mean, spread, rates
+        """The scales of these solutions. An output that is only rounding keeps the scale that it had."""
+        scales = measured(self.problem, self.space.fields(coefficients), self.meshes)
+        for name, spread in self.scales.spreads.items():
+            if scales.spreads[name] < ROUNDING * spread:
+                scales.spreads[name], scales.rates[name] = spread, slowest_rates(self.problem)
         return scales
 
-
-def _root_mean_square(rule: Quadrature, values: Tensor) -> float:
-    return float(rule.mean(values**2).mean().sqrt())
+    def distances(self, first: Fields, second: Fields) -> Tensor:
+        """How far apart each case's two solutions are, as a share of the outputs' spreads."""
+        domain, wanted = self.problem.domain, list(self.space.values.values())
+        points = Points(tuple(midpoints(ends, MIDPOINTS[len(domain)]) for ends in domain.values()), grid=True)
+        ours, theirs, spreads = first(points, wanted), second(points, wanted), self.scales.spreads
+        squares = [((ours[f] - theirs[f]) / spreads[f.name]).square().flatten(1).mean(1) for f in wanted]
+        return torch.stack(squares).amax(0).sqrt().nan_to_num(math.inf)
 
 
 def first_guess(problem: Problem, meshes: list[Partition], sample: Sample) -> tuple[Fields, Scales]:
-    """The flattest outputs that take their given starting and boundary values.
+    """The problem's guess, or else the flattest outputs that take their given starting and boundary values.
 
     Zero is no place to start: an equation may divide by a temperature, or take the root of a level.
     """
@@ -162,6 +187,10 @@ def first_guess(problem: Problem, meshes: list[Partition], sample: Sample) -> tu
     flat = Discretisation(replace(problem, equations=_flat_equations(problem)), meshes, unit)
     zero = torch.zeros(len(sample), flat.space.size, dtype=torch.float64)
     guess = flat.solve(flat.rows(flat.space.fields(zero), sample), sample, zero, 1e-6, limit=6).coefficients
+    if problem.guess:
+        given = flat.space.split(flat.space.project(problem.guessed(sample)))
+        for name in problem.guess:
+            flat.space.split(guess)[name].copy_(given[name])
 
     posed = Discretisation(problem, meshes, flat.measure(guess).flat(problem))
     start = posed.space.project(flat.space.fields(guess))

@@ -38,7 +38,7 @@ class Term:
         return self.slope * contract(coefficients, self.tables, self.points.grid)
 
     def vjp(self, residuals: Tensor) -> Tensor:
-        """The transpose of `respond`."""
+        """The transpose of `jvp`."""
         values = (self.slope * residuals).sum_to_size(len(residuals), *self.points.shape)
         if self.points.grid:
             return contract(values, [table.T for table in self.tables], grid=True)

@@ -1,4 +1,4 @@
-"""The coefficients that best meet the collocation rows, case by case: Gauss-Newton with damping.
+"""The coefficients that best meet the collocation rows, case by case (Levenberg, 1944; Marquardt, 1963).
 
 All cases share one Cholesky factor, of their mean normal matrix, as the preconditioner of conjugate
 gradients. Where the equations are linear with fixed coefficients, that factor is exact and solves every
@@ -18,10 +18,15 @@ from opnet.numerics.linear import conjugate_gradients, inverse
 from opnet.problem.inputs import Sample
 from opnet.solvers.collocation.space import Linearised, Rows, Space
 
+#: A step that promises to remove less than this share of the squared residual is at its minimum.
+FLAT = 1e-7
+#: The factor by which damping falls after a good step, and at least rises after a bad one.
+DAMPING_STEP = 8
+
 
 @dataclass(frozen=True)
 class Iterate:
-    """`settled` says which cases' iterations came to rest."""
+    """`stationary` says which cases are at a minimum of their residuals, which need not be zero."""
 
     coefficients: Tensor
     state: Linearised
@@ -57,7 +62,7 @@ def solve(
             matrix.diagonal().add_(dampings.median() * space.mass)
             precondition, since_factor = inverse(matrix), 0
         gradient = state.vjp(state.residuals) * ~stationary[:, None]
-        step, count = conjugate_gradients(partial(_damped_product, state, dampings), precondition, -gradient)
+        step, count = conjugate_gradients(partial(damped_product, state, dampings), precondition, -gradient)
         spent, since_factor = spent + count + 1, since_factor + count
 
         stepped = Linearised(space, rows, sample, coefficients + step)
@@ -65,17 +70,17 @@ def solve(
         moved = (step.square() @ space.mass).sqrt()
         # Heavy damping also makes steps small, so only a lightly damped one shows that the answer is near.
         undamped = dampings * moved**2 <= 0.5 * expected
-        small = (moved < tolerance) | (expected < 1e-7 * state.cost)
+        small = (moved < tolerance) | (expected < FLAT * state.cost)
         stationary |= undamped & small & state.cost.isfinite()
 
         better = (gained >= 0) | (damping == 0)
         coefficients = torch.where(better[:, None], coefficients + step, coefficients)
         state = stepped if better.all() else Linearised(space, rows, sample, coefficients)
-        eased = torch.where(gained > 0.5 * expected, dampings / 8, dampings)
-        raised = (8 * dampings).maximum((0.3 * expected / moved**2).nan_to_num(0))
+        eased = torch.where(gained > 0.5 * expected, dampings / DAMPING_STEP, dampings)
+        raised = (DAMPING_STEP * dampings).maximum((0.3 * expected / moved**2).nan_to_num(0))
         dampings = torch.where(better | stationary, eased, raised)
     return Iterate(coefficients, state, stationary, spent)
 
 
-def _damped_product(state: Linearised, dampings: Tensor, change: Tensor) -> Tensor:
+def damped_product(state: Linearised, dampings: Tensor, change: Tensor) -> Tensor:
     return state.vjp(state.jvp(change)) + dampings[:, None] * state.space.mass * change

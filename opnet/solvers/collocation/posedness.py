@@ -8,13 +8,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from opnet.errors import UserError
 from opnet.fields import Fields
 from opnet.numerics.linear import inverse
-from opnet.problem import structure
 from opnet.problem.equations import Equation
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.scales import Scales
+from opnet.solvers import counting
 from opnet.solvers.collocation.discretisation import (
     MOST_UNKNOWNS,
     Discretisation,
@@ -25,24 +26,43 @@ from opnet.solvers.collocation.refinement import coarsened, rescaled
 from opnet.solvers.collocation.space import Linearised
 from opnet.solvers.collocation.trial import Trial
 
+#: By the number of coordinates, the terms an axis with which a null space is sought.
 PROBING_TERMS = {1: 40, 2: 22, 3: 10, 4: 6}
 #: Equations whose scaled residual is below this count as met.
 MET = 2e-3
 #: A residual this many times the size of all terms with an output has no root, as in u**2 = -1.
 OUT_OF_REACH = 1e6
+#: A mode whose squared response is below the first of these may be free. The others are rounding, in one
+#: coordinate and in several.
+WEAK, ROUNDING_ON_A_LINE, ROUNDING = 1e-6, 1e-16, 1e-11
+
+
+def undetermined_error(problem: Problem, output: str) -> UserError:
+    if axes := counting.short_axes(problem):
+        shortages = " ".join(counting.shortage(problem, axis) for axis in axes)
+        cause = f"{shortages} Look for a missing condition, or one whose weight is 0."
+    else:
+        cause = (
+            "Each axis has conditions enough, so look for a wrong sign (as in heat that flows backward), "
+            "a resonance, or conditions on slopes alone."
+        )
+    return UserError(
+        f"The equations do not determine {output}: many functions meet them all.\n{cause}\n"
+        "Where measurements stand in for a condition, use loss=hybrid with data.train=FILE."
+    )
 
 
 def free_output(problem: Problem, scales: Scales, fields: Fields, case: Sample) -> str | None:
-    """An output that can move away from `fields` without changing any residual, if there is one."""
+    """The main output in the null space of the equations, linearised at `fields`, if there is one."""
     meshes = first_meshes(problem, PROBING_TERMS[len(problem.domain)])
     meshes = coarsened(problem, meshes, MOST_UNKNOWNS / 2, 0.85)
     # Unit rates, or the smooth modes of a high-order equation would look free beside the rough ones.
     system = Discretisation(problem, meshes, scales.flat(problem))
     response, change = _weakest_response(system, fields, case)
-    if not response <= 1e-6:
+    if not response <= WEAK:
         return None
     # A merely weak mode, as in a stiff system, keeps its response when the mesh changes.
-    rounding = 1e-16 if len(meshes) == 1 else 1e-11
+    rounding = ROUNDING_ON_A_LINE if len(meshes) == 1 else ROUNDING
     if response > rounding:
         coarser, _ = _weakest_response(system.on(rescaled(meshes, 0.7)), fields, case)
         if response > coarser / 10:
@@ -65,7 +85,7 @@ def _weakest_response(system: Discretisation, fields: Fields, case: Sample) -> t
 def early_part(problem: Problem) -> Problem | None:
     """The first hundredth of a problem that runs forward from its start under the same equations."""
     axis = starting_axis(problem)
-    if axis is None:
+    if axis is None or counting.short_axes(problem):
         return None
     start, end = problem.domain["t"]
     if any(equation.spans.get(axis, (start, end)) != (start, end) for equation in problem.equations):
@@ -77,57 +97,18 @@ def early_part(problem: Problem) -> Problem | None:
     return replace(problem, domain={**problem.domain, "t": list(span)}, equations=equations)
 
 
-def unmet_equations(trial: Trial, scales: Scales, tolerance: float) -> list[Equation]:
+def unmet_equations(trial: Trial, tolerance: float) -> list[Equation]:
     """The equations that stay unmet although the solution no longer changes with the resolution."""
     if trial.misfit < MET:
         return []
     if trial.stationary:
         coarse = trial.on(rescaled(trial.meshes, 0.6), tolerance)
-        moved = trial.distances(coarse.fields, scales).mean()
+        moved = trial.distances(coarse.fields).mean()
         if coarse.misfit > 1.05 * trial.misfit or moved > 0.1 * trial.misfit:
             return []
     elif trial.misfit < OUT_OF_REACH:
         return []
     return [equation for equation, own in trial.misfits.items() if own > 1e-5 * trial.misfit**2]
-
-
-def spare_conditions(problem: Problem) -> list[Equation]:
-    """Conditions on a derivative as high as the equations' own, along an axis that has enough without them.
-
-    Least squares can meet any such condition in a layer too thin to cost anything, which hides a conflict.
-    """
-    spare = []
-    for axis in range(len(problem.domain)):
-        orders, conditions = _orders_and_conditions(problem, axis)
-        high = [
-            equation
-            for equation in conditions
-            if any(0 < orders[r.field.name] <= r.field.orders[axis] for r in equation.readings)
-        ]
-        if len(conditions) - len(high) >= sum(orders.values()):
-            spare += high
-    return spare
-
-
-def short_of_conditions(problem: Problem) -> list[str]:
-    """A sentence for each axis with fewer conditions than derivatives: cause for suspicion, but no proof."""
-    sentences = []
-    for axis, letter in enumerate(problem.domain):
-        orders, conditions = _orders_and_conditions(problem, axis)
-        total, count = sum(orders.values()), len(conditions)
-        if count < total:
-            names = [name for name, order in orders.items() if order]
-            are, have = ("is", "has") if len(names) == 1 else ("are together", "have")
-            sentences.append(
-                f"{', '.join(names)} {are} of order {total} in {letter}, "
-                f"and {have} {count or 'no'} condition{'s' * (count > 1)} at a fixed {letter}."
-            )
-    return sentences
-
-
-def _orders_and_conditions(problem: Problem, axis: int) -> tuple[dict[str, int], list[Equation]]:
-    orders = {name: structure.order(problem.equations, name, axis) for name in problem.outputs}
-    return orders, [equation for equation in problem.equations if equation.pinned == [axis]]
 
 
 def broken_conditions(trial: Trial, conditions: Sequence[Equation], tolerance: float) -> list[Equation]:
@@ -139,5 +120,5 @@ def broken_conditions(trial: Trial, conditions: Sequence[Equation], tolerance: f
         return Linearised(system.space, rows, sample, own.solution.coefficients).misfits.mean(0).sqrt()
 
     fine, coarse = misses(trial), misses(trial.on(rescaled(trial.meshes, 0.8), tolerance))
-    broken = (fine > 10 * MET) & ((fine - coarse).abs() < 0.2 * fine)
+    broken = (fine > MET) & ((fine - coarse).abs() < 0.1 * fine)
     return [condition for condition, missed in zip(conditions, broken, strict=True) if missed]

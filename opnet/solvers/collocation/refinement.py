@@ -1,4 +1,4 @@
-"""Where a polynomial solution is too coarse, read from its last coefficients, and the mesh that mends it."""
+"""hp-refinement by the decay of each piece's coefficients (Mavriplis, 1994)."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from opnet.solvers.collocation.discretisation import unknowns
 from opnet.solvers.collocation.levenberg_marquardt import Iterate
 from opnet.solvers.collocation.space import Linearised, Space
 
+# Terms on a piece: enough for a fourth derivative; in a layer; beside one; and before it is cut in two.
 FEWEST_TERMS, THIN_TERMS, FRESH_TERMS, MOST_TERMS = 5, 8, 10, 64
 # Pieces thinner than this share of an axis are resolved less and less finely: few questions fall in them.
 THIN = 0.01

@@ -1,18 +1,42 @@
-"""Least-squares collocation as a solver: a survey finds the mesh, and cases are finished on a finer one."""
+"""Least-squares collocation as a solver: a survey finds the mesh, and cases are finished on a finer one.
+
+A spectral trunk has the survey's mesh and so shares its error, which cases on that mesh would hide.
+"""
 
 from __future__ import annotations
 
 import math
 
 import torch
+from torch import Tensor
 
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source
-from opnet.solvers.collocation.cases import BATCH, solve_cases
-from opnet.solvers.collocation.finer import finest
-from opnet.solvers.collocation.survey import refuse_contradiction, refuse_undetermined, survey
+from opnet.solvers import counting
+from opnet.solvers.collocation import checks
+from opnet.solvers.collocation.cases import BATCH, iterate, solve_cases
+from opnet.solvers.collocation.discretisation import unknowns
+from opnet.solvers.collocation.posedness import undetermined_error
+from opnet.solvers.collocation.refinement import inspect, rescaled
+from opnet.solvers.collocation.space import Linearised
+from opnet.solvers.collocation.survey import (
+    AGREEMENT,
+    MOST_ON_AN_AXIS,
+    refuse_contradiction,
+    refuse_undetermined,
+    survey,
+)
 from opnet.solvers.collocation.trial import Trial
 from opnet.solvers.solver import Solution, Solver, Unsolved
+
+#: The finer mesh has twice the survey's unknowns, or more while those are cheap, up to a limit.
+CHEAP_FINER_SIZE, LARGEST_FINER_SIZE = 3000, 6000
+#: The first of these that fits is taken. Small steps are worth their cost only where there is no other.
+LARGE_STEPS, SMALL_STEPS = (1.5, 1.4, 1.3), (1.2, 1.1, 1.01)
+#: A case has no solution if the finer mesh leaves this share of a misfit so many times the least one seen.
+STAYS, LARGE_MISFIT = 0.8, 100.0
+#: Misfits and errors below this are rounding.
+ROUNDING = 1e-9
 
 
 class Collocation(Solver):
@@ -20,30 +44,80 @@ class Collocation(Solver):
 
     def __init__(self, source: Source, seed: int, tolerance: float) -> None:
         super().__init__(source, seed, tolerance)
+        if free := counting.short_output(self.problem):
+            raise undetermined_error(self.problem, free)
         found = self.survey = survey(source, seed)
-        refuse_undetermined(found)
         refuse_contradiction(found)
+        refuse_undetermined(found)
         if found.too_large:
-            raise Unsolved("the problem is too large for the collocation solver")
+            raise Unsolved(f"the problem is too large for {self.title}")
         if not found.converged:
             apart = f" (two resolutions differ by {found.uncertainty:.2%})"
+            raise Unsolved(f"{self.title} did not converge{apart if found.uncertainty < math.inf else ''}")
+        if found.loose:
+            raise Unsolved(f"{found.loose} is so sensitive that rounding errors swamp it in {self.title}")
+        if name := checks.missed_feature(found.trial):
+            raise Unsolved(f"equation '{name}' has a feature too narrow for {self.title}")
+
+        trial = self.trial = self._finest()
+        solved = found.trial.solution.stationary
+        if checks.stable(trial, trial.solution.state).double().mean() < 0.75:
+            raise Unsolved(f"{self.title} found only an unstable solution; a guess picks the one to take")
+        self.error = float(trial.distances(checks.reweighted(trial, tolerance).fields)[solved].mean())
+        if not self.error <= AGREEMENT:
             raise Unsolved(
-                f"the collocation solver did not converge{apart if found.uncertainty < math.inf else ''}"
+                f"the answer of {self.title} moves by {self.error:.2%} with the equations' weights"
             )
-        solved = found.trial.solution.stationary.nonzero()[:, 0]
-        trial, moved = finest(found, found.sample.take(solved), found.trial.solution.coefficients[solved])
-        self.system, self.error = (trial.system, moved) if trial else (found.trial.system, found.uncertainty)
-        sizes = (found.trial.size, self.system.space.size)
-        self.cost = (4 if found.trial.direct else 100) * sum(4 * size**2 + 3000 * size for size in sizes)
+        self.usual_move = max(ROUNDING, float(trial.distances(found.trial.fields)[solved].mean()))
+        sizes = (found.trial.size, trial.size)
+        self.cost = (4 if trial.direct else 100) * sum(4 * size**2 + 3000 * size for size in sizes)
+
+    def _finest(self) -> Trial:
+        """Lengthen all axes; then, while one factorisation does it, again those with the largest tails."""
+        trial = own = self.survey.trial
+        most = min(LARGEST_FINER_SIZE, max(2 * own.size, CHEAP_FINER_SIZE if own.direct else 0))
+        most = min(most, 2 * len(self.problem.outputs) * MOST_ON_AN_AXIS ** len(own.meshes))
+        rough = [True] * len(own.meshes)
+        for _ in range(4 if own.direct else 2 if len(rough) == 1 else 1):
+            options = (
+                [
+                    new if r else old
+                    for old, new, r in zip(trial.meshes, rescaled(trial.meshes, g), rough, strict=True)
+                ]
+                for g in (LARGE_STEPS + SMALL_STEPS if trial is own else LARGE_STEPS)
+            )
+            meshes = next((option for option in options if unknowns(self.problem, option) <= most), None)
+            if meshes is None or not (finer := trial.on(meshes, self.tolerance)).finite:
+                break
+            trial = finer
+            tails = [
+                max(piece.tail for piece in axis) for axis in inspect(trial.system.space, trial.solution)
+            ]
+            if max(tails) < self.tolerance / 100:
+                break
+            rough = [tail >= max(tails) / 30 for tail in tails]
+        return trial
 
     def solve(self, sample: Sample) -> Solution:
-        found, space = self.survey, self.system.space
-        rough = solve_cases(found, sample)
+        space, rough = self.trial.system.space, solve_cases(self.survey, sample)
         coefficients = rough.new_full((len(sample), space.size), math.nan)
-        converged = rough[:, 0].isfinite()
-        for batch in filter(len, converged.nonzero()[:, 0].split(BATCH)):
-            start = found.trial.system.space.fields(rough[batch])
-            trial = Trial.of(self.system, sample.take(batch), start, found.tolerance)
-            coefficients[batch] = trial.solution.coefficients
-        error = torch.full_like(rough[:, 0], self.error).where(converged, math.inf)
-        return Solution(space.fields(coefficients), converged, error, [m.nodes()[0] for m in space.meshes])
+        errors = torch.full_like(rough[:, 0], math.inf)
+        for batch in filter(len, rough[:, 0].isfinite().nonzero()[:, 0].split(BATCH)):
+            coefficients[batch], errors[batch] = self._finished(sample.take(batch), rough[batch])
+        converged = errors <= AGREEMENT
+        coefficients[~converged] = math.nan
+        return Solution(space.fields(coefficients), converged, errors, list(space.nodes.free.coords))
+
+    def _finished(self, sample: Sample, rough: Tensor) -> tuple[Tensor, Tensor]:
+        """The cases on the finer mesh. Each one's error is in proportion to how far that moves it."""
+        trial, space = self.trial, self.trial.system.space
+        before = self.survey.trial.system.space.fields(rough)
+        start = space.project(before)
+        finer = iterate(trial, sample, start, max(self.tolerance, self.error / 10))
+        rows = trial.solution.state.rows
+        old, new = (Linearised(space, rows, sample, own.nan_to_num()) for own in (start, finer))
+        least = max(ROUNDING, float(trial.solution.state.cost.min().sqrt()))
+        unmet = new.cost.sqrt() > (STAYS * old.cost.sqrt()).clamp(min=LARGE_MISFIT * least)
+        moved = trial.system.distances(space.fields(finer), before)
+        errors = self.error * (moved / self.usual_move).clamp(min=1)
+        return finer, errors.masked_fill(unmet | ~checks.stable(trial, new), math.inf)

@@ -19,9 +19,9 @@ from opnet.model.polynomials import Piecewise
 from opnet.model.trunks import Series, tables
 from opnet.numerics.chebyshev import Partition
 from opnet.problem.equations import Equation
-from opnet.problem.expression import Reading, Symbol, call, evaluate
+from opnet.problem.expression import Reading, Symbol, call
 from opnet.problem.inputs import Sample
-from opnet.problem.quadrature import Quadrature
+from opnet.problem.quadrature import Quadrature, Residual
 from opnet.solvers.collocation.jacobian import Term, normal_matrix
 
 
@@ -83,7 +83,7 @@ class Space:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """An equation at its site. Its residual counts `gain` times; `known` has values for its symbols."""
+    """An equation at its quadrature rule. It counts `gain` times; `known` has values for its symbols."""
 
     equation: Equation
     rule: Quadrature
@@ -134,10 +134,8 @@ class Linearised:
     def __init__(self, space: Space, rows: Sequence[Rows], sample: Sample, coefficients: Tensor) -> None:
         self.space, self.rows = space, rows
         fields = space.fields(coefficients)
-        self.values = [row.equation.values(row.rule.points, fields, sample, row.known) for row in rows]
-        self.residuals = [
-            evaluate(r.equation.residual, v) * r.root for r, v in zip(rows, self.values, strict=True)
-        ]
+        self.evaluated = [Residual(row.equation, row.rule, fields, sample, row.known) for row in rows]
+        self.residuals = [own.weighted() * row.gain for row, own in zip(rows, self.evaluated, strict=True)]
         #: (cases, rows): the weighted mean square of each residual.
         self.misfits = torch.stack(
             [residual.square().flatten(1).sum(1) for residual in self.residuals], dim=1
@@ -148,11 +146,8 @@ class Linearised:
     def terms(self) -> list[list[Term]]:
         """J, as a term for each reading of an output in each row."""
         return [
-            [
-                self._term(row, reading, evaluate(slope, values))
-                for reading, slope in row.equation.slopes.items()
-            ]
-            for row, values in zip(self.rows, self.values, strict=True)
+            [self._term(row, reading, slope) for reading, slope in own.slopes().items()]
+            for row, own in zip(self.rows, self.evaluated, strict=True)
         ]
 
     def _term(self, row: Rows, reading: Reading, slope: Tensor | float) -> Term:

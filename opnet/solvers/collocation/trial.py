@@ -6,22 +6,19 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
-from opnet.fields import Fields, Points, midpoints
+from opnet.fields import Fields
 from opnet.numerics.chebyshev import Partition
 from opnet.problem.equations import Equation
 from opnet.problem.inputs import Sample
-from opnet.problem.scales import Scales
 from opnet.solvers.collocation.discretisation import Discretisation
 from opnet.solvers.collocation.levenberg_marquardt import Iterate
 
 # Work is counted in floating-point operations, never read off the clock, so every machine gets one answer.
 ITERATING_BUDGET, ITERATION_OVERHEAD = 5e10, 3e7
+#: A solve from a near start takes up to the first of these; one that takes the second has stalled.
 FEWEST_ITERATIONS, MOST_ITERATIONS = 40, 150
-#: For each number of coordinates, the points an axis at which solutions are compared.
-MIDPOINTS = {1: 101, 2: 101, 3: 24, 4: 10}
 
 
 def _iteration_work(size: int, cases: int) -> float:
@@ -40,11 +37,11 @@ class Trial:
 
     @classmethod
     def of(
-        cls, system: Discretisation, sample: Sample, start: Fields, tolerance: float, brief: bool = False
+        cls, system: Discretisation, sample: Sample, start: Fields, tolerance: float, limit: int | None = None
     ) -> Trial:
-        """Iterate from `start` until the iteration's own error is well below `tolerance`, or only briefly."""
+        """Iterate from `start` until the iteration's own error is well below `tolerance`."""
         space, rows = system.space, system.rows(start, sample)
-        limit = FEWEST_ITERATIONS if brief else iteration_limit(space.size, len(sample))
+        limit = iteration_limit(space.size, len(sample)) if limit is None else limit
         return cls(system, sample, system.solve(rows, sample, space.project(start), tolerance / 10, limit))
 
     def on(self, meshes: list[Partition], tolerance: float) -> Trial:
@@ -91,12 +88,5 @@ class Trial:
         """Whether one factorisation solves all cases, so that more of them cost next to nothing."""
         return self.system.linear and self.solution.iterations <= 8
 
-    def distances(self, other: Fields, scales: Scales) -> Tensor:
-        """How far each case is from another solution of it, as a share of the outputs' spreads."""
-        domain, wanted = self.system.problem.domain, list(self.system.space.values.values())
-        points = Points(tuple(midpoints(ends, MIDPOINTS[len(domain)]) for ends in domain.values()), grid=True)
-        ours, theirs = self.fields(points, wanted), other(points, wanted)
-        squares = [
-            ((ours[f] - theirs[f]) / scales.spreads[f.name]).square().flatten(1).mean(1) for f in wanted
-        ]
-        return torch.stack(squares).amax(0).sqrt().nan_to_num(math.inf)
+    def distances(self, other: Fields) -> Tensor:
+        return self.system.distances(self.fields, other)

@@ -143,6 +143,19 @@ def test_a_bad_question_is_refused_with_its_cause(op, question, told):
         op.predict(**{"inputs": {"a": A}, **question})
 
 
+@pytest.mark.parametrize("grid", [GRID, {"x": np.linspace(0, 1, 2000), "t": np.linspace(0, 0.5, 2000)}])
+def test_a_case_without_a_finite_answer_is_refused(op, grid):
+    def blow_up(_module, _arguments, coefficients):
+        return coefficients * coefficients.new_tensor([[1], [np.nan]])
+
+    with (
+        op.run.operator.branch.register_forward_hook(blow_up),
+        pytest.raises(UserError, match="no finite") as told,
+    ):
+        op.predict({"a": A}, grid)
+    assert told.value.cases == (1,)
+
+
 def test_times_beyond_a_record_need_physics_or_permission(trained):
     with pytest.raises(UserError, match=r"t = 0\.45 is 0\.2 beyond the record"):
         trained.predict({"a": A}, GRID)

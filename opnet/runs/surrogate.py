@@ -21,7 +21,7 @@ from opnet.model.chunks import basis_of, coefficients_of, count_cases, in_chunks
 from opnet.report.wording import counted
 from opnet.runs.folder import StoredRun, open_run
 from opnet.runs.questions import as_points, read_coordinates, read_fields, read_inputs
-from opnet.runs.refusals import refuse_uncovered
+from opnet.runs.refusals import SHOWN, Outside, refuse_uncovered
 
 REMEMBERED_PLACES = 4
 MOST_BASIS_VALUES, MOST_BASIS_FUNCTIONS = 2**23, 256
@@ -91,7 +91,7 @@ class Surrogate:
         self._check_size(place.points, count_cases(values), len(wanted))
         if not allow_outside:
             refuse_uncovered(self.run, values, place.points, wanted)
-        answers = self._answer(values, place, wanted)
+        answers = self._answer(values, place, wanted, allow_outside)
         if points is None:
             answers = self._laid_out(answers, grid)
         if any(isinstance(own, Tensor) for name, own in inputs.items() if name not in self.domain):
@@ -140,14 +140,17 @@ class Surrogate:
         )
 
     def _answer(
-        self, inputs: dict[str, Tensor], place: _Place, wanted: dict[str, Field]
+        self, inputs: dict[str, Tensor], place: _Place, wanted: dict[str, Field], allow_outside: bool
     ) -> dict[str, Tensor]:
         """One matrix product a field where the trunk is a fixed basis small enough to keep."""
         operator, points = self.run.operator, place.points
         trunks = [operator.trunk_of[field.name] for field in wanted.values()]
         fixed = points.shared and all(trunk.fixed_basis for trunk in trunks)
         if not fixed or not _worth_keeping([trunk.size for trunk in trunks], points):
-            return in_chunks(operator, inputs, points, wanted)
+            answers = in_chunks(operator, inputs, points, wanted)
+            if not allow_outside:
+                _refuse_overflow(answers)
+            return answers
         if not all(field in place.bases for field in wanted.values()):
             # What is kept must serve a later call that wants gradients.
             with torch.inference_mode(False):
@@ -156,6 +159,8 @@ class Surrogate:
                     for field in wanted.values()
                 }
         coefficients = coefficients_of(operator, inputs)
+        if not allow_outside:
+            _refuse_overflow(coefficients)  # They are far fewer than the answers.
         return {
             name: _product(coefficients[field.name], place.bases[field]).view(-1, *points.shape)
             for name, field in wanted.items()
@@ -177,6 +182,19 @@ def _stored_shape(signature: Signature, count: int) -> list[int]:
         time = signature.axes.index("t")
         shape[time] = count * shape[time] // math.prod(shape)
     return shape if shape and math.prod(shape) == count else [count]
+
+
+def _refuse_overflow(tables: Mapping[str, Tensor]) -> None:
+    """Refuse the cases that have a value that is not finite, as when a rollout in time blows up."""
+    for table in tables.values():
+        # A sum is finite if its terms are, and costs far less than testing each.
+        if not table.detach().sum().isfinite() and not table.isfinite().all():
+            cases = (~table.isfinite()).reshape(len(table), -1).any(1).nonzero()[:, 0].tolist()
+            raise Outside(
+                f"The operator has no finite answer for {counted(len(cases), 'case')}, such as "
+                f"{', '.join(map(str, cases[:SHOWN]))}: its state left the range that training covered.",
+                tuple(cases),
+            )
 
 
 def _worth_keeping(sizes: Sequence[int], points: Points) -> bool:

@@ -9,6 +9,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from opnet.fields import Fields
+from opnet.numerics.simplices import ElementValues
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source
 
@@ -23,13 +24,14 @@ class Solution:
 
     `fields` gives the outputs on any grid, and NaN for a case that has not `converged`. `error` is each
     case's estimated relative error, in its worst output. `nodes` has sorted positions on each axis, which
-    crowd wherever these cases change fast.
+    crowd wherever these cases change fast. Finite elements also give the cases on their `mesh`.
     """
 
     fields: Fields
     converged: Tensor
     error: Tensor
     nodes: list[Tensor]
+    mesh: ElementValues | None = None
 
 
 class Solver(ABC):
@@ -43,6 +45,8 @@ class Solver(ABC):
     name: ClassVar[str]
     #: `solver=auto` takes the first that can solve the problem, in rising order of this.
     rank: ClassVar[int]
+    #: Whether it solves on shapes, and not only on boxes.
+    takes_shapes: ClassVar[bool] = False
 
     #: How to call it in a sentence.
     title: str

@@ -1,0 +1,63 @@
+"""Polynomials on triangles and tetrahedra, held by their values at Lagrange nodes (Silvester, 1969)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+
+import torch
+from torch import Tensor
+
+
+@cache
+def lattice(dimensions: int, degree: int) -> Tensor:
+    """A simplex's nodes, (nodes, dimensions + 1): their barycentric coordinates times the degree.
+
+    The vertices come first, in order, so that node `i` is the one whose coordinate `i` is largest.
+    """
+    rows = [row for row in product(range(degree, -1, -1), repeat=dimensions + 1) if sum(row) == degree]
+    return torch.tensor(sorted(rows, key=lambda row: degree not in row))
+
+
+def lagrange(barycentric: Tensor, degree: int) -> Tensor:
+    """Each node's polynomial at these points: (..., dimensions + 1) to (..., nodes)."""
+    factors = [torch.ones_like(barycentric)]
+    for step in range(degree):
+        factors.append(factors[-1] * (degree * barycentric - step) / (step + 1))
+    table, nodes = torch.stack(factors, dim=-1), lattice(barycentric.shape[-1] - 1, degree)
+    values = table[..., 0, nodes[:, 0]]
+    for vertex in range(1, nodes.shape[1]):
+        values = values * table[..., vertex, nodes[:, vertex]]
+    return values
+
+
+@dataclass(frozen=True, eq=False)
+class Simplices:
+    """How a mesh's elements are joined. All cases of a problem share it, even where their shapes differ.
+
+    `elements` is (elements, nodes of one): node numbers in the order of `lattice`. Neighbours share nodes,
+    except across the edge of a material, where an output such as a stress may jump. An element's vertices
+    may run either way round. `facets` is (facets, 2) and lists the whole boundary: an element, and the vertex
+    of it that is opposite. `boundaries` has the rows of `facets` on each part's surface and on "rest", and
+    `regions` has the elements in each part.
+    """
+
+    degree: int
+    elements: Tensor
+    facets: Tensor
+    boundaries: dict[str, Tensor]
+    regions: dict[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class ElementValues:
+    """Solved cases on one mesh. Positions and outputs are polynomials of its degree in each element.
+
+    `positions` is (1 or cases, nodes, dimensions), in physical units, and so elements may be curved.
+    `values` has each output as (cases, nodes), with NaN for a case that was not solved.
+    """
+
+    simplices: Simplices
+    positions: Tensor
+    values: dict[str, Tensor]

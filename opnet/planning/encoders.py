@@ -30,7 +30,13 @@ def principal(
         for name, sensors in facts.signature.sensors.items()
         if needs.equations and sensors and all(map(_few_and_even, sensors.values()))
     }
-    return branches.principal_encoder(inputs, cut, white, inverted, overlaps)
+    ranges = facts.problem.ranges if facts.problem and facts.nonlinear else {}
+    logarithmic = [
+        name
+        for (name, number), span in ranges.items()
+        if span.log and name == number and name not in inverted
+    ]
+    return branches.principal_encoder(inputs, cut, white, inverted, overlaps, logarithmic=logarithmic)
 
 
 def _overlap(count: int) -> Tensor:

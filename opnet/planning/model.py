@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -47,6 +47,8 @@ class Candidate:
     fitter: Fitter | None = None
     refit: Callable[[], Operator | None] | None = None
     whole_family: bool = False
+    #: For a fit that goes in rounds: the number of solved cases after each, and its estimated error.
+    curve: Sequence[tuple[int, float]] = ()
 
 
 @dataclass(eq=False)

@@ -73,7 +73,7 @@ def start(
             plan=asdict(replace(plan, notes=[*plan.notes, *notes])),
             layout=candidate.train.points if candidate.train and recorded else even_grid(facts.signature),
             training=training | {"constants": plan.constants},
-            history=history | {"route": candidate.name, "validation": error},
+            history=history | {"route": candidate.name, "validation": error, "curve": list(candidate.curve)},
         )
 
     run = stored(first)

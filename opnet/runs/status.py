@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,8 +28,8 @@ JUDGED_CASES, MEAN_CASES = 64, 12
 
 
 def answers_whole_domain(run: StoredRun) -> bool:
-    """Data alone says nothing of times beyond its record."""
-    end = run.plan["record_end"]
+    """Data alone says nothing of times beyond its record, unless the operator steps on to a `horizon`."""
+    end = getattr(run.operator, "horizon", None) or run.plan["record_end"]
     return run.plan["physics"] or end is None or end >= run.signature.domain["t"][1]
 
 
@@ -55,6 +56,8 @@ def status_of(
     if not test or error is None:
         status = "unverified"
         found = f"no error could be measured, as {run.history.get('untested') or 'there are no test values'}"
+    elif not math.isfinite(error):
+        found = f"some answers for {worst} are not finite"
     elif tolerance is not None and not error <= tolerance:
         found += f", which misses the tolerance of {percent(tolerance)}"
     elif tolerance is not None or _accuracy_was_set(run):
@@ -88,20 +91,20 @@ def _no_better_than_mean(run: StoredRun, test: Observations, others: Observation
     """An output whose mean answer to other inputs is as near to the test cases as their own answers."""
     test = test.take(slice(JUDGED_CASES))
     own = answer(run.operator, test.inputs, test.points, list(test.values))
-    means = {name: values.nanmean().expand_as(values) for name, values in test.values.items()}
-    if test.inputs:
-        means = {name: torch.zeros_like(values) for name, values in own.items()}
-        for shift in range(MEAN_CASES):
-            inputs = others.take((torch.arange(len(test)) * MEAN_CASES + shift) % len(others)).inputs
-            for name, values in answer(run.operator, inputs, test.points, list(own)).items():
-                means[name] += values / MEAN_CASES
+    levels = {name: others.values.get(name, values).nanmean() for name, values in test.values.items()}
+    means = {name: torch.zeros_like(values) for name, values in own.items()}
+    for shift in range(MEAN_CASES if test.inputs else 0):
+        inputs = others.take((torch.arange(len(test)) * MEAN_CASES + shift) % len(others)).inputs
+        for name, values in answer(run.operator, inputs, test.points, list(own)).items():
+            means[name] += values / MEAN_CASES
     for name, truth in test.values.items():
+        guesses = own[name], means[name] if test.inputs else levels[name], levels[name]
         miss, miss_of_mean, spread = (
-            (guess - truth).double().square().where(truth.isfinite(), 0).sum().sqrt()
-            for guess in (own[name], means[name], truth.nanmean())
+            (guess - truth).double().square().where(truth.isfinite(), 0).sum().sqrt() for guess in guesses
         )
-        if not miss <= BETTER_THAN_MEAN * miss_of_mean and not miss <= NO_VARIATION * (
-            spread or truth.nansum().abs()
-        ):
+        rounding = (
+            NO_VARIATION * spread + 10 * torch.finfo(own[name].dtype).eps * truth.nan_to_num().double().norm()
+        )
+        if not (miss <= BETTER_THAN_MEAN * min(miss_of_mean, spread) or miss <= rounding):
             return name
     return None

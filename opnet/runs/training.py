@@ -76,6 +76,8 @@ def finish_fit(run: StoredRun, cases: Cases, board: Board | None, trust: bool) -
         if board:
             for number, candidate_error in enumerate(run.history["candidates"].values()):
                 board.scalars(number, {"error/validation": candidate_error})
+            for solved, estimate in run.history.get("curve", ()):
+                board.scalars(solved, {"error/by_solved_cases": estimate})
         return run
 
     _take_steps(run, cases, board, trust)

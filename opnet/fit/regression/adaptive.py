@@ -12,7 +12,7 @@ from torch import Tensor
 from opnet.fit.regression.design import first_design, next_design
 from opnet.fit.regression.encoding import Encoding, encode
 from opnet.fit.regression.polynomial import Cell, Regression, branch_of
-from opnet.fit.regression.ridge import TUNING_CASES, RidgePath, Targets, fit_kernel, fit_linear
+from opnet.fit.regression.ridge import RidgePath, Targets, fit_kernel, fit_linear
 from opnet.fit.regression.snapshots import Basis
 from opnet.fit.regression.solved import Snapshots
 from opnet.model.branches import Encoder
@@ -32,8 +32,12 @@ GOAL, AFFINE_GOAL = 1e-6, 1e-8
 SAFETY, MORE_EFFORT = 3, 10
 #: The trunk is this much finer than the goal, and than the solver's estimate of its error, which is cautious.
 FINER = 10
+#: A mode is left out while no case has more of it than the mean error over this.
+NEGLIGIBLE = 100
 #: What the solver may spend, in floating-point operations; and limits on the rounds and on the cases.
-BUDGET, MOST_ROUNDS, FEWEST_CASES, MOST_CASES = 1.5e11, 16, 16, 3000
+BUDGET, MOST_ROUNDS, FEWEST_CASES, MOST_CASES = 1.5e11, 20, 16, 4000
+#: A kernel's cost is cubic in its cases, and functions need one.
+MOST_KERNEL_CASES = 1024
 #: What the polynomial fits of all rounds may spend.
 FIT_BUDGET = 1e11
 #: Cases are solved and decomposed so many at a time, and in no more values than this.
@@ -67,7 +71,9 @@ class Adaptive:
         self.solver, self.problem, self.solve, self.affine = solver, solver.problem, solve, affine
         self.goal = tolerance / SAFETY if tolerance else AFFINE_GOAL if affine else GOAL
         effort = MORE_EFFORT if tolerance else 1
-        self.most_cases = int(min(max(effort * BUDGET / solver.cost, effort * FEWEST_CASES), MOST_CASES))
+        self.functions = any(item.sensors for item in self.problem.inputs.values())
+        most = MOST_KERNEL_CASES if self.functions and not (affine or tolerance) else MOST_CASES
+        self.most_cases = int(min(effort * max(BUDGET / solver.cost, FEWEST_CASES), most))
         self.generator, self.modes = seeded(solver.seed, "design"), modes
         self.samples: list[Sample] = []
         self.attempted, self.work_left = 0, effort * FIT_BUDGET
@@ -110,16 +116,23 @@ class Adaptive:
     def _inputs(self) -> dict[str, Tensor]:
         return {name: torch.cat([own.sensors[name] for own in self.samples]) for name in self.problem.inputs}
 
-    def _basis(self) -> tuple[Basis, Targets]:
-        basis = self.snapshots.basis(self.snapshots.tolerance, self.modes)
+    def _basis(self, left_out: float = 0.0) -> tuple[Basis, Targets]:
+        basis = self.snapshots.basis(max(left_out, self.snapshots.tolerance), self.modes)
         return basis, Targets(basis.coefficients, basis.sizes, EPS)
 
-    def _cells(self, features: Tensor, targets: Targets) -> list[Cell]:
-        regression = Regression(features, targets, self.goal)
-        cells = regression.cells()
-        self.work_left -= regression.work
-        self.history.append((len(features), float(torch.cat([cell.errors for cell in cells]).mean())))
-        return cells
+    def _polynomial(self, features: Tensor) -> tuple[Basis, list[Cell]]:
+        """On the modes that matter beside the last round's error, or on more if the error falls far."""
+        error = self.history[-1][1] if self.history else 0.0
+        while True:
+            left_out = error / NEGLIGIBLE
+            basis, targets = self._basis(left_out)
+            regression = Regression(features, targets, self.goal)
+            cells = regression.cells()
+            self.work_left -= regression.work
+            error = float(torch.cat([cell.errors for cell in cells]).mean())
+            if left_out <= max(error, self.snapshots.tolerance):
+                self.history.append((len(features), error))
+                return basis, cells
 
     def _gain(self) -> float:
         """The factor by which the last round divided the error."""
@@ -158,11 +171,11 @@ class Adaptive:
     def _over_draws(self) -> Iterator[Fit]:
         count = min(BATCH // 2, self.most_cases)
         while 2 * self._add(self.problem.draw(count, self.generator)).sum() > count:
-            (basis, targets), encoding = self._basis(), self._encoding()
-            cells = self._cells(encoding.features, targets)
+            encoding = self._encoding()
+            basis, cells = self._polynomial(encoding.features)
             if self._converged() or self._spent() or self._gain() < WORTHWHILE:
                 yield Fit("polynomial", basis.operator(encoding.encoder(), branch_of(cells)))
-                yield self._kernel(basis, targets)
+                yield self._kernel()
                 return
             count = min(self.attempted, self.most_cases - self.attempted)
 
@@ -180,19 +193,19 @@ class Adaptive:
             places, unsolved = torch.cat([places, added[solved]]), torch.cat([unsolved, added[~solved]])
             if len(places) < 3:
                 return
-            basis, targets = self._basis()
-            cells = self._cells(places, targets)
+            basis, cells = self._polynomial(places)
             # Cases must crowd the ends of fresh cells too, or a kink could hide in the gap between two.
             if self._spent() or (self._converged() and (len(cells) == 1 or checking)):
                 break
             checking, room = self._converged(), self.most_cases - self.attempted
             added = next_design(cells, places, unsolved, self.goal, fewest, room, self.generator)
-        formulas = any(item.sensors for item in self.problem.inputs.values())
-        if not formulas:
+        if not self.functions:
             yield Fit("polynomial", basis.operator(self._to_unit_box(), branch_of(cells)))
-        # A kernel makes more of a few cases, and less of many.
-        if formulas or (self.history[-1][1] > self.goal and len(places) <= TUNING_CASES):
-            yield self._kernel(basis, targets)
+        # A kernel makes more of a few cases, unless the answer changes sharply.
+        if self.functions or (
+            self.history[-1][1] > self.goal and len(cells) <= 2 and len(places) <= MOST_KERNEL_CASES
+        ):
+            yield self._kernel()
 
     def _to_unit_box(self) -> Encoder:
         means, axes, marks = {}, {}, {}
@@ -213,8 +226,8 @@ class Adaptive:
         }
         return encode(self._inputs(), self.problem.signature, marks)
 
-    def _kernel(self, basis: Basis, targets: Targets) -> Fit:
-        encoding = self._encoding()
+    def _kernel(self) -> Fit:
+        (basis, targets), encoding = self._basis(self.history[-1][1] / NEGLIGIBLE**2), self._encoding()
         return Fit("kernel", basis.operator(encoding.encoder(), fit_kernel(encoding, targets)))
 
 

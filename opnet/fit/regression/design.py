@@ -12,7 +12,7 @@ from opnet.fit.regression.polynomial import Cell
 #: Each new case is the best of this many random ones.
 CANDIDATES = 12
 #: A cell that misses the goal gains this share of its cases, if it is within this factor of the worst cell.
-GROWTH, WITHIN = 0.7, 300
+GROWTH, WITHIN = 0.7, 30
 #: Where none misses it, each gains this share as a check.
 CHECK = 0.15
 #: An error falls as about this power of the spacing, so its root says how much closer the cases should be.
@@ -39,9 +39,15 @@ def next_design(
     generator: torch.Generator,
 ) -> Tensor:
     """More places in the cells that miss `goal`. None is put beside a case that could not be solved."""
-    errors = [float(cell.errors.mean()) for cell in cells]
-    bar, share = (max(goal, max(errors) / WITHIN), GROWTH) if max(errors) > goal else (0.0, CHECK)
-    failing = [cell for error, cell in zip(errors, cells, strict=True) if error >= bar]
+    failing, share = [cell for cell in cells if cell.errors.mean() > goal], GROWTH
+    if failing:
+        # A cell's part in the mean error, for each case that it takes to refine it.
+        gains = [
+            float(cell.errors.mean() * (cell.high - cell.low).prod()) / len(cell.cases) for cell in failing
+        ]
+        failing = [cell for cell, gain in zip(failing, gains, strict=True) if WITHIN * gain >= max(gains)]
+    else:
+        failing, share = cells, CHECK
     held = sum(len(cell.cases) for cell in failing)
     growth, added = min(max(share * held, fewest), most) / held, []
     for cell in failing:

@@ -8,29 +8,28 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from opnet.data.cases import Signature
+from opnet.data.cases import MESH_AXIS, MOST_PARAMETERS, Signature
 from opnet.model.branches import Encoder, as_learned
 from opnet.numerics.pca import leading_modes, moments
 from opnet.problem.ranges import LOGARITHMIC_RATIO
 
 #: Weaker components of an input are left out, since fitting them would amplify its noise.
 CUT = 1e-5
-#: Along an axis this short, the entries are separate quantities, each in its own unit.
-MOST_PARAMETERS = 16
+#: Neighbours whose variances differ by more than this in the logarithm, as a rule, are separate parameters.
+JUMP = 1.5
 
 
 @dataclass(frozen=True)
 class Encoding:
     """Each function has a total variance of one, and so has each parameter.
 
-    `features` is (cases, count), and `groups` numbers them by the function or parameter that they come from.
-    `natural` undoes the scaling of parameters against each other, for those that were in one unit after all.
+    `features` is (cases, count). `natural` undoes the scaling of parameters against each other, for those
+    that were in one unit after all.
     """
 
     means: dict[str, Tensor]
     axes: dict[str, Tensor]
     features: Tensor
-    groups: Tensor
     natural: Tensor
     logarithmic: dict[str, Tensor]
 
@@ -51,15 +50,16 @@ class Encoding:
         return Encoder(means, axes, (), self.logarithmic)
 
 
-def over_decades(inputs: Mapping[str, Tensor], signature: Signature) -> dict[str, Tensor]:
-    """Marks the parameters that are positive over a wide range, and spread more evenly in the logarithm."""
+def over_decades(inputs: Mapping[str, Tensor], signature: Signature, evenly: bool = True) -> dict[str, Tensor]:
+    """Marks the parameters that are positive over a wide range, and if asked, spread `evenly` over it."""
     marks = {}
     for name, values in inputs.items():
         if values[0].numel() <= MOST_PARAMETERS and not set(signature.sensors[name]) & set(signature.domain):
             low, middle, high = values.double().quantile(torch.tensor([0, 0.5, 1]).double(), dim=0)
-            off_centre = ((middle / low).log() / (high / low).log() - 0.5).abs()
-            evener = off_centre < ((middle - low) / (high - low) - 0.5).abs()
-            marks[name] = (low > 0) & (high > LOGARITHMIC_RATIO * low) & evener
+            marks[name] = (low > 0) & (high > LOGARITHMIC_RATIO * low)
+            if evenly:
+                off_centre = ((middle / low).log() / (high / low).log() - 0.5).abs()
+                marks[name] &= off_centre < ((middle - low) / (high - low) - 0.5).abs()
     return {name: marked for name, marked in marks.items() if marked.any()}
 
 
@@ -70,37 +70,41 @@ def encode(
     cut: float = CUT,
 ) -> Encoding:
     means, axes, features, spreads, marks = {}, {}, [], [], dict(logarithmic or {})
-    groups: list[int] = []
     for name, values in as_learned(inputs, (), marks).items():
         means[name], variance = moments(values)
-        # Variation at the level of rounding is none.
-        variance *= variance > (2 * torch.finfo(values.dtype).eps * means[name]).square()
         sensors = signature.sensors[name]
-        along = [axis in signature.domain or len(at) > MOST_PARAMETERS for axis, at in sensors.items()]
-        pooled = _pool(variance.view(values.shape[1:]), along).flatten()
+        in_space = [axis in signature.domain or axis == MESH_AXIS for axis in sensors]
+        along = [own or len(at) > MOST_PARAMETERS for own, at in zip(in_space, sensors.values(), strict=True)]
+        if in_space == [False] and _is_a_list(variance):
+            along = [False]
+        variance, squares = variance.view(values.shape[1:]), means[name].square().view(values.shape[1:])
+        pooled = _pool(variance, along).flatten()
+        # Variation at the level of rounding is none.
+        pooled = pooled * (
+            pooled > (2 * torch.finfo(values.dtype).eps) ** 2 * _pool(squares, along).flatten()
+        )
         scale = torch.where(pooled > 0, pooled.sqrt(), torch.inf)
         if len(scale) <= MOST_PARAMETERS and not any(along):
             axes[name] = torch.diag(1 / scale)
             features.append((values.reshape(len(values), -1) - means[name]) / scale)
-            groups += range(len(groups), len(groups) + len(scale))
             spreads.append(pooled.sqrt())
             continue
-        scale *= float((variance / scale.square()).sum().sqrt()) or 1.0
+        scale *= float((variance.flatten() / scale.square()).sum().sqrt()) or 1.0
         vectors, coefficients = leading_modes(values, means[name], scale, cut)
         axes[name] = vectors.div_(scale[:, None])
         features.append(coefficients)
-        groups += [len(groups)] * vectors.shape[1]
         spreads.append(scale.new_zeros(vectors.shape[1]))
     natural = torch.cat(spreads)
     natural = torch.where(natural > 0, natural / natural.max(), 1).clamp(min=1e-6)
-    return Encoding(means, axes, torch.cat(features, dim=1), torch.tensor(groups), natural, marks)
+    return Encoding(means, axes, torch.cat(features, dim=1), natural, marks)
 
 
-def _pool(variance: Tensor, along: list[bool]) -> Tensor:
-    """Average the variance along the axes on which the input is a function."""
-    if variance.ndim == 1:
-        jumps = variance[variance > 0].log().diff().abs()
-        if len(jumps) > MOST_PARAMETERS and jumps.mean() > 1.5:
-            return variance  # Neighbours of very different sizes: a long list of parameters.
+def _is_a_list(variance: Tensor) -> bool:
+    jumps = variance[variance > 0].log().diff().abs()
+    return len(jumps) > MOST_PARAMETERS and bool(jumps.median() > JUMP)
+
+
+def _pool(values: Tensor, along: list[bool]) -> Tensor:
+    """The average along the axes on which the input is a function."""
     axes = [axis for axis, function in enumerate(along) if function]
-    return variance.mean(axes, keepdim=True).expand_as(variance) if axes else variance
+    return values.mean(axes, keepdim=True).expand_as(values) if axes else values

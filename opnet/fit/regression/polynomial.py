@@ -18,10 +18,10 @@ from opnet.model.regressors import PolynomialBranch
 from opnet.numerics.chebyshev import chebyshev_table
 from opnet.numerics.subsample import subsample
 
-#: With more features than this, a kernel does better.
-MOST_FEATURES = 16
 #: A cell's cost grows with its cases and the square of its terms.
 MOST_CASES, MOST_TERMS, MOST_DEGREE = 4096, 600, 48
+#: Terms beyond the first few need this many cases each to be of use. Few suffice to pick an axis to bisect.
+FREE_TERMS, CASES_A_TERM, TRIAL_TERMS = 50, 1.7, 100
 #: The terms are ranked again by what each fit shows, so many times at most.
 RANKINGS = 3
 #: Each degree counts as at least this much decay, so that ties go to the lower total degree.
@@ -121,8 +121,8 @@ class Regression:
         if min(len(self.features[cases, axis].unique()) for cases in (lower, upper)) <= FEWEST_CASES:
             return None
         return [
-            self._cell(whole.low, lower_high, lower, whole.decay),
-            self._cell(upper_low, whole.high, upper, whole.decay),
+            self._cell(whole.low, lower_high, lower, whole.decay, TRIAL_TERMS),
+            self._cell(upper_low, whole.high, upper, whole.decay, TRIAL_TERMS),
         ]
 
     def _ranked(self, best: Cell) -> Cell:
@@ -133,13 +133,14 @@ class Regression:
                 break
         return best
 
-    def _cell(self, low: Tensor, high: Tensor, cases: Tensor, decay: Tensor) -> Cell:
+    def _cell(self, low: Tensor, high: Tensor, cases: Tensor, decay: Tensor, most: int = MOST_TERMS) -> Cell:
         """The best of the nested series whose terms come in the order of `decay`."""
         local = 2 * (self.features - low) / (high - low) - 1
         fitted = local.abs().amax(1) <= 1 + 2 * OVERLAP
         fitted[cases] = True
         own, local, importance = fitted.cumsum(0)[cases] - 1, local[fitted], self.importance[fitted, None]
-        degrees = _leading_terms(decay, min(MOST_TERMS, max(1, len(local) - 1)))
+        most = min(most, len(local) - 1, max(FREE_TERMS, int(len(local) / CASES_A_TERM) + FREE_TERMS // 3))
+        degrees = _leading_terms(decay, max(1, most))
         design = importance.repeat(1, len(degrees))
         for table, column in zip(chebyshev_table(local.T, int(degrees.max()) + 1), degrees.T, strict=True):
             design[:, column > 0] *= table[:, column[column > 0]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import attrgetter
@@ -21,9 +21,12 @@ from opnet.numerics.subsample import subsample
 Kernel = Callable[[Tensor, Tensor], Tensor]
 
 #: The cost of an exact fit is cubic, so the kernel is tuned on some cases and centred on some more.
-TUNING_CASES, MOST_CENTRES = 512, 2048
-TUNING_MODES, MOST_LENGTHS = 48, 12
-SMOOTHNESS = (2.5, math.inf, 1.5)
+TUNING_CASES, MOST_CENTRES, TUNING_MODES = 320, 2048, 48
+#: The kernels that are scanned, with lengths in units of the features' spread.
+SMOOTHNESS, LENGTHS, RIDGES = (2.5, math.inf, 1.5), (0.25, 1.0, 4.0, 16.0), (1e-11, 1e-6, 1e-2)
+#: The best so many are tuned further, in strides of the lengths' logarithms. The ridge moves faster.
+TUNED_KERNELS, TUNING_STEPS, FIRST_STRIDE, RIDGE_PACE = 2, 20, 0.4, 4
+CASES_A_LENGTH, MOST_LEVELLED = 8, 12
 #: The weakest ridge, in rounding errors of the matrix's trace.
 FLOOR = 10
 
@@ -50,16 +53,10 @@ class Tuning(NamedTuple):
     smoothness: float
 
 
-ERROR = attrgetter("error")
-
-
 class RidgePath:
-    """Every strength of ridge on one kernel matrix, from one eigendecomposition. The constant is free.
+    """Every strength of ridge on one kernel matrix, from one eigendecomposition. The constant is free."""
 
-    `error` also counts what is missed when each of `levels`, a set of cases, is left out whole.
-    """
-
-    def __init__(self, matrix: Tensor, targets: Targets, levels: Sequence[Tensor] = ()) -> None:
+    def __init__(self, matrix: Tensor, targets: Targets) -> None:
         centred = matrix - matrix.mean(0) - matrix.mean(1, keepdim=True) + matrix.mean()
         size = float(matrix.trace()) or 1.0
         # Sending the constant's eigenvalue below zero keeps it apart from the null space.
@@ -76,15 +73,7 @@ class RidgePath:
             errors = (missed / sizes).mean(1)
             best = _strongest(errors)
             self.ridges.append(float(ridges[best]))
-            between = [self._missed(level, inverses[best], rotated) / sizes[level] for level in levels]
-            error = errors[best] + sum(own.mean() / len(levels) for own in between)
-            self.error += float(error) / len(targets.sizes)
-
-    def _missed(self, cases: Tensor, inverse: Tensor, rotated: Tensor) -> Tensor:
-        """The error of each of `cases` in a fit without any of them."""
-        rows = self.vectors[cases] * inverse
-        missed = torch.linalg.solve_ex(rows @ self.vectors[cases].T, rows @ rotated).result
-        return missed.norm(dim=1).nan_to_num(math.inf)
+            self.error += float(errors[best]) / len(targets.sizes)
 
 
 def _ridges(size: float, eps: float) -> Tensor:
@@ -133,54 +122,76 @@ def fit_kernel(encoding: Encoding, targets: Targets) -> KernelBranch:
 
 
 def _tune(encoding: Encoding, targets: Targets) -> tuple[Tensor, float]:
-    """Search for the features' proportions, then the smoothness, then each group's own length."""
-    features, groups, ones = encoding.features, encoding.groups, torch.ones_like(encoding.features[0])
-    # A case left out alone has neighbours on its own levels, which rewards lengths too short to interpolate.
-    columns = [own for own in features.T if has_levels(own.numpy())][:MOST_LENGTHS]
-    levels = [own == level for own in columns for level in own.unique()[1:-1]]
+    """Each feature's length, and the smoothness: a scan of common lengths, and then gradient steps."""
+    features = encoding.features
+    size = float(features.var(0).sum().sqrt()) or 1.0
+    missed = partial(_leave_one_out, targets=targets, levels=_levels(features))
+    least = FLOOR * targets.eps * len(features)
+    starts = []
+    for smoothness in SMOOTHNESS:
+        trials = []
+        for length in LENGTHS:
+            matrix = matern(features / (size * length), features / (size * length), smoothness)
+            trials += [(float(missed(matrix, least + ridge)), length, ridge, smoothness) for ridge in RIDGES]
+        starts.append(min(trials))
 
-    def trial(lengths: Tensor, smoothness: float) -> Tuning:
-        scaled = features / lengths
-        return Tuning(
-            RidgePath(matern(scaled, scaled, smoothness), targets, levels).error, lengths, smoothness
-        )
-
-    def descend(best: Tuning, step: Tensor) -> Tuning:
-        for factor in (step, 1 / step):
-            start = best
-            for _ in range(6):
-                if (tried := trial(best.lengths * factor, best.smoothness)).error >= 0.995 * best.error:
-                    break
-                best = tried
-            if best is not start:
+    directions, tried = _directions(encoding), []
+    for _, length, ridge, smoothness in sorted(starts)[:TUNED_KERNELS]:
+        moves = features.new_zeros(directions.shape[1] + 1, requires_grad=True)
+        strides, signs = torch.full_like(moves, FIRST_STRIDE), torch.zeros_like(moves)
+        for _ in range(TUNING_STEPS):
+            with torch.enable_grad():
+                lengths = size * length * torch.exp(directions @ moves[1:])
+                matrix = matern(features / lengths, features / lengths, smoothness)
+                error = missed(matrix, least + ridge * torch.exp(RIDGE_PACE * moves[0]))
+            tried.append(Tuning(float(error.detach()), lengths.detach(), smoothness))
+            if not error.isfinite():
                 break
-        return best
-
-    def common_length(stretch: Tensor, smoothness: float) -> Tuning:
-        unit = (float((features * stretch).var(0).sum().sqrt()) or 1.0) / stretch
-        starts = (trial(length * unit, smoothness) for length in (0.25, 1, 4, 16))
-        return descend(min(starts, key=ERROR), 2 * ones)
-
-    best = min((common_length(own, SMOOTHNESS[0]) for own in _stretches(encoding, targets)), key=ERROR)
-    best = min([best, *(common_length(1 / best.lengths, own) for own in SMOOTHNESS[1:])], key=ERROR)
-    # With few cases for each length, separate lengths would fit the leave-one-out error and not the data.
-    separate = groups.unique() if 1 < len(groups.unique()) <= min(MOST_LENGTHS, len(features) // 8) else []
-    for step in (3, 1.5):
-        for group in separate:
-            best = descend(best, torch.where(groups == group, step, ones))
-    return descend(best, 1.4 * ones)[1:]
+            # Rprop (Riedmiller and Braun, 1993): a stride grows while its sign stays, and halves if it turns.
+            earlier, signs = signs, torch.autograd.grad(error, moves)[0].nan_to_num().sign()
+            strides = torch.where(signs * earlier < 0, strides / 2, (1.2 * strides).clamp(max=FIRST_STRIDE))
+            moves.data -= strides * signs
+    return min(tried, key=attrgetter("error"))[1:]
 
 
-def _stretches(encoding: Encoding, targets: Targets) -> Iterator[Tensor]:
-    """Ways to weigh the features: alike, in the units in which they came, or by their linear effect."""
-    cases, count = encoding.features.shape
-    yield torch.ones_like(encoding.natural)
-    if (encoding.natural != 1).any():
-        yield encoding.natural
-    if 1 < count <= cases // 3:
-        slopes = fit_linear(encoding, targets).weights.norm(dim=1)
-        slopes = (slopes / slopes.max().clamp(min=1e-300)).clamp(min=1e-3)
-        yield from (slopes.sqrt(), slopes)
+def _directions(encoding: Encoding) -> Tensor:
+    """(features, count): the ways in which the lengths' logarithms may move.
+
+    They move together, with each feature's spread or unit, and singly for the strongest features. With few
+    cases for each, more single lengths would fit the leave-one-out error and not the data.
+    """
+    spreads = encoding.features.std(0)
+    spreads = (spreads / spreads.max()).nan_to_num(1).clamp(min=1e-6)
+    single = spreads.argsort(descending=True, stable=True)[: len(encoding.features) // CASES_A_LENGTH]
+    trends = [torch.ones_like(spreads), spreads.log() / 4, encoding.natural.log() / 4]
+    return torch.cat([torch.stack(trends, dim=1), torch.eye(len(spreads)).to(spreads)[:, single]], dim=1)
+
+
+def _levels(features: Tensor) -> list[Tensor]:
+    """The cases on each inner level of the parameters that take only a few."""
+    columns = [own for own in features.T if has_levels(own.numpy())][:MOST_LEVELLED]
+    return [own == level for own in columns for level in own.unique()[1:-1]]
+
+
+def _leave_one_out(matrix: Tensor, ridge: Tensor | float, targets: Targets, levels: list[Tensor]) -> Tensor:
+    """The mean relative error of kernel regression with a free constant, and that of leaving out each level.
+
+    A case left out alone has neighbours on its own levels, which rewards lengths too short to interpolate.
+    """
+    factor, failed = torch.linalg.cholesky_ex(matrix + ridge * torch.eye(len(matrix)).to(matrix))
+    if failed:
+        return matrix.new_tensor(math.inf)
+    inverse = torch.cholesky_inverse(factor)
+    sums = inverse.sum(1)
+    inverse = inverse - torch.outer(sums, sums) / sums.sum()
+    total = matrix.new_zeros(())
+    for coefficients, sizes in zip(targets.coefficients, targets.sizes, strict=True):
+        weights = inverse @ (coefficients - coefficients.mean(0))[:, :TUNING_MODES]
+        total = total + (weights.norm(dim=1) / inverse.diagonal().abs() / sizes).mean()
+        for level in levels:
+            between = torch.linalg.solve_ex(inverse[level][:, level], weights[level]).result
+            total = total + (between.norm(dim=1) / sizes[level]).mean() / len(levels)
+    return total.nan_to_num(math.inf, math.inf)
 
 
 def _solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,11 +4,11 @@ from dataclasses import asdict
 
 import pytest
 import torch
-from opnet.fit.regression.selection import select
 
+from opnet.architectures.pod import Pod
 from opnet.config.choices import Choices
 from opnet.config.schema import Settings
-from opnet.data.cases import Observations, Signature
+from opnet.data.cases import Cases, Observations, Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.fit.regression import ridge
@@ -19,7 +19,10 @@ from opnet.model.part import build, describe
 from opnet.model.pod import PodTrunk
 from opnet.numerics.gaps import fill_gaps
 from opnet.numerics.pca import leading_modes
+from opnet.planning.facts import Facts
+from opnet.planning.model import Contest
 from opnet.report.metrics import answer, errors
+from opnet.runs.selection import select
 
 
 def uniform(*shape, seed=0):
@@ -56,22 +59,29 @@ def signature_of(cases):
     return Signature({name: [0, 1] for name in "xyzt"[: len(cases.points.coords)]}, {"a": {}, "b": {}}, ["u"])
 
 
+def chosen(signature, train, validation, **settings):
+    """The candidate that a run would go on with."""
+    facts = Facts(signature, 0, None, None, Cases(train, validation), nonlinear="unknown")
+    selection = select([Pod(choices(**settings), facts)], Contest(None, validation, {}), None)
+    return selection.untrained or selection.finished
+
+
 def fit(cases, **settings):
-    return select(
-        signature_of(cases), cases.take(slice(10, None)), cases.take(slice(10)), choices(**settings)
-    )
+    return chosen(signature_of(cases), cases.take(slice(10, None)), cases.take(slice(10)), **settings)
 
 
 def error(operator, cases):
     return errors(operator, signature_of(cases), cases, None)["centered"]
 
 
+#: By order of derivative. A mesh's local fits are damped, so they are not exact even for a quadratic.
+MESH_ERRORS = (1e-4, 1e-3, 2e-2)
 GRID, BETWEEN = Points((even(12).flip(0), even(15)), True), listed(0.1 + 0.8 * uniform(50, 2, seed=5))
 
 
 @pytest.mark.parametrize("dimensions", [1, 2, 3, 4])
 @pytest.mark.parametrize("kind", ["lattice", "mesh"])
-def test_interpolation_is_exact_at_nodes_and_for_quadratics(kind, dimensions):
+def test_interpolation_is_exact_at_nodes_and_follows_a_quadratic(kind, dimensions):
     axes = [even(5 + axis) ** 1.5 for axis in range(dimensions)]
     places = (
         torch.cartesian_prod(*axes).view(-1, dimensions) if kind == "lattice" else uniform(600, dimensions)
@@ -84,7 +94,7 @@ def test_interpolation_is_exact_at_nodes_and_for_quadratics(kind, dimensions):
     table = places.sum(1, keepdim=True).square()
     for order, expected in enumerate([asked.sum(1).square(), 2 * asked.sum(1), 2 + 0 * asked[:, 0]]):
         found = nodes.interpolate(table, listed(asked), (order, *none[1:]))
-        assert (found[:, 0] - expected).abs().median() < 0.02
+        assert (found[:, 0] - expected).abs().median() < (1e-10 if kind == "lattice" else MESH_ERRORS[order])
     with pytest.raises(UserError, match="derivative of order 3"):
         nodes.interpolate(table, listed(asked), (3, *none[1:]))
 
@@ -122,7 +132,7 @@ def test_no_network_is_trained_where_only_noise_is_left():
     points = Points((even(40), even(50)), True)
     noisy = observe(lambda a, b, x, y: a * x + b * y + 0.1 * uniform(160, 40, 50), points, 160)
     rough = observe(lambda a, b, x, y: x * torch.sin(60 * a * b) + y, points, 160)
-    assert fit(noisy).recipe is None and fit(rough).recipe is not None
+    assert fit(noisy).plan.recipe is None and fit(rough).plan.recipe is not None
 
 
 def test_leave_one_out_in_closed_form_equals_refitting():
@@ -137,14 +147,39 @@ def test_leave_one_out_in_closed_form_equals_refitting():
     assert path.error == pytest.approx(sum(missed) / 15)
 
 
-def test_a_linear_law_gets_the_linear_branch_and_a_nonlinear_one_the_kernel():
+def test_a_linear_law_gets_the_linear_branch():
     def linear(a, b, x, y):
         return a * x + b * y**2
 
-    for law, winner, bound in [(linear, "linear", 1e-7), (nonlinear, "kernel", 1e-4)]:
-        start = fit(observe(law, GRID))
-        assert start.recipe is None and min(start.candidates, key=start.candidates.get) == winner
-        assert error(start.operator, observe(law, GRID, seed=1)) < bound
+    start = fit(observe(linear, GRID))
+    assert start.name == "pod/linear" and error(start.operator, observe(linear, GRID, seed=1)) < 1e-7
+
+
+@pytest.mark.parametrize("branch", ["polynomial", "kernel"])
+def test_a_smooth_law_is_learned_alike_on_any_offset(branch):
+    found = []
+    for shift in (-300, 1e4):
+
+        def law(*arguments, shift=shift):
+            return nonlinear(*arguments) + shift
+
+        found.append(error(fit(observe(law, GRID), branch=branch).operator, observe(law, GRID, seed=1)))
+    assert found[0] < 1e-4 and found[1] == pytest.approx(found[0], rel=0.3)
+
+
+def test_a_parameter_over_decades_is_learned_in_its_logarithm():
+    def cases(seed):
+        a, b = 0.01 + uniform(150, seed=seed) ** 2, uniform(150, seed=seed + 1) - 0.5
+        values = b[:, None] * a[:, None] ** (-even(20)) + even(20)
+        return Observations({"a": a, "b": b}, Points((even(20),), True), {"u": values})
+
+    assert error(fit(cases(0)).operator, cases(2)) < 1e-6
+
+
+def test_a_sensor_that_holds_only_rounding_does_not_steer_the_answer():
+    inputs = uniform(50, 3) @ torch.sin(torch.pi * torch.arange(1, 4)[:, None] * even(20))
+    encoder = encode({"a": inputs}, Signature({}, {"a": {"i": list(range(20))}}, ["u"])).encoder()
+    torch.testing.assert_close(encoder({"a": inputs + 1e-15}), encoder({"a": inputs}))
 
 
 def test_fewer_centres_than_cases_still_fit_every_case(monkeypatch):
@@ -210,7 +245,7 @@ def test_a_mesh_that_moves_with_a_front_is_followed():
 def test_an_output_without_coordinates_and_a_case_of_zeros():
     cases = observe(lambda a, b: (a - a[20]) * b, Points((), True))
     start = fit(cases)
-    assert max(start.candidates.values()) < 10 and error(start.operator, cases) < 1e-3
+    assert error(start.operator, cases) < 1e-9
 
 
 def test_cases_that_lack_an_output_do_not_pull_on_its_fit():
@@ -238,9 +273,9 @@ def test_a_network_branch_learns_and_every_weight_takes_part(branch, side):
     inputs = {"k": uniform(12, side, side + 1).float(), "q": uniform(12).float()}
     cases = Observations(inputs, Points((even(side), even(side + 1)), True), {"u": inputs["k"].square()})
     signature = Signature({"x": [0, 1], "y": [0, 1]}, {"k": grid, "q": {}}, ["u"])
-    start = select(signature, cases, None, choices(branch))
+    start = chosen(signature, cases, None, branch=branch)
     operator, field, points = start.operator, Field("u", (0, 0)), cases.points.to(torch.float32)
-    optimizer, losses = torch.optim.Adam(operator.parameters(), start.recipe["lr"]), []
+    optimizer, losses = torch.optim.Adam(operator.parameters(), start.plan.recipe.lr), []
     for _ in range(25):
         optimizer.zero_grad()
         losses.append((operator(inputs)(points, [field])[field] - cases.values["u"]).square().mean())
@@ -270,5 +305,5 @@ def test_the_kernel_interpolates_between_the_levels_of_a_factorial_table():
 
     table = cases(torch.cartesian_prod(1 + 5 * even(6)[[0, 1, 2, 3, 5]], 1 + even(6)[[0, 1, 3, 4, 5]]))
     new = cases(1 + uniform(50, 2) * torch.tensor([5, 1]))
-    start = select(signature_of(table), table.take(slice(1, None)), table.take(slice(1)), choices("kernel"))
+    start = chosen(signature_of(table), table.take(slice(1, None)), table.take(slice(1)), branch="kernel")
     assert error(start.operator, new) < 0.02

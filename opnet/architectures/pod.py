@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -14,14 +14,13 @@ from opnet.errors import UserError
 from opnet.fit.plan import Plan
 from opnet.fit.regression import networks
 from opnet.fit.regression.adaptive import Adaptive, has_series
-from opnet.fit.regression.encoding import Encoding, encode, over_decades
-from opnet.fit.regression.polynomial import MOST_FEATURES, fit_polynomial
+from opnet.fit.regression.closed_forms import BRANCHES, ClosedForms
+from opnet.fit.regression.encoding import Encoding
 from opnet.fit.regression.projection import can_project, left_out
 from opnet.fit.regression.resampling import joined
-from opnet.fit.regression.ridge import MOST_CENTRES, Targets, fit_kernel, fit_linear
-from opnet.fit.regression.snapshots import Basis, deforms, fixed_basis, moving_basis
+from opnet.fit.regression.ridge import MOST_CENTRES
+from opnet.fit.regression.snapshots import Basis, deforms
 from opnet.model.operator import Operator
-from opnet.model.part import Part
 from opnet.planning import recipes
 from opnet.planning.facts import Facts
 from opnet.planning.losses import choose_weights
@@ -29,12 +28,9 @@ from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do
 from opnet.planning.physics import with_residual
 from opnet.planning.supply import Supply
 
-CLOSED_FORMS: dict[str, Callable[[Encoding, Targets], Part]] = {
-    "linear": fit_linear,
-    "polynomial": fit_polynomial,
-    "kernel": fit_kernel,
-}
 NETWORKS = {"network": networks.network, "convolution": networks.convolution}
+#: A fit this good is at the rounding of stored data, and the simplest one extrapolates best.
+EXACT = 1e-6
 #: A network seldom beats a closed-form fit that is this good, or that had fewer cases than this.
 GOOD_ENOUGH, FEWEST_FOR_NETWORK = 2e-3, 150
 #: Nor is one trained unless its modes leave out less than this share of the closed-form fit's error.
@@ -114,30 +110,31 @@ class Pod(Model):
         names = self._branches(train)
         if contest.validation is None:
             train, contest.validation = train.take(slice(-1)), train.take(slice(-1, None))
-        encoding, insisted = self._encoding(train), self._asks_for_gradients()
-        closed_forms = [name for name in names if name in CLOSED_FORMS]
-        if len(names) > 1 and encoding.features.shape[1] > MOST_FEATURES:
-            closed_forms.remove("polynomial")
+        closed_forms, insisted = [name for name in names if name in BRANCHES], self._asks_for_gradients()
         # A moving mesh goes first: resampling it on fixed nodes is slow, and often not needed.
         for moving in [True, False] if closed_forms and deforms(train) else [False]:
-            basis = (moving_basis if moving else fixed_basis)(train, encoding, self.modes)
+            fits = ClosedForms(self.facts.signature, train, moving, self.modes, self.dtype)
             for name in closed_forms:
-                operator = self._closed_form(name, train, encoding, basis)
+                if name == "polynomial" and len(names) > 1 and not fits.few_features:
+                    continue
+                operator = fits.fit(name)
                 label = f"{name} on a moving mesh" if moving else name
                 self._note(operator, label)
                 refit = partial(self._refitted, name, moving, train, contest.validation)
                 yield Candidate(f"pod/{label}", operator, self.plan, train, refit=refit)
+                if contest.best <= EXACT:
+                    break
             if contest.best <= (self.choices.peek("tolerance") or GOOD_ENOUGH) and not insisted:
                 return
         if names[-1] in NETWORKS:
             negligible = 0 if self.modes else min(contest.best / 20, 1e-3)
-            basis = networks.leading(basis, negligible, self.modes or NETWORK_MODES)
+            basis = networks.leading(fits.basis, negligible, self.modes or NETWORK_MODES)
             if (
                 insisted
                 or not self.facts.stored
                 or left_out(basis, contest.validation) < WORTH_TRAINING * contest.best
             ):
-                yield self._network(names[-1], train, encoding, basis)
+                yield self._network(names[-1], train, fits.encoding, basis)
 
     def _branches(self, train: Observations) -> list[str]:
         """Those that will be tried."""
@@ -153,7 +150,7 @@ class Pod(Model):
         if branch := choices.given("model.branch"):
             return [self._checked("linear" if branch == "affine" else branch, train)]
 
-        names = [*CLOSED_FORMS, "convolution" if networks.image_layouts(signature) else "network"]
+        names = [*BRANCHES, "convolution" if networks.image_layouts(signature) else "network"]
         why = f"the last is trained if the others miss by more than {GOOD_ENOUGH:.1%}"
         if self._asks_for_gradients():
             why = "steps or an optimizer were given, so a network is among them"
@@ -167,9 +164,9 @@ class Pod(Model):
         return names
 
     def _checked(self, branch: str, train: Observations) -> str:
-        if branch not in CLOSED_FORMS | NETWORKS:
+        if branch not in BRANCHES | NETWORKS:
             raise UserError(
-                f"model=pod has no {branch} branch. Choose from: {', '.join(CLOSED_FORMS | NETWORKS)}."
+                f"model=pod has no {branch} branch. Choose from: {', '.join(BRANCHES | NETWORKS)}."
             )
         if branch in NETWORKS and self.choices.given("optimizer.name") == "lstsq":
             raise UserError(
@@ -196,17 +193,6 @@ class Pod(Model):
         )
         self.choices.pick("dtype", str(operator.like.dtype).removeprefix("torch."), "what this branch needs")
 
-    def _encoding(self, cases: Observations) -> Encoding:
-        return encode(cases.inputs, self.facts.signature, over_decades(cases.inputs, self.facts.signature))
-
-    def _closed_form(self, name: str, cases: Observations, encoding: Encoding, basis: Basis) -> Operator:
-        if name == "linear" and encoding.logarithmic:
-            encoding = encode(cases.inputs, self.facts.signature)
-        branch = CLOSED_FORMS[name](
-            encoding, Targets(basis.coefficients, basis.sizes, torch.finfo(self.dtype).eps)
-        )
-        return basis.operator(encoding.encoder(), branch).to(self.dtype)
-
     def _refitted(
         self, name: str, moving: bool, train: Observations, validation: Observations
     ) -> Operator | None:
@@ -218,20 +204,16 @@ class Pod(Model):
         cases = joined(train, validation)
         if moving and not deforms(cases):
             return None
-        encoding = self._encoding(cases)
-        return self._closed_form(
-            name, cases, encoding, (moving_basis if moving else fixed_basis)(cases, encoding, self.modes)
-        )
+        return ClosedForms(self.facts.signature, cases, moving, self.modes, self.dtype).fit(name)
 
     def _network(self, name: str, train: Observations, encoding: Encoding, basis: Basis) -> Candidate:
         operator, own = NETWORKS[name](self.facts.signature, train, encoding, basis, self.choices)
         operator.to(torch.float64 if self.choices.peek("dtype") == "float64" else torch.float32)
         self._note(operator, name)
-        data = recipes.data_fit(self.weight, operator.scales, train, "gauss", own["batch"], own["relative"])
+        relative = train.points.count >= networks.FEWEST_FOR_RELATIVE
+        data = recipes.data_fit(self.weight, operator.scales, train, "gauss", own.batch, relative)
         if can_project(train):
-            data = replace(data, cases=own["batch"], points=None, on_modes=True)
-        schedule = recipes.Schedule(
-            own["steps"], own["lr"], own["halvings"], True, own["options"], own["optimizer"]
-        )
+            data = replace(data, cases=own.batch, points=None, on_modes=True)
+        schedule = recipes.Schedule(own.steps, own.lr, own.halvings, True, own.options, own.optimizer)
         recipe = recipes.recipe(self.choices, operator, schedule, "the default for this many cases")
         return Candidate(f"pod/{name}", operator, replace(self.plan, data=data, recipe=recipe), train)

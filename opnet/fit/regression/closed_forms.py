@@ -41,7 +41,9 @@ class ClosedForms:
 
     def fit(self, branch: str) -> Operator:
         encoding = self.plain if branch == "linear" else self.encoding
-        return self.basis.operator(encoding.encoder(), BRANCHES[branch](encoding, self.targets)).to(self.dtype)
+        return self.basis.operator(encoding.encoder(), BRANCHES[branch](encoding, self.targets)).to(
+            self.dtype
+        )
 
     @cached_property
     def encoding(self) -> Encoding:

@@ -50,7 +50,9 @@ class Encoding:
         return Encoder(means, axes, (), self.logarithmic)
 
 
-def over_decades(inputs: Mapping[str, Tensor], signature: Signature, evenly: bool = True) -> dict[str, Tensor]:
+def over_decades(
+    inputs: Mapping[str, Tensor], signature: Signature, evenly: bool = True
+) -> dict[str, Tensor]:
     """Marks the parameters that are positive over a wide range, and if asked, spread `evenly` over it."""
     marks = {}
     for name, values in inputs.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +21,19 @@ from opnet.model.pod import PodTrunk
 from opnet.model.regressors import Rescaled
 from opnet.numerics.pca import moments
 
-Recipe = dict[str, Any]
-
+#: An image has two sides this long or more and few channels. An output is drawn as no more images than this.
 SHORTEST_SIDE, MOST_CHANNELS, MOST_DRAWN = 8, 4, 64
+#: A network reads so many components of an input. A case of fewer readings has no size to measure errors by.
 MOST_FEATURES, FEWEST_FOR_RELATIVE = 128, 16
+
+
+class Recipe(NamedTuple):
+    optimizer: str
+    options: dict[str, Any]
+    lr: float
+    steps: int
+    halvings: int
+    batch: int
 
 
 def image_layouts(signature: Signature) -> dict[str, list[int]]:
@@ -54,9 +63,8 @@ def network(
     branch = Rescaled(layers, coefficients.mean(0).float(), (spread * spread.max()).sqrt().float())
     batch = _batch(train, 128)
     # Few cases are soon learnt: 500 passes over them, within limits.
-    steps = min(max(500 * len(train) // batch["batch"], 1500), 3000)
-    recipe = {"optimizer": "soap", "options": {"refresh": 30}, "lr": 2e-2, "steps": steps, "halvings": 6}
-    return basis.operator(encoder, branch), recipe | batch
+    steps = min(max(500 * len(train) // batch, 1500), 3000)
+    return basis.operator(encoder, branch), Recipe("soap", {"refresh": 30}, 2e-2, steps, 6, batch)
 
 
 def convolution(
@@ -78,8 +86,7 @@ def convolution(
     patches = rows * columns / patch_side(rows, columns) ** 2
     batch = 16 if patches <= 512 else 8
     steps = min(math.ceil(60 * len(train) / batch), int(8e6 / (batch * max(patches, 256))))
-    recipe = {"optimizer": "adam", "options": {}, "lr": 3e-3, "steps": max(steps, 500), "halvings": 5}
-    return basis.operator(images, branch), recipe | _batch(train, batch)
+    return basis.operator(images, branch), Recipe("adam", {}, 3e-3, max(steps, 500), 5, _batch(train, batch))
 
 
 def _images(signature: Signature, train: Observations, layouts: dict[str, list[int]]) -> Images:
@@ -121,10 +128,8 @@ def _projections(
     return projections
 
 
-def _batch(train: Observations, cases: int) -> Recipe:
-    """A case of only a few readings has no size of its own to measure its error by."""
-    relative = train.points.count >= FEWEST_FOR_RELATIVE
-    return {"batch": min(len(train), cases if relative else 4 * cases), "relative": relative}
+def _batch(train: Observations, cases: int) -> int:
+    return min(len(train), cases if train.points.count >= FEWEST_FOR_RELATIVE else 4 * cases)
 
 
 def leading(basis: Basis, error: float, most: int) -> Basis:

@@ -161,3 +161,32 @@ def test_a_run_that_did_not_finish_is_refused_with_its_cause(status, tmp_path):
     assert op.predict({"a": 1.5}, allow_outside=True)["u"][0] == pytest.approx(1.5 * FINE, abs=1e-5)
     refused = cli("export", tmp_path / "run", "-o", tmp_path / "u.pt2")
     assert refused.exit_code == 2 and "The cause" in refused.output and not (tmp_path / "u.pt2").exists()
+
+
+def test_a_hole_that_moves_with_the_input_is_refused_where_it_is_in_that_case(tmp_path):
+    radius, mesh = np.linspace(0.2, 0.6, 30), ring(np.linspace(0, 1, 16) + 1, 60)
+    r = np.hypot(*mesh.T)
+    stretched = radius[:, None] + (r - 1) * (1 - radius[:, None])
+    op, _ = fitted(
+        tmp_path, {"a": radius}, {"X": (stretched / r)[..., None] * mesh}, stretched - radius[:, None]
+    )
+    assert op.predict({"a": 0.25}, points={"x": 0.35, "y": 0})["u"].item() == pytest.approx(0.1, rel=0.02)
+    with pytest.raises(Outside, match=r"In case 1, x = 0\.35, y = 0 is in a hole"):
+        op.predict({"a": [0.25, 0.55]}, points={"x": 0.35, "y": 0})
+
+
+def test_a_jump_that_stays_put_is_refused_only_beside_itself(tmp_path):
+    op, _ = fitted(tmp_path, {"a": A}, {"x": FINE}, A[:, None] * (0.1 * FINE + (FINE > 0.205)))
+    assert op.predict({"a": 1.5}, {"x": [0.2, 0.555]})["u"][0] == pytest.approx([0.03, 1.58325], rel=1e-3)
+    with pytest.raises(Outside, match="too far apart"):
+        op.predict({"a": 1.5}, {"x": [0.204]})
+
+
+def test_a_run_on_a_solvers_own_points_gives_the_derivatives_of_a_thin_layer(tmp_path):
+    (tmp_path / "layer.yaml").write_text(
+        "domain: {x: [0, 1]}\ninputs: {k: {range: [100, 200]}}\noutputs: [u]\n"
+        "equations: [u_xx = k**2 * u, u(0) = 1, u(1) = 0]\n"
+    )
+    op = opnet.load(train(tmp_path / "run", f"problem={tmp_path / 'layer.yaml'}", "loss=data").path)
+    found = op.predict({"k": 150}, {"x": FINE / 20}, fields=["u_xx"])["u_xx"]
+    assert error(found, 150**2 * np.exp(-150 * FINE / 20)) < 0.01

@@ -24,7 +24,7 @@ from opnet.fields import Field, Points
 from opnet.files import check_output, write_output
 from opnet.runs.folder import StoredRun
 from opnet.runs.onnx_doubles import exact_scalar, with_stand_ins
-from opnet.runs.refusals import point_rules, refuse_unfinished
+from opnet.runs.refusals import moving_mesh, point_rules, refuse_unfinished
 from opnet.runs.surrogate import load
 
 
@@ -52,6 +52,7 @@ class _Standalone(nn.Module):
         self.operator, signature = run.operator, run.signature
         wanted = [Field(name, (0,) * len(signature.domain)) for name in signature.outputs]
         rules = {name: list(point_rules(run, name)) for name in signature.outputs}
+        mesh = moving_mesh(run)
 
         def forward(**given: Tensor) -> dict[str, Tensor]:
             inputs = {name: given[as_keyword(name)] for name in signature.sensors}
@@ -64,6 +65,8 @@ class _Standalone(nn.Module):
             if not checked:
                 return answers
             cases = run.coverage.covers(inputs)[:, None]
+            if mesh:
+                cases = cases & mesh.covers(inputs, given["points"][None])
             for name, values in answers.items():
                 covered = cases
                 for rule in rules[name]:

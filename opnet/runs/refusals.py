@@ -10,12 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opnet.data.cases import Observations
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.model.chunks import count_cases
 from opnet.report.wording import percent
-from opnet.runs.coverage.clouds import Cloud
-from opnet.runs.coverage.points import derivative_name
+from opnet.runs.coverage.clouds import Cloud, region
+from opnet.runs.coverage.moving import MovingMesh
+from opnet.runs.coverage.points import derivative_name, recorded_box
 from opnet.runs.folder import StoredRun, read_metrics
 from opnet.runs.lock import resume_command
 
@@ -61,6 +63,8 @@ def refuse_uncovered(
             if reason := _points_outside(run, points, output):
                 raise Outside(reason)
     _refuse_unlike_cases(run, inputs)
+    if mesh := moving_mesh(run):
+        _refuse_off_the_mesh(run, mesh, inputs, points)
 
 
 def refuse_unfinished(run: StoredRun) -> None:
@@ -101,17 +105,27 @@ def point_rules(run: StoredRun, output: str) -> Iterator[PointRule]:
             )
     # A model that steps in time meets the record's points again at later times.
     stepped = list(run.signature.domain).index("t") if horizon is not None else None
-    for cloud in run.coverage.clouds:
+    for cloud in _clouds(run):
         reason = "in a hole of the data's points, or outside them."
         yield PointRule(cloud.axes, partial(_in_cloud, cloud, stepped), reason)
     if resolution := run.coverage.resolution:
-        for label, error in resolution.unresolved(output).items():
-            cloud = resolution.nodes[label]
+        for label, cloud in resolution.answered.get(output, {}).items():
+            error = resolution.between[output][label]
             reason = (
-                f"between the data's points, which are too far apart: the error of {output} there is about "
+                f"between the data's points, which are too far apart there: {output} is wrong by about "
                 f"{percent(error)}.\nAsk at the data's own values of {label}, or train on finer data."
             )
             yield PointRule(cloud.axes, partial(_in_cloud, cloud, stepped), reason)
+
+
+@lru_cache(maxsize=4)
+def _clouds(run: StoredRun) -> list[Cloud]:
+    """A run of format 1 stored none, but it has the points of its mesh."""
+    layout = run.layout
+    if run.coverage.resolution or run.plan["physics"] or layout.grid or not layout.shared:
+        return run.coverage.clouds
+    cases = Observations({}, layout, {"any": layout.coords[0]})
+    return region(cases, recorded_box(run.signature, run.plan["record_end"]))
 
 
 def _interval(axis: int, low: float, high: float, reason: str) -> PointRule:
@@ -144,12 +158,35 @@ def _points_outside(run: StoredRun, points: Points, output: str) -> str | None:
             beyond, farthest = (refused - refused.clamp(*ends)).abs()[:, 0].max(0)
             shown, reason = refused[farthest], f"{beyond:g} {reason}"
         names = [list(run.signature.domain)[axis] for axis in axes]
-        example = ", ".join(f"{name} = {value:.12g}" for name, value in zip(names, shown, strict=True))
         return (
             f"Training did not cover {len(refused)} of the {len(places)} values of {', '.join(names)}: "
-            f"{example} is {reason}"
+            f"{_place(names, shown)} is {reason}"
         )
     return None
+
+
+@lru_cache(maxsize=4)
+def moving_mesh(run: StoredRun) -> MovingMesh | None:
+    return MovingMesh.of(run.operator, run.signature.outputs[0])
+
+
+@torch.no_grad()
+def _refuse_off_the_mesh(
+    run: StoredRun, mesh: MovingMesh, inputs: Mapping[str, Tensor], points: Points
+) -> None:
+    like = run.operator.like
+    places = torch.stack(points.scattered().coords, dim=-1).to(like).expand(count_cases(inputs), -1, -1)
+    for case, own in enumerate(places):
+        values = {name: given[case : case + 1].to(like) for name, given in inputs.items()}
+        for some in own.split(max(1, 16 * VALUES_AT_ONCE // len(mesh.stretch))):
+            if len(refused := some[~mesh.covers(values, some[None])[0]]):
+                place = _place(list(run.signature.domain), refused[0])
+                raise Outside(f"In case {case}, {place} is in a hole of that case's mesh, or outside it.")
+
+
+def _place(names: list[str], values: Tensor) -> str:
+    digits = 12 if values.dtype == torch.float64 else 6
+    return ", ".join(f"{name} = {value:.{digits}g}" for name, value in zip(names, values, strict=True))
 
 
 def cases_outside(run: StoredRun, inputs: Mapping[str, Tensor]) -> Tensor:

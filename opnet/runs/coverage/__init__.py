@@ -12,22 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opnet.data.cases import Cases, Observations, Signature
+from opnet.data.cases import MESH_AXIS, MOST_PARAMETERS, Cases, Observations, Signature
 from opnet.model.operator import Operator
+from opnet.model.pod import MovingTrunk
 from opnet.problem.problem import Problem
 from opnet.report.wording import percent
 from opnet.runs.coverage.clouds import Cloud, region
 from opnet.runs.coverage.functions import Ellipsoid
 from opnet.runs.coverage.parameters import Parameter
 from opnet.runs.coverage.points import Resolution, recorded_box
-from opnet.runs.coverage.resolution import Probe
+from opnet.runs.coverage.resolution import Probe, Sampling
 from opnet.runs.coverage.storage import built, from_format_1, plain
 from opnet.runs.coverage.together import Marginal, Neighbourhood, Solvable
 
-#: Along an axis this short that is no coordinate, the entries are separate quantities, each in its own unit.
-MOST_PARAMETERS = 16
-#: Along a longer one they are too, if neighbours are less correlated than this.
-RELATED = 0.5
+#: An axis of up to so many entries lists separate quantities if neighbours are less correlated than this.
+LONGEST_LIST, RELATED = 100, 0.5
 #: Evenly spread values span 3.5 standard deviations. Those that span more have tails, and so no range.
 MOST_DEVIATIONS = 4.0
 
@@ -93,17 +92,15 @@ class Coverage:
         validation: float | None = None,
     ) -> Coverage:
         """With what only the trained operator can show. `validation` is its error on unseen cases."""
-        # A solver's training cases are on the finest points. Test cases then lie between those.
-        resolved = cases.edges is not None
-        known = (cases.train if resolved else None) or cases.validation or cases.train
+        known = cases.validation or cases.train
         if physics or known is None:
             return self
-        box = recorded_box(signature, cases.record_end)
-        clouds = (
-            region(cases.train, box) if cases.train and signature.domain and not resolved else self.clouds
-        )
+        box, clouds, sampling = recorded_box(signature, cases.record_end), self.clouds, Sampling.of(cases)
+        moves = any(isinstance(trunk, MovingTrunk) for trunk in operator.trunk_of.values())
+        if cases.train and signature.domain and sampling is Sampling.STORED and not moves:
+            clouds = region(cases.train, box)
         probe = Probe(operator, known, box)
-        resolution = Resolution.measure(probe, signature, box, validation or 0.0, resolved)
+        resolution = Resolution.measure(probe, signature, box, validation or 0.0, sampling)
         checks = [
             _bridged(own, probe, resolution, cases.test) if isinstance(own, Parameter) else own
             for own in self.checks
@@ -121,10 +118,10 @@ class Coverage:
         if self.resolution is None:
             return {"refused": refused}
         refused += [
-            f"predict refuses {name} between the data's values of {label}: its error there is about "
-            f"{percent(error)}."
-            for name in self.resolution.limits
-            for label, error in self.resolution.unresolved(name).items()
+            f"Between the data's values of {label}, the error of {name} is about "
+            f"{percent(self.resolution.between[name][label])}, so predict refuses where it is large."
+            for name, factors in self.resolution.answered.items()
+            for label in factors
         ]
         return self.resolution.figures() | {"refused": refused}
 
@@ -142,8 +139,9 @@ def _function_axes(values: Tensor, sensors: Mapping[str, Any], signature: Signat
     """For each axis of an input, whether it is a function along it, and not a list of quantities."""
     along = []
     for axis, name in enumerate(sensors, start=1):
-        if name in signature.domain or values.shape[axis] <= MOST_PARAMETERS:
-            along.append(name in signature.domain)
+        function = name in (*signature.domain, MESH_AXIS) or values.shape[axis] > LONGEST_LIST
+        if function or values.shape[axis] <= MOST_PARAMETERS:
+            along.append(function)
             continue
         some = values[:256].double().movedim(axis, 1)
         scores = (some - some.mean(0)) / some.std(0, correction=0)
@@ -155,7 +153,8 @@ def _has_ranges(values: Tensor) -> bool:
     """In a long list of entries with tails, most new cases would pass the end of some entry's values."""
     if values[0].numel() <= MOST_PARAMETERS:
         return True
-    return bool(((values.amax(0) - values.amin(0)) / values.std(0)).nanmedian() < MOST_DEVIATIONS)
+    deviations = ((values.amax(0) - values.amin(0)) / values.std(0)).nanmedian()
+    return values[0].numel() <= LONGEST_LIST and bool(deviations < MOST_DEVIATIONS)
 
 
 def _bridged(

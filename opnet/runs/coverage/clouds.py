@@ -87,7 +87,7 @@ def region(cases: Observations, box: Tensor) -> list[Cloud]:
         nodes = [_scaled(own, box)[subsample(len(own.nodes), MOST_NODES)] for own in factors]
         if not (nodes := [own for own in nodes if len(own) > 1]):
             continue
-        radii, random = zip(*map(_radii, nodes), strict=True)
+        radii, _, random = zip(*map(balls, nodes), strict=True)
         cloud = Cloud.of(axes, box, torch.cat(nodes), torch.cat(radii))
         probes = torch.quasirandom.SobolEngine(len(axes)).draw(PROBES, dtype=torch.float64)
         if not random[0] or cloud.holds(probes).double().mean() < 1 - EMPTY_SHARE:
@@ -95,11 +95,12 @@ def region(cases: Observations, box: Tensor) -> list[Cloud]:
     return clouds
 
 
-def only_nodes(factor: Factor, box: Tensor) -> Cloud:
-    """The nodes themselves, in either precision."""
+def except_beside(factor: Factor, box: Tensor, rough: Tensor) -> Cloud:
+    """The factor's region, but only the nodes themselves near those that are flagged as `rough`."""
     nodes = _scaled(factor, box)
-    to_next = torch.from_numpy(_tree_of(nodes).query(nodes.numpy(), [2])[0][:, 0]).clamp(max=1)
-    return Cloud.of(factor.axes, box, nodes, (ON_NODE * to_next).clamp(min=1e-6))
+    radii, neighbours, _ = balls(nodes)
+    on_node = (ON_NODE * (nodes[neighbours[:, 1]] - nodes).norm(dim=1)).clamp(min=1e-6)
+    return Cloud.of(factor.axes, box, nodes, torch.where(rough[neighbours].any(1), on_node, radii))
 
 
 def _scaled(factor: Factor, box: Tensor) -> Tensor:
@@ -121,8 +122,8 @@ def _tree_of(nodes: Tensor) -> Any:
     return KDTree(nodes.numpy())
 
 
-def _radii(nodes: Tensor) -> tuple[Tensor, bool]:
-    """Each node's radius, and whether the nodes look drawn at random."""
+def balls(nodes: Tensor) -> tuple[Tensor, Tensor, bool]:
+    """Each node's radius and neighbours, itself first, and whether the nodes look drawn at random."""
     tree = _tree_of(nodes)
     distances, neighbours = tree.query(nodes.numpy(), range(1, min(NEIGHBOURS + 1, len(nodes)) + 1))
     nearest, spacing = distances[:, 1], distances[:, -1]
@@ -131,7 +132,7 @@ def _radii(nodes: Tensor) -> tuple[Tensor, bool]:
     radii = torch.from_numpy((RANDOM_RADIUS if random else MESH_RADIUS) * spacing)
     if nodes.shape[1] > 1:
         radii = _across_stretched_cells(nodes, nodes[neighbours], radii, tree)
-    return radii, random
+    return radii, torch.from_numpy(neighbours), random
 
 
 def _across_stretched_cells(nodes: Tensor, around: Tensor, radii: Tensor, tree: Any) -> Tensor:

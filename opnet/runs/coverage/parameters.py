@@ -15,8 +15,8 @@ from opnet.problem.ranges import LOGARITHMIC_RATIO, Range
 
 #: The share of its range by which a parameter may pass each end: 2%, and a little for rounding.
 MARGIN = 0.0201
-#: Narrower gaps between the values of stored cases are left to the interpolation of the branch.
-WIDE_GAP = 0.1
+#: Narrower gaps, as between eleven even levels, are left to the interpolation of the branch.
+WIDE_GAP = 0.105
 #: Chance leaves about one gap in a thousand that is this many times the span of the next few on each side.
 BEYOND_CHANCE, FEW = 6, 3
 

@@ -96,4 +96,4 @@ def _rough_nodes(probe: Probe, number: int, output: str, limit: float) -> Tensor
     squares, order = errors[::2].square().mean(0).sort()
     rough = every.clone()
     rough[order[squares.cumsum(0) <= len(every) * (limit / FAR) ** 2]] = False
-    return rough if rough.double().mean() <= MOST_ROUGH and rms(errors[1::2, ~rough]) <= limit / 2 else every
+    return rough if rough.double().mean() <= MOST_ROUGH and rms(errors[1::2, ~rough]) <= limit else every

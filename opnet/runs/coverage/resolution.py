@@ -38,7 +38,7 @@ STRIDES = (1, 2, 4, 8, 16)
 
 
 class Sampling(Enum):
-    """Where the training points came from. A solver's test cases lie between them, and show the error there."""
+    """Where the training points came from. The test cases of a solver lie between them."""
 
     STORED = "a file"
     PRESCRIBED = "the user's record of a solver's cases"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -13,28 +14,29 @@ from torch import Tensor
 from opnet.fields import Field, Points
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source, seeded
-from opnet.solvers.marching.adaptation import CHECK_SLACK, Batch, Budget, Resolution, Result
+from opnet.solvers.marching.adaptation import FACTOR_LIMIT, Batch, Budget, Resolution, Result
 from opnet.solvers.marching.elements import Elements
 from opnet.solvers.marching.evolution import Evolution, read_evolution
 from opnet.solvers.marching.mesh import Mesh
-from opnet.solvers.marching.posedness import check_posedness
-from opnet.solvers.marching.space import Space
-from opnet.solvers.marching.system import System
 from opnet.solvers.marching.terms import Array, Known
 from opnet.solvers.solver import Solution, Solver, Unsolved
 
-#: Draws on which the resolution is found.
-DRAWS = 6
+#: The resolution is found on this many draws, and up to this many corners of the inputs' ranges.
+DRAWS, CORNERS = 4, 4
 #: Gauss points on an element at first, by the number of coordinates in space.
 POINTS = {1: 12, 2: 8, 3: 6}
 #: Cases marched together: enough to share the interpreter's work, and in space few enough to stay in cache.
 BATCH, BATCH_IN_SPACE = 256, 32
+#: Where kinks or narrow sources lie elsewhere in each case, every case adds elements to its batch.
+BATCH_OF_OWN_MESH = 4
 #: Operations for one march of a case: of a family, and of a problem that is one case.
-FAMILY_BUDGET, SINGLE_BUDGET = 4e7, 1.5e9
-#: This many times the budget is spent to bring the error down to FAIR.
-AMPLE, FAIR = 10.0, 1e-5
+FAMILY_BUDGET, SINGLE_BUDGET = 5e7, 1.5e9
+#: The last terms of a series may be this many times the tolerance, since what follows them is less.
+TAIL_SLACK = 3.0
+#: The check is the coarser of two marches, so a distance of this many times the tolerance meets it.
+CHECK_SLACK = 10.0
 #: A case counts as converged up to this error, where the budget allows no better.
-ACCEPTED = 1e-3
+ACCEPTED = 2e-3
 #: The most positions on an axis that a solution names.
 MOST_NODES = 4096
 
@@ -50,33 +52,51 @@ class Marching(Solver):
     def __init__(self, source: Source, seed: int, tolerance: float) -> None:
         super().__init__(source, seed, tolerance)
         self.evolution = read_evolution(self.problem)
-        usual = FAMILY_BUDGET if self.problem.inputs else SINGLE_BUDGET
-        size = 1 if not self.problem.inputs else BATCH_IN_SPACE if self.evolution.axes else BATCH
-        self.budget = Budget(usual, AMPLE * usual, max(FAIR, tolerance), size)
+        generator = seeded(seed, "marching")
+        sample = source.draw(DRAWS, generator)
+        if self.problem.ranges and not source.recorded:
+            sample = Sample.join([sample, self.problem.corners(generator, CORNERS)])
+        self.budget = Budget(SINGLE_BUDGET, 1)
+        if self.problem.inputs:
+            self.budget = Budget(FAMILY_BUDGET, BATCH_IN_SPACE if self.evolution.axes else BATCH)
         with np.errstate(all="ignore"):
-            self.probe = self._probed(source.draw(DRAWS, seeded(seed, "marching")))
+            batch = self._batch(sample, probing=True)
+            self.own_meshes = any(batch.details[axis].moves for axis in self.evolution.axes)
+            if self.own_meshes:
+                self.budget = Budget(BATCH_IN_SPACE / BATCH_OF_OWN_MESH * FAMILY_BUDGET, BATCH_OF_OWN_MESH)
+                batch = self._batch(sample.take(torch.arange(BATCH_OF_OWN_MESH)), probing=True)
+            self.probe = self._from_scratch(batch)
+            self._judge(self.probe)
         self.error = float(self.probe.errors[self.probe.errors <= ACCEPTED].max())
-        self.cost = 2 * self.budget.cost(self.probe.march)
+        self.cost = (6 if self.own_meshes else 2) * self.budget.cost(self.probe.march)
 
-    def _probed(self, sample: Sample) -> Result:
-        known, space = Known(sample, list(self.problem.domain)), _first_space(self.evolution)
-        batch = Batch(known, space, self.budget)
-        peaks = np.zeros(len(self.problem.outputs))
-        first = Resolution(space.resolving(batch.details), 3 * self.tolerance, peaks)
-        result = batch.converged(first, CHECK_SLACK * self.tolerance)
-        good = result.errors <= ACCEPTED
-        if result.march.exhausted:
-            raise Unsolved("marching to the end takes more steps than the budget allows")
-        if 2 * result.march.finished.sum() < len(good):
-            raise Unsolved("the solution blows up, or the equations stop having one, before the end")
-        if 2 * good.sum() < len(good):
-            raise Unsolved(
-                f"two discretisations still differ by {np.median(result.errors):.1e}, so the solution is "
-                "too rough or too sensitive for the budget"
-            )
-        if self.evolution.axes:
-            check_posedness(System(result.resolution.space, known), result.march.trajectory, good)
-        return result
+    def _batch(self, sample: Sample, probing: bool = False) -> Batch:
+        return Batch(self.evolution, Known(sample, list(self.problem.domain)), self.budget, probing)
+
+    def _from_scratch(self, batch: Batch) -> Result:
+        ends = [np.array(self.evolution.intervals[axis]) for axis in self.evolution.axes]
+        space = Elements(self.evolution, [Mesh(each, POINTS[len(ends)], each) for each in ends]).resolving(
+            batch.details
+        )
+        if space.factor_work > FACTOR_LIMIT:
+            raise Unsolved(f"the known terms alone take {space.size:,} unknowns, which is past the budget")
+        first = Resolution(space, TAIL_SLACK * self.tolerance, np.zeros(len(self.problem.outputs)))
+        return batch.converged(first, CHECK_SLACK * self.tolerance)
+
+    def _judge(self, result: Result) -> None:
+        good, march = result.errors <= ACCEPTED, result.march
+        if 2 * good.sum() >= len(good):
+            return
+        origin, end = self.evolution.intervals[self.evolution.time]
+        stop = f"t = {origin + (end - origin) * march.lasted.min():.6g}"
+        if march.exhausted.any():
+            raise Unsolved(f"at {stop} the steps are too short to reach the end within the budget")
+        if not march.finished.all():
+            raise Unsolved(f"at {stop} the solution blows up, or becomes too steep for the budget")
+        raise Unsolved(
+            f"two discretisations still differ by {min(np.median(result.errors), 1):.1%}, so the solution is "
+            "too rough or too sensitive for the budget"
+        )
 
     def solve(self, sample: Sample) -> Solution:
         parts: list[Part] = [(np.zeros(1, dtype=int), self.probe)]
@@ -96,25 +116,20 @@ class Marching(Solver):
 
     def _solved(self, sample: Sample, cases: Array) -> list[Part]:
         """At the probe's resolution, and again more finely for the cases that need it."""
+        batch = self._batch(sample.take(torch.from_numpy(cases)))
+        if self.own_meshes:
+            with suppress(Unsolved):
+                return [(cases, self._from_scratch(batch))]
+            return []
         resolution, goal = self.probe.resolution, max(CHECK_SLACK * self.tolerance, self.error)
-
-        def batch_of(chosen: Array) -> Batch:
-            known = Known(sample.take(torch.from_numpy(chosen)), list(self.problem.domain))
-            return Batch(known, resolution.space, self.budget)
-
-        batch = batch_of(cases)
         resolution = replace(resolution, space=resolution.space.resolving(batch.details))
-        result = batch.checked(resolution, batch.march(resolution))
-        poor = result.errors > 3 * goal
+        result = batch.checked(resolution, batch.march(resolution, batch.stages))
+        poor = (result.errors > min(3 * goal, ACCEPTED)) & ~result.march.exhausted
         if not poor.any():
             return [(cases, result)]
-        again = batch_of(cases[poor]).converged(replace(resolution, aim=resolution.aim / 10), goal)
+        batch = self._batch(sample.take(torch.from_numpy(cases[poor])))
+        again = batch.converged(replace(resolution, aim=resolution.aim / 10), goal)
         return [(cases, result), (cases[poor], again)]
-
-
-def _first_space(evolution: Evolution) -> Space:
-    ends = [np.array(evolution.intervals[axis]) for axis in evolution.axes]
-    return Elements(evolution, [Mesh(each, POINTS[len(ends)], each) for each in ends])
 
 
 def _fields(

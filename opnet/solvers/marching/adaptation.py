@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
 
+from opnet.solvers.marching.evolution import Evolution
+from opnet.solvers.marching.posedness import check_posedness
 from opnet.solvers.marching.radau import March, Radau
 from opnet.solvers.marching.space import Space
-from opnet.solvers.marching.survey import Detail, survey
+from opnet.solvers.marching.survey import survey
 from opnet.solvers.marching.system import EPSILON, System
 from opnet.solvers.marching.terms import Array, Known
-from opnet.solvers.marching.trajectory import Trajectory
 
-#: Stages of the method that answers, and of the one that checks it.
-STAGES, CHECK_STAGES = 8, 6
+#: Stages of the method that answers: without space, where the interpreter's work dominates, and in it.
+STAGES, STAGES_IN_SPACE = 12, 8
 #: Steps and spaces bound the last terms that they keep. Those in time fall off faster, and may be larger.
 STEP_SLACK = 3.0
-#: The check is the coarser of the two, so a distance this many times the tolerance meets it.
-CHECK_SLACK = 10.0
-#: The tolerance of the first steps on a space that is still to be found.
-ROUGH = 1e-3
-#: No tighter than this: rounding is next.
+#: The aim of the first trials on a space that is still to be found.
+ROUGH = 3e-4
+#: No aim is tighter than this: rounding is next.
 TIGHTEST = 1e-13
 #: While a space is far too coarse all its pieces ring. Only those within this share of the worst are cut.
 WORST_SHARE = 0.01
-#: Where no case reaches the end, the space is refined for this share of the time that they lasted.
+#: For a case that stops early, the space is refined for this share of the time that it lasted.
 LASTED = 0.9
 #: Times at which two solutions are compared.
 TIMES = 64
+#: Past this error a case may cost more than is usual, by the root of the excess and at most so many times.
+FAIR, AMPLE = 1e-5, 15.0
+#: The most operations in one march of a batch, and in one factorisation.
+MARCH_LIMIT, FACTOR_LIMIT = 2e10, 1e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,21 +47,16 @@ class Resolution:
 
 @dataclass(frozen=True)
 class Budget:
-    """Operations for one march of one case, in a batch of `batch`.
-
-    It is `ample` until the error is `fair`, and `usual` from then on.
-    """
+    """The `usual` operations for one march of one case, when cases come in batches of `batch`."""
 
     usual: float
-    ample: float
-    fair: float
     batch: int
 
     def cost(self, march: March) -> float:
         return march.work + march.overhead / self.batch
 
     def allows(self, cost: float, error: float) -> bool:
-        return cost <= (self.usual if error <= self.fair else self.ample)
+        return cost <= self.usual * np.clip(math.sqrt(error / FAIR), 1, AMPLE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,128 +67,133 @@ class Result:
     march: March
     errors: Array
 
+    @property
+    def error(self) -> float:
+        """The worst among the cases that finished."""
+        return float(self.errors[np.isfinite(self.errors)].max(initial=0))
+
 
 class Batch:
-    def __init__(self, known: Known, space: Space, budget: Budget) -> None:
-        self.known, self.budget, self.evolution = known, budget, space.evolution
-        self.details: list[Detail] = survey(space.evolution, known)
-        origin, end = self.evolution.intervals[self.evolution.time]
-        # Golden-ratio offsets, so that no oscillation has a node at all of them.
-        self.times = (end - origin) * (np.arange(TIMES) + 0.618034 * np.arange(1, TIMES + 1) % 1) / TIMES
+    """Cases that are marched together."""
 
-    def march(self, resolution: Resolution, stages: int = STAGES) -> March:
-        system = System(resolution.space, self.known)
-        detail, tolerance = self.details[self.evolution.time], min(STEP_SLACK * resolution.aim, ROUGH)
-        limit = 2 * self.budget.ample * max(system.cases, self.budget.batch / 4)
-        return Radau(system, detail, stages, tolerance, resolution.peaks).march(limit)
+    def __init__(self, evolution: Evolution, known: Known, budget: Budget, probing: bool) -> None:
+        """While `probing`, each march is checked for being well posed."""
+        self.probing = probing
+        self.evolution, self.known, self.budget = evolution, known, budget
+        self.details = survey(evolution, known)
+        self.stages = STAGES_IN_SPACE if evolution.axes else STAGES
+        # Offsets by the golden ratio, so that no oscillation has a node at all of them.
+        shares = (np.arange(TIMES) + 0.618034 * np.arange(1, TIMES + 1) % 1) / TIMES
+        self.times = shares * np.ptp(evolution.intervals[evolution.time])
+
+    def march(self, resolution: Resolution, stages: int, trial: bool = False) -> March:
+        system, detail = System(resolution.space, self.known), self.details[self.evolution.time]
+        radau = Radau(system, detail, stages, STEP_SLACK * resolution.aim, resolution.peaks)
+        return radau.march(
+            max(MARCH_LIMIT, 3 * AMPLE * self.budget.usual * system.cases * bool(self.evolution.axes)), trial
+        )
 
     def checked(self, resolution: Resolution, march: March) -> Result:
         """The distance from a march with other points in space and time, relative to each output's spread."""
-        space = resolution.space
+        space, errors = resolution.space, np.full(len(march.lasted), np.inf)
         if not march.finished.any():
-            return Result(resolution, march, np.full(len(march.finished), np.inf))
-        other = self.march(replace(resolution, space=space.coarser(), aim=3 * resolution.aim), CHECK_STAGES)
+            return Result(resolution, march, errors)
+        check = Resolution(space.coarser(), 3 * resolution.aim, resolution.peaks)
+        other = self.march(check, self.stages - 2)
         rules = space.quadrature()
         grid, weights = [x for x, _ in rules], reduce(np.kron, [w for _, w in rules], np.ones(1))
         states, others = march.trajectory.states(self.times), other.trajectory.states(self.times)
-        squares = []
+        squares, plain = [], [0] * len(grid)
         for output in range(len(self.evolution.orders)):
-            difference = space.values(states, output, grid, [0] * len(grid))
-            difference = difference - other.trajectory.space.values(others, output, grid, [0] * len(grid))
-            squares.append((np.square(difference).reshape(*states.shape[:2], -1) @ weights).mean(0))
-        errors = (np.sqrt(squares).T / self._spreads(march, states)).max(1)
-        return Result(
-            resolution,
-            march,
-            np.where(march.finished & other.finished, np.nan_to_num(errors, nan=np.inf), np.inf),
-        )
-
-    def _spreads(self, march: March, states: Array) -> Array:
-        """(cases, outputs). An output that is constant to rounding is measured against that."""
-        space = march.trajectory.space
-        level = states.mean(0) @ (space.ones.T * space.weights) @ space.ones
-        spreads = np.sqrt(np.square(space.norms(states - level)).mean(0))
-        rounding = march.noise + EPSILON * march.peaks + 1e-150
-        constant = (spreads < 1e3 * rounding) & march.finished[:, None]
-        return np.where(constant, np.maximum(1e9 * rounding, march.peaks), spreads)
-
-    def _tails(self, march: March) -> list[Array]:
-        """For each piece of each axis, the worst relative tail: at the start, or in the mean over time."""
-        trajectory: Trajectory = march.trajectory
-        space, times = trajectory.space, trajectory.tracks[0].times
-        if not self.evolution.axes:
-            return []
-        cases = march.finished
-        if not cases.any():
-            cases, times = ~cases, LASTED * times
-        kept = np.unique(np.linspace(0, len(times) - 1, 2 * TIMES).astype(int))
-        states = trajectory.states(times[kept[1:]])[:, cases]
-        spreads = self._spreads(march, trajectory.states(self.times * times[-1] / self.times[-1]))[cases]
-        shares = np.diff(times[kept]) / times[-1]
-        start = System(space, self.known).start()[0][cases]
-        sizes = space.norms(start - start @ (space.ones.T * space.weights) @ space.ones)
-        sizes += 1e-5 * space.norms(start) + 1e-150
-        found = []
-        for later, first in zip(space.tails(states.reshape(-1, space.size)), space.tails(start), strict=True):
-            later = np.square(later).reshape(len(shares), -1, *later.shape[1:])
-            tails = np.fmax(
-                np.sqrt(np.tensordot(shares, later, 1)) / spreads[..., None], 0.1 * first / sizes[..., None]
+            misses = space.values(states, output, grid, plain) - check.space.values(
+                others, output, grid, plain
             )
-            found.append(np.nan_to_num(tails, nan=1).max((0, 1), initial=0).clip(max=1))
-        return found
+            squares.append((np.square(misses).reshape(*states.shape[:2], -1) @ weights).mean(0))
+        distances = (np.sqrt(squares).T / _spreads(march, states, np.full((TIMES, 1), 1 / TIMES))).max(1)
+        both = march.finished & other.finished & np.isfinite(distances)
+        return Result(resolution, march, np.where(both, distances, errors))
 
     def converged(self, resolution: Resolution, goal: float) -> Result:
         """Refine until the check is within `goal`, the budget is spent, or refining no longer helps."""
-        aim, best = resolution.aim, None
-        present = replace(resolution, aim=max(aim, ROUGH))
+        best = self.checked(*self._resolved(replace(resolution, aim=ROUGH), resolution.aim))
+        aim = resolution.aim
+        while best.error > goal and best.resolution.aim <= aim:
+            aim = max(aim * float(np.clip(0.3 * goal / best.error, 1e-6, 0.3)), TIGHTEST)
+            cost = self.budget.cost(best.march) * (best.resolution.aim / aim) ** (1 / self.stages)
+            if aim > 0.3 * best.resolution.aim * (1 + 1e-9) or not self.budget.allows(cost, best.error):
+                break
+            finer = self.checked(*self._resolved(replace(best.resolution, aim=aim), aim))
+            if np.isfinite(finer.errors).sum() < np.isfinite(best.errors).sum():
+                break
+            # Chaos shows no gain until the error is small, so only a small error counts as stalled.
+            stalled = 0.5 * best.error < finer.error and best.error < FAIR
+            best = finer if finer.error < best.error or not stalled else best
+            if stalled:
+                break
+        return best
+
+    def _resolved(self, present: Resolution, aim: float) -> tuple[Resolution, March]:
+        """Refine the space until its tails meet `aim`, with steps only as accurate as the space is so far."""
         while True:
-            march = self.march(present)
-            tails = self._tails(march)
-            worst, cost = max((float(each.max()) for each in tails), default=0), self.budget.cost(march)
+            march = self.march(present, self.stages, trial=present.aim > aim)
+            if self.probing and self.evolution.axes and march.lasted.any():
+                check_posedness(System(present.space, self.known), march)
             if march.finished.any():
                 present = replace(present, peaks=march.peaks[march.finished].min(0))
-            if worst > aim and not march.exhausted:
+            tails = self._tails(present.space, march)
+            worst = max((float(each.max()) for each in tails), default=0)
+            total = math.sqrt(sum(np.square(each).sum() for each in tails))
+            if worst > aim and not march.exhausted.all():
                 finer = present.space.refined([each / max(aim, WORST_SHARE * worst) for each in tails])
-                cost *= finer.iteration_work / present.space.iteration_work
-                next_aim = min(present.aim, max(aim, WORST_SHARE * worst))
-                cost *= (present.aim / next_aim) ** (1 / STAGES)
+                next_aim = min(present.aim, 0.05 * total) if total > 200 * aim else aim
+                cost = self.budget.cost(march) * finer.iteration_work / present.space.iteration_work
+                cost *= (present.aim / next_aim) ** (1 / self.stages)
                 if (
-                    finer.size > present.space.size
-                    and self.budget.allows(cost, worst)
-                    and finer.factor_work < 2e9
+                    present.space.size < finer.size
+                    and finer.factor_work < FACTOR_LIMIT
+                    and self.budget.allows(cost, total)
                 ):
                     present = Resolution(finer, next_aim, present.peaks)
                     continue
-            needed = max(aim, 0.3 * worst)
-            if present.aim > 2 * needed and march.finished.any():
-                present = replace(present, aim=needed)
-                continue
-            result = self.checked(present, march)
-            error = _typical(result.errors)
-            if (
-                best
-                and np.isfinite(best.errors).sum() >= np.isfinite(result.errors).sum()
-                and _typical(best.errors) < error
-            ):
-                return best
-            stalled = best is not None and 0.5 * _typical(best.errors) < error <= self.budget.fair
-            best, tighter = (
-                result,
-                max(aim * float(np.clip(0.3 * goal / (error + 1e-300), 1e-3, 0.3)), TIGHTEST),
+            needed = aim if worst <= aim else min(max(aim, 0.3 * total), ROUGH)
+            if present.aim <= (aim if worst <= aim else 2 * needed) or not march.finished.any():
+                return replace(present, aim=max(present.aim, needed)), march
+            present = replace(present, aim=needed)
+
+    def _tails(self, space: Space, march: March) -> list[Array]:
+        """For each piece of each axis, the worst relative tail: at the start, or in the mean over time."""
+        if not self.evolution.axes or not march.lasted.any():
+            return []
+        steps = march.trajectory.tracks[0].times
+        times = steps[np.unique(np.linspace(0, len(steps) - 1, 2 * TIMES).astype(int))]
+        ends = np.where(march.lasted < march.lasted.max(), LASTED, 1) * march.lasted
+        if not march.finished.any() and steps[-1] - steps[-2] < 1e-6 * steps[-1]:
+            ends = LASTED * march.lasted
+        valid = times[1:, None] <= ends * np.ptp(self.evolution.intervals[self.evolution.time]) * (1 + 1e-9)
+        shares = np.diff(times)[:, None] * valid
+        shares /= shares.sum(0) + 1e-300
+        states = np.where(valid[..., None], march.trajectory.states(times[1:]), 0)
+        spreads, start = _spreads(march, states, shares), System(space, self.known).start()[0]
+        # A start that is small and then grows must be resolved for its own size.
+        sizes = 10 * space.norms(start - space.levels(start)) + 1e-5 * space.norms(start) + 1e-150
+        found = []
+        for later, first in zip(space.tails(states.reshape(-1, space.size)), space.tails(start), strict=True):
+            later = np.einsum(
+                "tc,tcop->cop", shares, np.square(later).reshape(*shares.shape, *later.shape[1:])
             )
-            cost = self.budget.cost(march) * (aim / tighter) ** (1 / STAGES)
-            if (
-                error <= goal
-                or stalled
-                or worst > aim
-                or aim <= TIGHTEST
-                or not self.budget.allows(cost, error)
-            ):
-                return best
-            aim = tighter
-            present = replace(present, aim=aim)
+            tails = np.fmax(np.sqrt(later) / spreads[..., None], first / sizes[..., None])
+            found.append(np.nan_to_num(tails).max((0, 1)).clip(max=1))
+        return found
 
 
-def _typical(errors: Array) -> float:
-    """The worst error among the cases that finished."""
-    return float(errors[np.isfinite(errors)].max(initial=0))
+def _spreads(march: March, states: Array, shares: Array) -> Array:
+    """Each output's deviation from its mean, (cases, outputs), given states and their shares of the time.
+
+    An output that is constant but for rounding is measured by its size, or by the rounding if it is zero.
+    """
+    space = march.trajectory.space
+    level = space.levels((shares[..., None] * states).sum(0))
+    spreads = np.sqrt((shares[..., None] * np.square(space.norms(states - level))).sum(0))
+    rounding = march.noise + EPSILON * march.peaks + 1e-150
+    constant = (spreads < 100 * rounding) & march.finished[:, None]
+    return np.where(constant, np.maximum(1e9 * rounding, march.peaks), spreads)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opnet.problem.equations import Equation
-from opnet.problem.expression import Node, Symbol, call
+from opnet.problem.expression import Node, Reading, Symbol, call
 from opnet.problem.problem import Problem
 from opnet.problem.structure import order, wrapped_face
 from opnet.solvers.solver import Unsolved
@@ -39,6 +39,13 @@ class Evolution:
     @property
     def time_order(self) -> int:
         return max(orders[self.time] for orders in self.orders.values())
+
+    def is_stiff(self, reading: Reading) -> bool:
+        """Whether it rules the shortest waves or steps: a highest derivative, but no mere slope."""
+        name, orders = reading.field
+        highest = self.orders[name]
+        in_space = any(1 < orders[axis] == highest[axis] for axis in self.axes)
+        return in_space or orders[self.time] == highest[self.time]
 
 
 def read_evolution(problem: Problem) -> Evolution:

@@ -8,22 +8,28 @@ from __future__ import annotations
 import numpy as np
 
 from opnet.solvers.marching.evolution import Evolution
+from opnet.solvers.marching.radau import March
 from opnet.solvers.marching.space import Slopes
 from opnet.solvers.marching.system import System
 from opnet.solvers.marching.terms import Array
-from opnet.solvers.marching.trajectory import Trajectory
 from opnet.solvers.solver import Unsolved
 
 #: Wavenumbers, per length of the domain, far past any that a solution holds.
 WAVENUMBERS = np.array([1e5, 1e7])
+#: A rate of change, per span of time, far past any that a solution holds.
+RATE = 1e10
+#: A mode decays fast if it falls by this many factors of e across the domain.
+FAST = 30.0
 #: Coefficients are frozen at this many places in each case, at each of as many times.
 PLACES = 5
 
 
-def check_posedness(system: System, trajectory: Trajectory, cases: Array) -> None:
+def check_posedness(system: System, march: March) -> None:
+    """On the cases that lasted longest, as far as they got."""
+    trajectory, cases = march.trajectory, march.lasted == march.lasted.max()
     evolution, space = system.evolution, system.space
     origin, end = evolution.intervals[evolution.time]
-    times = (end - origin) * (np.arange(PLACES) + 0.5) / PLACES
+    times = march.lasted.max() * (end - origin) * (np.arange(PLACES) + 0.5) / PLACES
     rates = [trajectory.states(times, order) for order in range(evolution.time_order + 1)]
     arguments = system.arguments(system.terms(origin + times[None]), rates)
     count = np.prod([len(points) for points in space.points])
@@ -55,10 +61,14 @@ def check_posedness(system: System, trajectory: Trajectory, cases: Array) -> Non
             if e.pinned == [axis]
         ]
         if ends and all(len(each) == 1 for each in ends):
-            # Each mode that decays away from an end needs one condition there.
-            roots = _roots(evolution, frozen, axis, evolution.time, 1e6 / (end - origin))
-            roots = roots[np.isfinite(roots).all(1)]
-            if len(roots) and np.mean((roots.real < 0).sum(1) != ends.count({low})) > 0.5:
+            # Each mode that decays fast away from an end needs one condition there.
+            decays = (high - low) * _roots(
+                evolution, frozen, axis, evolution.time, RATE / (end - origin)
+            ).real
+            lacking = ((decays < -FAST).sum(1) > ends.count({low})) | (
+                (decays > FAST).sum(1) > ends.count({high})
+            )
+            if lacking.mean() > 0.5:
                 raise Unsolved(f"the conditions in {coordinate} are not at the ends that need them")
 
 

@@ -38,6 +38,10 @@ class Space(ABC):
         """Each output's root mean square."""
         return np.sqrt(np.square(states) @ self.weights)
 
+    def levels(self, states: Array) -> Array:
+        """The states in which each output is everywhere at its mean."""
+        return states @ (self.ones.T * self.weights) @ self.ones
+
     @abstractmethod
     def arrange(self, values: Array) -> Array:
         """Values on the grid of `points`, (stages, cases, *grid), in the order of an equation's rows."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from opnet.fields import Field
 from opnet.problem.equations import Equation
-from opnet.problem.expression import Node, Reading
+from opnet.problem.expression import Call, Node, Reading, walk
 from opnet.solvers.marching.condensation import inverses
 from opnet.solvers.marching.space import Slopes, Space
 from opnet.solvers.marching.terms import Array, Known, compiled, is_known
@@ -93,25 +94,17 @@ class System:
             found.append({reading: np.where(np.isfinite(s), s, 0) for reading, s in slopes.items()})
         return found
 
-    def rounding(self, times: Array, rates: Sequence[Array]) -> Array:
-        """How the residual changes when everything that enters it is rounded another way."""
-        generator = np.random.default_rng(0)
-
-        def jittered(values: Array) -> Array:
-            return values * (1 + 2 * EPSILON * generator.choice([-1, 1], (len(values), 1, values.shape[-1])))
-
-        terms = self.terms(times)
-        exact = self.residual(self.arguments(terms, rates), rates[0])
-        rates = [jittered(rate) for rate in rates]
-        arguments = self.arguments(self.terms(np.nextafter(times, -np.inf)), rates)
-        return (
-            self.residual([[jittered(value) for value in values] for values in arguments], rates[0]) - exact
-        )
+    def rounded_otherwise(self, times: Array, rates: Sequence[Array]) -> Array:
+        """The residual when everything that enters it is changed in its last digit."""
+        rates = [_jittered(rate, order) for order, rate in enumerate(rates)]
+        arguments = self.arguments(self.terms(np.nextafter(times, np.inf)), rates)
+        jittered = [[_jittered(value, 5 + n) for n, value in enumerate(values)] for values in arguments]
+        return self.residual(jittered, rates[0])
 
     def start(self) -> list[Array]:
         """The states at the start and their derivatives in time, by Newton's method at each point.
 
-        What the initial conditions do not give is zero, and the first step finds it.
+        Algebraic outputs start from a guess, and the first step finds them.
         """
         evolution, time = self.evolution, self.evolution.time
         grid = self._grid(self.space.samples, np.array([[evolution.intervals[time][0]]]))
@@ -142,4 +135,28 @@ class System:
         )
         for column, ((name, orders), _) in enumerate(unknowns):
             rates[orders[time], :, list(evolution.orders).index(name)] = values[..., column].squeeze(1 + time)
+        for output, (name, orders) in enumerate(evolution.orders.items()):
+            if not orders[time]:
+                guess = self.known.on(evolution.problem.guess.get(name, self._neutral(name)), grid)
+                rates[0, :, output] = guess.squeeze(1 + time)
         return [self.space.interpolate(rate) for rate in rates]
+
+    def _neutral(self, name: str) -> float:
+        """A first value for an algebraic output: zero, unless it divides or is in a root or logarithm."""
+        for equation in self.evolution.interior:
+            for node in walk(equation.residual):
+                if isinstance(node, Call) and node.function in ("log", "sqrt", "/", "**"):
+                    argument = node.arguments[node.function == "/"]
+                    whole = node.function == "**" and node.arguments[1] in (2.0, 3.0, 4.0)
+                    if isinstance(argument, Reading) and argument.field.name == name and not whole:
+                        return 1.0
+        return 0.0
+
+
+def _jittered(values: Array, seed: int) -> Array:
+    return values * _jitter(len(values), values.shape[-1], seed)
+
+
+@lru_cache(256)
+def _jitter(stages: int, size: int, seed: int) -> Array:
+    return 1 + 2 * EPSILON * np.random.default_rng(seed).choice([-1, 1], (stages, 1, size))

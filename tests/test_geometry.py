@@ -9,6 +9,7 @@ import torch
 from opnet.errors import UserError
 from opnet.fields import Points
 from opnet.geometry.box import Box
+from opnet.geometry.domain import Place
 from opnet.geometry.resolution import Grid, Scatter, gauss_axes, stratified_axes
 from opnet.numerics.chebyshev import Partition
 from opnet.problem.problem import DOUBLE, read_problem
@@ -46,7 +47,7 @@ def problem_with(*equations, **more):
 )
 @pytest.mark.parametrize(("extent", "expected"), [(None, 13 / 12), ([3.0, (0.1, 0.3)], 1.8)])
 def test_every_resolution_gives_a_regions_mean_from_points_in_it(resolution, tolerance, extent, expected):
-    region = BOX.region(extent)
+    region = BOX.region(extent and Place(extent))
     nodes = region.quadrature(resolution())
     assert mean(nodes, lambda x, y: x**2 * y) == pytest.approx(expected, rel=tolerance)
     assert region.contains(nodes.points).all()
@@ -54,7 +55,7 @@ def test_every_resolution_gives_a_regions_mean_from_points_in_it(resolution, tol
 
 def test_normals_satisfy_the_divergence_theorem():
     def flux(extent):
-        nodes = BOX.region(extent).quadrature(gauss())
+        nodes = BOX.region(Place(extent)).quadrature(gauss())
         nx, ny = nodes.normals
         return mean(nodes, lambda x, y: x**3 * y * nx + x * (1 + y) ** 2 * ny)
 

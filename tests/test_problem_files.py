@@ -76,7 +76,7 @@ def refusal(action, *arguments, **changes):
         ("u = x / (L - 2)", "divides by zero"),
         ("u = log(-L)", "not a finite number"),
         ("a(0) = 0", "says nothing about any output"),
-        ("u_t = diff((1 + step(x - 1)) * u_x, x)", "make the flux an output"),
+        ("u_t = diff(1 + step(x - 1), x) * u_x", "A step cannot be differentiated here"),
         ("u_t = diff(u, x, 2)", "'diff' takes 2 arguments"),
         ("diff(u(L, t), x) = -u(L, t)", "write u_x(...)"),
         ("u_t = " + "*".join(["sin(u)"] * 120), "It expands to more than"),

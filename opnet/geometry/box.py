@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opnet.fields import Points
-from opnet.geometry.domain import Bounds, Domain, Extent, Nodes, Region
+from opnet.geometry.domain import Bounds, Domain, Extent, Nodes, Place, Region
 from opnet.geometry.resolution import Grid, Resolution, Scatter, onto_pieces
 
 #: Positions that differ by this share of an axis are the same one, written with fewer digits.
@@ -28,8 +28,8 @@ def rounding(low: float, high: float) -> float:
 class Box(Domain):
     bounds: Bounds
 
-    def region(self, extent: Extent | None = None) -> BoxRegion:
-        return BoxRegion(self, extent or [(low, high) for low, high in self.bounds.values()])
+    def region(self, place: Place | None = None) -> BoxRegion:
+        return BoxRegion(self, place.extent if place else [(low, high) for low, high in self.bounds.values()])
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,6 +16,27 @@ Bounds = Mapping[str, list[float]]
 
 Extent = Sequence[Span | float]
 """For each coordinate, the span over which it ranges, or the value at which it is held."""
+
+#: The names of the bounding box, and of the boundary that no equation names.
+WHOLE, REST = "domain", "rest"
+
+
+def spatial_axes(coordinates: Iterable[str]) -> tuple[int, ...]:
+    return tuple(axis for axis, name in enumerate(coordinates) if name != "t")
+
+
+class Place(NamedTuple):
+    """Where an equation holds or a quantity is taken: within `extent`, and within `part` if there is one.
+
+    With `boundary`, it is the shape's boundary on the surface of any of those parts. `REST` among them
+    stands for all of the boundary but the places in `taken`. An extent that holds one axis of space at
+    a value is the boundary on that line or plane, and one that holds them all is a point.
+    """
+
+    extent: Extent
+    boundary: tuple[str, ...] = ()
+    part: str | None = None
+    taken: tuple[Place, ...] = ()
 
 
 class Nodes(NamedTuple):
@@ -43,5 +64,4 @@ class Region(ABC):
 
 class Domain(ABC):
     @abstractmethod
-    def region(self, extent: Extent | None = None) -> Region:
-        """The part of the domain within `extent`; by default, all of it."""
+    def region(self, place: Place) -> Region: ...

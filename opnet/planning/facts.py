@@ -108,8 +108,10 @@ def find_solver(choices: Choices, source: Source) -> tuple[Solver | None, str]:
     kinds = plugins.implementations("opnet.solvers", Solver)
     wanted = plugins.chosen("solver", choices.given("solver.name"), choices.given("solver._target_"), kinds)
     tolerance = min(SOLVER_TOLERANCE, (choices.given("tolerance") or 1.0) / SOLVER_MARGIN)
-    causes = []
+    causes, needs_mesh = [], source.problem.needs_mesh
     for kind in [wanted] if wanted else kinds:
+        if needs_mesh and not kind.takes_shapes:
+            continue
         try:
             solver = kind(source, choices.given("data.seed"), tolerance)
         except Unsolved as cause:
@@ -117,6 +119,11 @@ def find_solver(choices: Choices, source: Source) -> tuple[Solver | None, str]:
         else:
             choices.note("solver", solver.name, "as set" if wanted else "the first that passes its checks")
             return solver, ""
+    if needs_mesh:
+        cause = (
+            "; ".join(causes) or f"{f'solver={wanted.name}' if wanted else 'each solver'} takes only boxes"
+        )
+        raise UserError(f"This problem needs finite elements, since {needs_mesh}, but {cause}.")
     if wanted:
         raise UserError(f"solver={wanted.name} cannot solve this problem: {causes[0]}. Use solver=auto.")
     return None, "; ".join(causes)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,13 +13,26 @@ from torch import Tensor
 from opnet.errors import UserError, suggest
 from opnet.fields import Field, Fields, Points
 from opnet.geometry.box import Box
-from opnet.geometry.domain import Domain, Region
+from opnet.geometry.domain import REST, Domain, Place, Region, spatial_axes
 from opnet.problem.entries import CUT_AT_COMMA, blaming, mapping
-from opnet.problem.expression import Leaf, Node, Pins, Reading, Symbol, call, leaves, partial
+from opnet.problem.expression import (
+    Leaf,
+    Node,
+    Pins,
+    Reading,
+    Symbol,
+    call,
+    leaves,
+    normal_axis,
+    partial,
+    substitute,
+)
 from opnet.problem.inputs import Sample
 from opnet.problem.parser import Scope
+from opnet.problem.places import on_box, read_place
 
 MAX_EQUATIONS = 200
+KEYS = ["eq", "where", "boundary", "region"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +40,8 @@ class Equation:
     """`written` is the left side less the right, with each `diff` as a node; `residual` has them expanded.
 
     `spans` gives each free axis its interval. An equation that a solver makes up for itself needs neither
-    `written` nor a `domain` with a boundary.
+    `written` nor a `domain` with a boundary. `boundary`, `part` and `taken` are as in `Place`.
+    If it `jumps`, it differentiates across a jump, and `residual` lacks the continuity of the flux.
     """
 
     name: str
@@ -38,12 +52,21 @@ class Equation:
     outputs: Sequence[str] = field(repr=False)
     domain: Domain = field(default=Box({}), repr=False)
     written: Node | None = field(default=None, repr=False)
+    boundary: tuple[str, ...] = ()
+    part: str | None = None
+    taken: tuple[Place, ...] = field(default=(), repr=False)
+    jumps: bool = False
+
+    @cached_property
+    def place(self) -> Place:
+        """Where it holds. One that joins two places, as periodicity does, holds at the first of them."""
+        pins = self.readings[0].pins
+        extent = tuple(self.spans.get(axis, pin or 0.0) for axis, pin in enumerate(pins))
+        return Place(extent, self.boundary, self.part, self.taken)
 
     @cached_property
     def region(self) -> Region:
-        """Where it holds. One that joins two places, as periodicity does, holds at the first of them."""
-        pins = self.readings[0].pins
-        return self.domain.region([self.spans.get(axis, pin or 0.0) for axis, pin in enumerate(pins)])
+        return self.domain.region(self.place)
 
     @cached_property
     def leaves(self) -> list[Leaf]:
@@ -67,7 +90,7 @@ class Equation:
     def kind(self) -> str:
         if any(self.coordinates[axis] == "t" for axis in self.pinned):
             return "initial"
-        return "boundary" if self.pinned else "residual"
+        return "boundary" if self.pinned or self.boundary else "residual"
 
     @cached_property
     def _requests(self) -> dict[Pins, list[Field]]:
@@ -95,7 +118,7 @@ class Equation:
         return values
 
 
-def read_equations(entries: Any, scope: Scope, domain: Domain, outputs: list[str]) -> list[Equation]:
+def read_equations(entries: Any, scope: Scope, domain: Domain) -> list[Equation]:
     if isinstance(entries, str):
         entries = [entries]
     if isinstance(entries, list):
@@ -112,21 +135,20 @@ def read_equations(entries: Any, scope: Scope, domain: Domain, outputs: list[str
         with blaming(f"equation '{name}' ({text[:100]})"):
             if text.count("(") > text.count(")") and "=" not in text.rpartition("(")[2]:
                 raise UserError(f"A bracket is not closed. {CUT_AT_COMMA}")
-            if isinstance(entry, dict) and len(entry) == 1 and not {"eq", "where"} & set(entry):
+            if isinstance(entry, dict) and len(entry) == 1 and not set(KEYS) & set(entry):
                 raise UserError(
                     "Write either 'name: equation' or '- equation', without both or a second colon."
                 )
             if name in ("data", "total"):
                 raise UserError(f"'{name}' is the name of another term of the loss. Choose a different one.")
-            where = mapping(entry, ["eq", "where"], ["eq"]).get("where") if isinstance(entry, dict) else None
-            equations.append(_read_equation(str(name), text, where, scope, domain, outputs))
-    return equations
+            keys = mapping(entry, KEYS, ["eq"]) if isinstance(entry, dict) else {"eq": text}
+            equations.append(_read_equation(str(name), keys, scope, domain))
+    taken = named_boundary(equations)
+    return [replace(e, taken=taken) if REST in e.boundary else e for e in equations]
 
 
-def _read_equation(
-    name: str, text: str, where: Any, scope: Scope, domain: Domain, outputs: list[str]
-) -> Equation:
-    if text.count("=") != 1:
+def _read_equation(name: str, entry: Mapping[str, Any], scope: Scope, domain: Domain) -> Equation:
+    if (text := str(entry["eq"])).count("=") != 1:
         raise UserError(f"An equation has exactly one '='; this has {text.count('=')}.")
     written = call("-", *map(scope.as_written, text.split("=")))
     residual = scope.expanded(written)
@@ -134,20 +156,72 @@ def _read_equation(
     free: set[int] = set()
     for leaf in leaves(residual):
         if isinstance(leaf, Reading):
-            free.update(axis for axis in scope.axes_of[leaf.field.name] if leaf.pins[axis] is None)
+            free.update(axis for axis in scope.axes_of.get(leaf.field.name, ()) if leaf.pins[axis] is None)
         elif isinstance(leaf, Symbol) and leaf.name in coordinates:
             free.add(coordinates.index(leaf.name))
     spans = {coordinates[axis]: scope.domain[coordinates[axis]] for axis in sorted(free)}
     with blaming("'where'"):
-        for coordinate, ends in mapping(where).items():
+        for coordinate, ends in mapping(entry.get("where")).items():
             if coordinate not in spans:
                 raise UserError(f"'{coordinate}' does not range here. {suggest(str(coordinate), spans)}")
             spans[coordinate] = scope.interval(
                 [scope.inside(coordinate, end) for end in scope.interval(ends)]
             )
     by_axis = {coordinates.index(coordinate): (low, high) for coordinate, (low, high) in spans.items()}
-    equation = Equation(name, text, residual, by_axis, coordinates, outputs, domain, written)
+    boundary, part = read_place(entry, scope)
+    equation = Equation(name, text, residual, by_axis, coordinates, list(scope.outputs), domain, written)
+    equation = _checked(replace(equation, boundary=boundary, part=part, jumps=scope.jumps(written)))
+    held = set(equation.pinned) & set(spatial_axes(coordinates))
+    if held and boundary:
+        raise UserError("It fixes a coordinate, so it cannot have a 'boundary' too. Narrow it with 'where'.")
+    normals = [leaf for leaf in equation.leaves if normal_axis(leaf) is not None]
+    if not normals or boundary:
+        return equation
+    if len(held) != 1:
+        raise UserError("A normal exists only on a boundary. Write {eq: ..., boundary: NAME}.")
+    pins = equation.readings[0].pins
+    residual = substitute(residual, {leaf: scope.held(leaf, pins) for leaf in normals})
+    return _checked(replace(equation, residual=residual, written=residual))
+
+
+def _checked(equation: Equation) -> Equation:
     # Taking the slopes now also refuses, by name, an equation whose derivatives are too large.
     if not equation.slopes:
-        raise UserError(f"It says nothing about any output ({', '.join(outputs)}).")
+        raise UserError(f"It says nothing about any output ({', '.join(equation.outputs)}).")
     return equation
+
+
+def named_boundary(equations: Sequence[Equation]) -> tuple[Place, ...]:
+    """The places on the boundary that equations name, by a part or by a fixed coordinate."""
+    places = []
+    for equation in equations:
+        if equation.kind != "boundary":
+            continue
+        if names := tuple(name for name in equation.boundary if name != REST):
+            places.append(Place(equation.place.extent, names))
+        elif len(equation.pinned) == 1:
+            (axis,), extent = equation.pinned, equation.place.extent
+            for pin in dict.fromkeys(cast(float, reading.pins[axis]) for reading in equation.readings):
+                places.append(Place((*extent[:axis], pin, *extent[axis + 1 :]), part=equation.part))
+    return tuple(dict.fromkeys(places))
+
+
+def on_faces(equation: Equation, scope: Scope) -> list[Equation]:
+    """An equation on the boundary of a box, as one equation for each face, which every solver takes."""
+    places = on_box(equation.place, scope.domain)
+    if places == [equation.place]:
+        return [equation]
+    if not places:
+        raise UserError("Other equations name all of the boundary, so 'rest' is empty.")
+    equations = []
+    for place in places:
+        spans = {axis: span for axis, span in enumerate(place.extent) if isinstance(span, tuple)}
+        pins = tuple(None if isinstance(span, tuple) else span for span in place.extent)
+        face = ", ".join(
+            f"{x} = {pin:g}" for x, pin in zip(scope.domain, pins, strict=True) if pin is not None
+        )
+        with blaming(f"the face {face}"):
+            residual = scope.held(equation.residual, pins)
+            moved = replace(equation, residual=residual, written=residual, spans=spans)
+            equations.append(_checked(replace(moved, boundary=(), taken=(), jumps=False)))
+    return equations

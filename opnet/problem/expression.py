@@ -50,6 +50,27 @@ def name_of(leaf: Leaf) -> str:
     return leaf.name if isinstance(leaf, Symbol) else leaf.field.name
 
 
+# Parts and normals are read like fields. Their names are not valid ones, so they cannot meet the user's.
+def inside(part: str, dimensions: int) -> Reading:
+    return Reading(Field(f"inside {part}", (0,) * dimensions), (None,) * dimensions)
+
+
+def normal(axis: int, dimensions: int) -> Reading:
+    return Reading(Field(f"normal {axis}", (0,) * dimensions), (None,) * dimensions)
+
+
+def part_of(leaf: Leaf) -> str | None:
+    """The part, if the leaf is `inside(part)`."""
+    kind, _, part = name_of(leaf).partition(" ")
+    return part if part and kind == "inside" else None
+
+
+def normal_axis(leaf: Leaf) -> int | None:
+    """The axis, if the leaf is a component of the outward normal."""
+    kind, _, axis = name_of(leaf).partition(" ")
+    return int(axis) if axis and kind == "normal" else None
+
+
 def _of_two(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Any, Any], Tensor]:
     """The same function of two tensors, where one of them may be a plain number."""
 
@@ -240,8 +261,8 @@ def _chain(node: Node, of_leaf: Callable[[Leaf], Node], across_steps: bool) -> N
             continue
         if node.function == "step" and not across_steps:
             raise UserError(
-                "A step cannot be differentiated, nor can a sign. For a layered material make the flux "
-                "an output: q = -k * T_x with the step in k, and a balance for q_x."
+                "A step cannot be differentiated here, nor can a sign. For a layered material write "
+                "diff(k * T_x, x) with the step in k, or make the flux q = -k * T_x an output."
             )
         total = call("+", total, call("*", _slope(node, index), inner))
     return total
@@ -264,7 +285,7 @@ def differentiate(
         if isinstance(leaf, Symbol):
             return float(leaf.name == coordinate)
         name, orders = leaf.field
-        if leaf.pins[axis] is not None or axis not in axes_of[name]:
+        if leaf.pins[axis] is not None or axis not in axes_of.get(name, ()):
             return 0.0
         if sum(orders) == MAX_ORDER:
             raise UserError(f"It needs a derivative of {name} above order {MAX_ORDER}.")

@@ -9,12 +9,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from opnet.errors import UserError, suggest
 from opnet.fields import MAX_ORDER, Field
 from opnet.geometry.box import rounding
-from opnet.geometry.domain import Bounds
+from opnet.geometry.domain import Bounds, spatial_axes
 from opnet.problem.expression import (
     BINARY,
     EXTREMES,
@@ -22,12 +22,19 @@ from opnet.problem.expression import (
     UNARY,
     Call,
     Node,
+    Pins,
     Reading,
     Symbol,
     call,
     differentiate,
+    inside,
     leaves,
     name_of,
+    normal,
+    normal_axis,
+    part_of,
+    substitute,
+    walk,
 )
 
 MAX_CHARACTERS = 4000
@@ -51,6 +58,7 @@ DERIVED: dict[str, Callable[[Node], Node]] = {
 ARGUMENT_COUNTS = {**dict.fromkeys([*UNARY, *DERIVED], 1), **dict.fromkeys(BINARY, 2)}
 FUNCTION_NAMES = [*ARGUMENT_COUNTS, *EXTREMES, "diff"]
 GRAMMAR = "Expressions have numbers, names, + - * / ** and brackets; write every product with *."
+Tree = TypeVar("Tree")
 
 
 def read_field(word: str, names: Collection[str], coordinates: Sequence[str]) -> Field | None:
@@ -82,6 +90,7 @@ class Scope:
     `values` maps plain names to what they stand for, and `axes_of` maps functions to their axes.
     `extremes` maps ("min" or "max", a node) to what that extreme over the whole domain stands for.
     `withheld` maps names that the problem has, but that cannot be used here, to the reason.
+    Where there are `outputs`, an expression may also use normals, `parts` and `definitions` as written.
     """
 
     values: Mapping[str, Node]
@@ -89,6 +98,9 @@ class Scope:
     axes_of: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     extremes: Mapping[tuple[str, Node], Node] = field(default_factory=dict)
     withheld: Mapping[str, str] = field(default_factory=dict)
+    outputs: Collection[str] = ()
+    parts: Collection[str] = ()
+    definitions: Mapping[str, Node] = field(default_factory=dict)
 
     def parse(self, text: Any) -> Node:
         return self.expanded(self.as_written(text))
@@ -97,7 +109,8 @@ class Scope:
         """The tree in which `diff(a, x)` is still a call, with the arguments `a` and `Symbol("x")`."""
         if isinstance(text, bool) or not isinstance(text, str | int | float):
             raise UserError(f"Expected a number or an expression, found {text!r}.")
-        return _Reader(self, str(text)).tree()
+        reader = Reader(self, str(text))
+        return reader.tree(reader.read)
 
     def expanded(self, node: Node) -> Node:
         """The same expression with each `diff` worked out by the chain rule, so that it can be evaluated."""
@@ -108,7 +121,12 @@ class Scope:
             return call(node.function, *arguments)
         inner, letter = arguments[0], cast(Symbol, arguments[1]).name
         axis = list(self.domain).index(letter)
-        slope = differentiate(inner, axis, letter, self.axes_of)
+        if letter != "t" and any(normal_axis(leaf) is not None for leaf in leaves(inner)):
+            raise UserError("A normal cannot be differentiated. Take it out of the 'diff'.")
+        flux = letter != "t" and self._is_flux(inner)
+        if not flux and letter != "t" and any(map(part_of, leaves(inner))):
+            raise UserError("'inside' can be differentiated only within a flux, as in diff(k * T_x, x).")
+        slope = differentiate(inner, axis, letter, self.axes_of, across_steps=flux)
         # People write diff(u(1, t), x) for the slope at that end. Taking it as zero would drop the term.
         held = [leaf for leaf in leaves(inner) if isinstance(leaf, Reading) and leaf.pins[axis] is not None]
         if held and slope == 0.0:
@@ -117,6 +135,48 @@ class Scope:
                 f"slope at that point, write {held[0].field.name}_{letter}(...)."
             )
         return slope
+
+    def _is_flux(self, node: Node) -> bool:
+        """Whether it involves the outputs, while the places at which it jumps do not."""
+        solved = [any(name_of(leaf) in self.outputs for leaf in leaves(n)) for n in (node, *_steps(node))]
+        return solved[0] and not any(solved[1:])
+
+    def jumps(self, written: Node) -> bool:
+        """Whether a `diff` is taken across a step or a part's edge, where only a weak form gives it sense."""
+        for node in walk(written):
+            if not isinstance(node, Call) or node.function != "diff" or node.arguments[1] == Symbol("t"):
+                continue
+            inner, letter = self.expanded(node.arguments[0]), cast(Symbol, node.arguments[1]).name
+            axis = list(self.domain).index(letter)
+            slopes = (differentiate(s, axis, letter, self.axes_of, across_steps=True) for s in _steps(inner))
+            if any(map(part_of, leaves(inner))) or any(slope != 0.0 for slope in slopes):
+                return True
+        return False
+
+    def axes(self, reading: Reading) -> tuple[int, ...]:
+        """The axes on which a field depends. Parts and normals depend on all of space."""
+        return self.axes_of.get(reading.field.name, spatial_axes(self.domain))
+
+    def held(self, node: Node, pins: Pins) -> Node:
+        """An expanded expression with these coordinates fixed. On a face of the box, normals are numbers."""
+        moved: dict[Any, Node] = {
+            Symbol(name): pin for name, pin in zip(self.domain, pins, strict=True) if pin is not None
+        }
+        for leaf in leaves(node):
+            if isinstance(leaf, Reading):
+                own = (pins[a] if p is None and a in self.axes(leaf) else p for a, p in enumerate(leaf.pins))
+                moved[leaf] = self.on_face(Reading(leaf.field, tuple(own)))
+        return substitute(node, moved)
+
+    def on_face(self, reading: Reading) -> Node:
+        """The same reading, or its value if it is a normal that is read on just one face of the box."""
+        ends = list(self.domain.values())
+        faces = [axis for axis in spatial_axes(self.domain) if reading.pins[axis] in ends[axis]]
+        if (axis := normal_axis(reading)) is None or len(faces) != 1:
+            return reading
+        if axis != faces[0]:
+            return 0.0
+        return -1.0 if reading.pins[axis] == ends[axis][0] else 1.0
 
     def number(self, text: Any) -> float:
         node = self.parse(text)
@@ -143,12 +203,17 @@ class Scope:
         return value
 
 
-class _Reader:
+def _steps(node: Node) -> list[Node]:
+    return [part.arguments[0] for part in walk(node) if isinstance(part, Call) and part.function == "step"]
+
+
+class Reader:
     def __init__(self, scope: Scope, text: str) -> None:
         self.scope, self.text = scope, text
         self.words: list[str] = []
 
-    def tree(self) -> Node:
+    def tree(self, read: Callable[[ast.expr], Tree], signs: str = "") -> Tree:
+        """What `read` makes of the text's structure, which may have these `signs` besides arithmetic."""
         if len(self.text) > MAX_CHARACTERS:
             raise UserError(f"It has {len(self.text)} characters; the limit is {MAX_CHARACTERS}.")
         if max(accumulate((c == "(") - (c == ")") for c in self.text), default=0) > MAX_BRACKETS:
@@ -158,10 +223,10 @@ class _Reader:
         self.refuse_other_notation()
         # Every word becomes a placeholder, so that `lambda` is a name and Python sees no keyword or literal.
         code = " ".join(WORD.sub(self.placeholder, self.text.translate(TYPESET)).split())
-        if stray := re.search(r"[^w0-9 +\-*/(),]", code):
+        if stray := re.search(rf"[^w0-9 +\-*/(),{signs}]", code):
             raise UserError(f"'{stray[0]}' is not arithmetic. {GRAMMAR}")
         try:
-            return self.read(ast.parse(code, mode="eval").body)
+            return read(ast.parse(code, mode="eval").body)
         except SyntaxError:
             raise UserError(f"It is not arithmetic. {GRAMMAR}") from None
         except (RecursionError, MemoryError):
@@ -184,6 +249,9 @@ class _Reader:
         self.words.append(word[0])
         return f" w{len(self.words) - 1} "
 
+    def word(self, placeholder: str) -> str:
+        return self.words[int(placeholder[1:])]
+
     def read(self, syntax: ast.expr) -> Node:
         match syntax:
             case ast.BinOp(left, op, right) if type(op) in OPERATORS:
@@ -191,10 +259,55 @@ class _Reader:
             case ast.UnaryOp(op, operand):
                 return call("*", -1.0 if isinstance(op, ast.USub) else 1.0, self.read(operand))
             case ast.Name(word):
-                return self.name(self.words[int(word[1:])])
+                return self.name(self.word(word))
+            case ast.Call(ast.Name(word), arguments, []) if self.word(word) == "inside" and self.is_free(
+                word
+            ):
+                return self.inside(arguments)
             case ast.Call(ast.Name(word), arguments, []):
-                return self.apply(self.words[int(word[1:])], [self.read(a) for a in arguments])
+                return self.apply(self.word(word), [self.read(a) for a in arguments])
         raise UserError(f"It is not arithmetic. {GRAMMAR}")
+
+    def is_free(self, placeholder: str) -> bool:
+        """Whether a word keeps its built-in meaning here: names that the problem declares come first."""
+        scope = self.scope
+        return bool(scope.outputs) and self.word(placeholder) not in {
+            *scope.values,
+            *scope.axes_of,
+            *scope.definitions,
+        }
+
+    def inside(self, arguments: list[ast.expr]) -> Node:
+        match arguments:
+            case [ast.Name(placeholder)]:
+                if (part := self.word(placeholder)) not in self.scope.parts:
+                    raise UserError(f"Unknown part '{part}'. {suggest(part, self.scope.parts)}")
+                return inside(part, len(self.scope.domain))
+        raise UserError("'inside' takes the name of one part. Name the part under 'parts' first.")
+
+    def derived(self, word: str) -> Node | None:
+        """A definition or a derivative of one, a normal, or a derivative along the normal."""
+        scope, coordinates = self.scope, list(self.scope.domain)
+        if found := read_field(word, scope.definitions, coordinates):
+            node = scope.definitions[found.name]
+            for letter, order in zip(coordinates, found.orders, strict=True):
+                for _ in range(order):
+                    node = call("diff", node, Symbol(letter))
+            return node
+        space = spatial_axes(coordinates) if scope.outputs else ()
+        normals = {coordinates[axis]: normal(axis, len(coordinates)) for axis in space}
+        if word[0] == "n" and word[1:] in normals:
+            return normals[word[1:]]
+        stem = word.removesuffix("_n")
+        if (
+            not normals
+            or stem == word
+            or not read_field(stem, [*scope.axes_of, *scope.definitions], coordinates)
+        ):
+            return None
+        node = self.name(stem)
+        terms = [call("*", scope.expanded(call("diff", node, Symbol(x))), n) for x, n in normals.items()]
+        return reduce(lambda a, b: call("+", a, b), terms)
 
     def name(self, word: str) -> Node:
         scope = self.scope
@@ -204,17 +317,23 @@ class _Reader:
             return scope.values[word]
         if word in scope.domain:
             return Symbol(word)
+        if word in scope.definitions:
+            return scope.definitions[word]
         if found := self.field(word):
             return Reading(found, (None,) * len(scope.domain))
         if word in scope.withheld:
             raise UserError(f"'{word}' {scope.withheld[word]}.")
+        if (derived := self.derived(word)) is not None:
+            return derived
+        if word in scope.parts:
+            raise UserError(f"'{word}' is a part. For 1 in it and 0 elsewhere, write inside({word}).")
         if word == "pi":
             return math.pi
         if word in FUNCTION_NAMES:
             raise UserError(f"'{word}' is a function: write {word}(...).")
         derivatives = [f"{n}_{c * k}" for n in scope.axes_of for c in scope.domain for k in (1, 2)]
-        known = [*scope.values, *scope.domain, *scope.axes_of, *derivatives, "pi", *FUNCTION_NAMES]
-        raise UserError(f"Unknown name '{word}'. {suggest(word, known)}")
+        known = [*scope.values, *scope.domain, *scope.axes_of, *scope.definitions, *derivatives]
+        raise UserError(f"Unknown name '{word}'. {suggest(word, [*known, 'pi', *FUNCTION_NAMES])}")
 
     def field(self, word: str) -> Field | None:
         found = read_field(word, self.scope.axes_of, list(self.scope.domain))
@@ -230,6 +349,9 @@ class _Reader:
     def apply(self, word: str, arguments: list[Node]) -> Node:
         scope = self.scope
         if word not in scope.values and word not in scope.domain and not self.field(word):
+            if word not in scope.withheld and (derived := self.derived(word)) is not None:
+                every = tuple(range(len(scope.domain)))
+                return scope.held(scope.expanded(derived), self.pins(word, every, arguments))
             if count := ARGUMENT_COUNTS.get(word):
                 if len(arguments) != count:
                     noun = "argument" if count == 1 else "arguments"
@@ -246,7 +368,7 @@ class _Reader:
         function = self.name(word)
         if not isinstance(function, Reading):
             raise UserError(f"'{word}' is not a function, so it takes no arguments. For a product, write *.")
-        return self.pinned(word, function.field, [scope.expanded(a) for a in arguments])
+        return Reading(function.field, self.pins(word, scope.axes(function), arguments))
 
     def diff(self, arguments: list[Node]) -> Node:
         coordinates = [Symbol(name) for name in self.scope.domain]
@@ -254,15 +376,15 @@ class _Reader:
             raise UserError("'diff' takes 2 arguments, an expression and a coordinate: diff(k * T_x, x).")
         return call("diff", *arguments)
 
-    def pinned(self, word: str, found: Field, arguments: list[Node]) -> Reading:
-        coordinates, axes = list(self.scope.domain), self.scope.axes_of[found.name]
+    def pins(self, word: str, axes: tuple[int, ...], arguments: list[Node]) -> Pins:
+        coordinates = list(self.scope.domain)
         form = f"{word}({', '.join(coordinates[axis] for axis in axes)})"
         if len(arguments) != len(axes):
             raise UserError(f"'{word}' takes {len(axes)} argument(s), as in {form}, not {len(arguments)}.")
         pins: list[float | None] = [None] * len(coordinates)
-        for axis, argument in zip(axes, arguments, strict=True):
+        for axis, argument in zip(axes, map(self.scope.expanded, arguments), strict=True):
             if isinstance(argument, float):
                 pins[axis] = self.scope.inside(coordinates[axis], argument)
             elif argument != Symbol(coordinates[axis]):
                 raise UserError(f"Each argument of {form} must be that coordinate itself or a fixed number.")
-        return Reading(found, tuple(pins))
+        return tuple(pins)

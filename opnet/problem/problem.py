@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from opnet.fields import Field, Fields, Points
 from opnet.geometry.box import Box
 from opnet.problem.declarations import read_input
 from opnet.problem.entries import blaming, listed, mapping
-from opnet.problem.equations import Equation, read_equations
+from opnet.problem.equations import Equation, named_boundary, on_faces, read_equations
 from opnet.problem.expression import (
     Node,
     Reading,
@@ -26,19 +26,27 @@ from opnet.problem.expression import (
     evaluate,
     leaves,
     name_of,
+    normal_axis,
+    part_of,
     substitute,
 )
 from opnet.problem.inputs import Input, Sample
 from opnet.problem.parser import Scope
+from opnet.problem.quantities import Quantity, read_quantity
 from opnet.problem.ranges import Range, unit_corners
+from opnet.problem.shape import Shape, read_shape
 from opnet.problem.structure import with_periodic_slopes
 
 KEYS = [
     "domain",
     "constants",
     "inputs",
+    "parts",
+    "shape",
     "outputs",
+    "define",
     "equations",
+    "quantities",
     "guess",
     "reference",
     "record",
@@ -47,6 +55,7 @@ KEYS = [
     "folder",
 ]
 MAX_CHAIN = 20
+MAX_DEFINITIONS = MAX_QUANTITIES = 100
 #: Room for every corner and end of four ranges, and for every corner of five.
 MOST_CORNERS = 32
 DOUBLE = torch.zeros((), dtype=torch.float64)
@@ -57,7 +66,8 @@ class Problem:
     """`constants` holds the known ones, and `unknowns` the first guess of each that is to be fitted.
 
     `guess` has, for some outputs, the expression from which a nonlinear solve starts. `reference` names
-    the user's own solver, whose file is looked for in `folder`.
+    the user's own solver, whose file is looked for in `folder`. `shape` is None for a box without parts.
+    `scope` reads any further expression in the problem's names.
     """
 
     domain: dict[str, list[float]]
@@ -69,6 +79,25 @@ class Problem:
     guess: dict[str, Node] = field(default_factory=dict)
     reference: str | None = None
     folder: Path = Path()
+    shape: Shape | None = None
+    quantities: dict[str, Quantity] = field(default_factory=dict)
+    scope: Scope = field(default_factory=lambda: Scope({}))
+
+    @property
+    def definitions(self) -> dict[str, Node]:
+        return {name: self.scope.expanded(node) for name, node in self.scope.definitions.items()}
+
+    @property
+    def needs_mesh(self) -> str | None:
+        """Why a method for plain boxes would solve some other problem, if it would."""
+        if self.shape and not self.shape.is_box:
+            return "it is posed on a shape"
+        for equation in self.equations:
+            if _names_parts(equation):
+                return f"equation '{equation.name}' refers to a part"
+            if equation.jumps:
+                return f"equation '{equation.name}' differentiates across a step"
+        return None
 
     @property
     def signature(self) -> Signature:
@@ -122,6 +151,12 @@ class Problem:
     def through(self, values: Mapping[str, Tensor]) -> Sample:
         """The cases that have these values at the sensors."""
         return Sample({name: item.through(values[name]) for name, item in self.inputs.items()})
+
+
+def _names_parts(equation: Equation) -> bool:
+    """Whether it depends on parts. A normal that is left over lies on a plane inside the box."""
+    marks = [leaf for leaf in equation.leaves if part_of(leaf) or normal_axis(leaf) is not None]
+    return bool(equation.boundary or equation.part or marks)
 
 
 class _Constants(Mapping[str, Node]):
@@ -181,9 +216,18 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
     guess_scope = Scope({**values, **scalars}, domain, axes_of, withheld=unsolved)
     guess = _read_guess(file.get("guess"), guess_scope, outputs, constants.guesses)
     axes_of = axes_of | dict.fromkeys(outputs, tuple(range(len(domain))))
-    equations = read_equations(
-        file["equations"], Scope({**values, **scalars}, domain, axes_of), Box(domain), outputs
-    )
+    fixed = dict.fromkeys(withheld, "cannot be used here: a shape has only known constants and scalar inputs")
+    shape = read_shape(file.get("shape"), sections["parts"], domain, Scope(known | scalars, withheld=fixed))
+    scope = Scope({**values, **scalars}, domain, axes_of, outputs=outputs, parts=list(sections["parts"]))
+    scope = _with_definitions(scope, sections["define"])
+    is_box = shape is None or shape.is_box
+    equations = read_equations(file["equations"], scope, shape or Box(domain))
+    quantities, taken = {}, named_boundary(equations)
+    for name, entry in sections["quantities"].items():
+        with blaming(f"quantity '{name}'"):
+            quantities[name] = read_quantity(entry, scope, taken, is_box)
+    if is_box:
+        equations = _in_box(equations, scope)
     problem = Problem(
         domain,
         known,
@@ -194,9 +238,34 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
         guess,
         file.get("reference"),
         Path(str(file.get("folder") or ".")),
+        shape,
+        quantities,
+        scope,
     )
     _check_use(problem)
     return problem
+
+
+def _with_definitions(scope: Scope, entries: Mapping[str, Any]) -> Scope:
+    later = dict.fromkeys(entries, "is not yet defined here. A definition may use only earlier ones")
+    for name, text in entries.items():
+        with blaming(f"definition '{name}'"):
+            written = replace(scope, withheld=later).as_written(text)
+            scope.expanded(written)
+        scope = replace(scope, definitions={**scope.definitions, name: written})
+        del later[name]
+    return scope
+
+
+def _in_box(equations: list[Equation], scope: Scope) -> list[Equation]:
+    plain = []
+    for equation in equations:
+        with blaming(f"equation '{equation.name}' ({equation.text[:100]})"):
+            plain += on_faces(equation, scope)
+    return [
+        e if isinstance(e.domain, Box) or _names_parts(e) else replace(e, domain=Box(scope.domain))
+        for e in plain
+    ]
 
 
 def _read_guess(
@@ -213,14 +282,19 @@ def _read_guess(
 def _sections(file: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """The parts of the file that declare names, and the outputs."""
     sections = {}
-    for key in ("domain", "constants", "inputs"):
+    for key in ("domain", "constants", "inputs", "parts", "define", "quantities"):
         with blaming(f"'{key}'"):
             sections[key] = mapping(file.get(key))
     with blaming("the problem file"):
         outputs = listed(mapping(file, KEYS, ["domain", "outputs", "equations"])["outputs"])
         if not outputs:
             raise UserError("'outputs' is empty.")
-        _check_names([*sections["domain"], *sections["constants"], *sections["inputs"], *outputs])
+        declared = [name for key in ("domain", "constants", "inputs", "define") for name in sections[key]]
+        for names in ([*declared, *outputs], list(sections["parts"]), list(sections["quantities"])):
+            _check_names(names)
+        for key, most in (("define", MAX_DEFINITIONS), ("quantities", MAX_QUANTITIES)):
+            if len(sections[key]) > most:
+                raise UserError(f"'{key}' has {len(sections[key])} entries; the limit is {most}.")
     coordinates = list(sections["domain"])
     if not 1 <= len(coordinates) <= 4 or not all(len(name) == 1 and name.isalpha() for name in coordinates):
         raise UserError(f"The domain needs one to four coordinates of one letter each, not {coordinates}.")
@@ -237,7 +311,8 @@ def _check_names(names: list[Any]) -> None:
     for name, count in Counter(names).items():
         if count > 1:
             raise UserError(
-                f"'{name}' is declared twice among the coordinates, constants, inputs and outputs."
+                f"'{name}' is declared twice among the coordinates, constants, inputs and outputs, "
+                "or under 'define'."
             )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opnet.errors import UserError
 from opnet.fields import Field, Fields, Points
 from opnet.geometry.resolution import AxisRule, Grid, Resolution, Scatter, gauss_axes, stratified_axes
 from opnet.numerics.chebyshev import Partition
@@ -74,6 +75,11 @@ class Residual:
 
 def _rule(equation: Equation, resolution: Resolution) -> Quadrature:
     """The region's points, and the same moved to each place at which the equation reads a field."""
+    if equation.jumps:
+        raise UserError(
+            f"Equation '{equation.name}' differentiates across a jump in a material, where a residual at "
+            "points does not hold the flux continuous. Use loss=data, or make the flux an output."
+        )
     free, weights, _ = equation.region.quadrature(resolution)
     points: dict[Pins, Points] = {(None,) * len(free.coords): free}
     for leaf in equation.leaves:

@@ -6,59 +6,91 @@ argument is itself broad, as `x - c` is in `exp(-((x - c) / w)**2)`, so a coarse
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from opnet.problem.expression import Call, Leaf, Node, Symbol, call, evaluate, leaves, partial, walk
-from opnet.problem.inputs import Sample
+from opnet.fields import Points
+from opnet.problem import expression
+from opnet.problem.expression import Call, Node, Reading, Symbol, call, evaluate, leaves, name_of, walk
+from opnet.problem.inputs import Functions, Sample
 from opnet.problem.problem import Problem
 
 #: The first grid, and the bisections that bring one of its cells down to rounding.
-CELLS, BISECTIONS = 1024, 44
+CELLS, BISECTIONS = 2048, 43
+#: Functions that are not smooth where their argument, or the difference of their two, changes sign.
+SWITCHES = ("step", "abs", "min", "max")
 
 
-def landmarks(problem: Problem, sample: Sample, axis: int) -> Tensor:
-    """(cases, count): such places along an axis. A case with fewer than others is padded with the low end."""
+def landmarks(problem: Problem, sample: Sample, axis: int) -> tuple[Tensor, Tensor]:
+    """Such places along an axis, (cases, count), and which of the columns are kinks.
+
+    A case with fewer than others is padded with the low end.
+    """
     coordinate, (low, high) = list(problem.domain.items())[axis]
-    scalars = {Symbol(name): sample.sensors[name] for name, item in problem.inputs.items() if not item.axes}
-    formulas = [(equation.residual, scalars) for equation in problem.equations]
-    formulas += [(batch.input.expression, batch.numbers) for batch in sample.functions.values()]
-
-    symbol, found = Symbol(coordinate), torch.empty(len(sample), 0, dtype=torch.float64)
-    even = torch.linspace(low, high, CELLS + 1, dtype=torch.float64).expand(len(sample), -1)
-    for formula, numbers in formulas:
-        known: dict[Leaf, Tensor] = {leaf: values.reshape(-1, 1) for leaf, values in numbers.items()}
-        for argument in dict.fromkeys(_arguments(formula)):
-            if set(leaves(argument)) - set(known) != {symbol}:
+    even = torch.linspace(low, high, CELLS + 1, dtype=torch.float64)[None]
+    found, kinks = even.new_full((len(sample), 1), low), [False]
+    formulas: list[tuple[Node, Functions | None]] = [(e.residual, None) for e in problem.equations]
+    formulas += [(batch.input.expression, batch) for batch in sample.functions.values()]
+    for formula, batch in formulas:
+        for argument, switch in dict.fromkeys(_arguments(formula)):
+            if _axes(problem, argument, batch) != {axis}:
                 continue
-            for node in (partial(argument, symbol), argument):
-                if symbol in leaves(node):
-                    # Two crossings in one cell have a landmark of some inner argument between them.
-                    grid = torch.cat([even, found], dim=1).sort().values
-                    found = torch.cat([found, _crossings(node, symbol, known, grid)], dim=1)
-    return found
+            # A function that is drawn is no narrower than its family, but a switch can cut it anywhere.
+            searches = [(argument, True)] if switch else []
+            if not any(isinstance(leaf, Reading) for leaf in leaves(argument)):
+                searches = [(expression.partial(argument, Symbol(coordinate)), False), (argument, switch)]
+            for node, kink in searches:
+                new = _crossings(partial(_side, problem, sample, batch, node), even, found)
+                found, kinks = torch.cat([found, new], dim=1), kinks + [kink] * new.shape[1]
+    return found, torch.tensor(kinks)
 
 
-def _arguments(formula: Node) -> Iterator[Node]:
-    """The arguments of nonlinear functions, each after those inside it."""
+def _arguments(formula: Node) -> Iterator[tuple[Node, bool]]:
+    """The arguments of nonlinear functions, each after those inside it, and whether it switches."""
     for node in reversed(list(walk(formula))):
         if not isinstance(node, Call) or node.function in ("+", "-", "*"):
             continue
         if node.function in ("min", "max"):
-            yield call("-", *node.arguments)
-        elif node.function == "/":
-            yield node.arguments[1]
+            yield call("-", *node.arguments), True
         else:
-            yield from node.arguments
+            arguments = node.arguments[1:] if node.function == "/" else node.arguments
+            yield from ((argument, node.function in SWITCHES) for argument in arguments)
 
 
-def _crossings(node: Node, symbol: Symbol, known: Mapping[Leaf, Tensor], grid: Tensor) -> Tensor:
-    def side(x: Tensor) -> Tensor:
-        return evaluate(node, {**known, symbol: x}) >= 0
+def _axes(problem: Problem, node: Node, batch: Functions | None) -> set[int]:
+    """Those along which a part of an equation, or of this input, varies; none if it is not known."""
+    axes = set()
+    for leaf in leaves(node):
+        name = name_of(leaf)
+        if not batch and (name in problem.outputs or name in problem.unknowns):
+            return set()
+        if isinstance(leaf, Reading):
+            own = batch.input if batch else problem.inputs[name]
+            axes.update(axis for axis in own.axes if leaf.pins[axis] is None)
+        elif name in problem.domain:
+            axes.add(list(problem.domain).index(name))
+    return axes
 
-    sides = side(grid)
+
+def _side(problem: Problem, sample: Sample, batch: Functions | None, node: Node, x: Tensor) -> Tensor:
+    points, coordinates = Points((x,) * len(problem.domain), grid=False), list(problem.domain)
+    if batch:
+        values = replace(batch, input=replace(batch.input, expression=node)).at(
+            points, (0,) * len(coordinates)
+        )
+    else:
+        values = evaluate(node, {leaf: sample.read(leaf, points, coordinates) for leaf in leaves(node)})
+    return torch.as_tensor(values >= 0).expand(len(sample), x.shape[1])
+
+
+def _crossings(side: Callable[[Tensor], Tensor], even: Tensor, inner: Tensor) -> Tensor:
+    """Two crossings in one cell of the even grid have a landmark of some inner argument between them."""
+    grid, order = torch.cat([even.expand(len(inner), -1), inner], dim=1).sort()
+    sides = torch.cat([side(even), side(inner)], dim=1).gather(1, order)
     crossed = sides[:, 1:] != sides[:, :-1]
     real, cells = crossed.byte().topk(int(crossed.sum(1).max()), dim=1)
     left, right, left_side = grid.gather(1, cells), grid.gather(1, cells + 1), sides.gather(1, cells)
@@ -66,4 +98,4 @@ def _crossings(node: Node, symbol: Symbol, known: Mapping[Leaf, Tensor], grid: T
         middle = (left + right) / 2
         stays = side(middle) == left_side
         left, right = middle.where(stays, left), right.where(stays, middle)
-    return right.where(real.bool(), grid[:, :1])
+    return right.where(real.bool(), even[:, :1])

@@ -11,7 +11,7 @@ from torch import Tensor
 from opnet.fields import Field, Points
 from opnet.problem import structure
 from opnet.problem.expression import evaluate
-from opnet.solvers.boundary_value.newton import Newton
+from opnet.solvers.boundary_value.newton import HEAVY_DAMPING, Newton
 from opnet.solvers.boundary_value.spline import GAUSS, Mesh, Spline
 from opnet.solvers.boundary_value.system import Equations
 
@@ -78,9 +78,10 @@ def _first_gain(newton: Newton, start: Spline) -> Tensor:
             break
         gain[start.present] = LONGEST_STAGE**power
         step = torch.ones_like(gain) if newton.system.inertia else None
-        moved = start + newton.linearised(start, gain, step).correction(start)
+        change, damping, _ = newton.damped(newton.linearised(start, gain, step))
+        moved = start + change
         rates = torch.stack([newton.rates(s, gain).abs().flatten(1).amax(1) for s in (start, moved)], dim=1)
-        start = start.only(~(mesh.integral(rates).amax(1) <= MILD))
+        start = start.only(~(mesh.integral(rates).amax(1) <= MILD) | (damping < HEAVY_DAMPING))
     return gain
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from opnet.problem.inputs import Sample
 from opnet.solvers.boundary_value import refinement
 from opnet.solvers.boundary_value.jacobian import Jacobian
-from opnet.solvers.boundary_value.spline import GAUSS, WEIGHTS, Spline
+from opnet.solvers.boundary_value.spline import GAUSS, WEIGHTS, Spline, columns
 from opnet.solvers.boundary_value.system import Equations, System
 
 #: An output's scale is its range, but at least this share of its size: the rest of its digits are rounding.
@@ -28,10 +28,14 @@ NEAR_STEPS = 8
 CONTRACTION = 0.5
 #: Where so short a step is still too long, the Newton path has met a singular point.
 LEAST_DAMPING = 1e-4
+#: A step in pseudo-time that needs more damping than this is itself too long.
+HEAVY_DAMPING = 0.05
 #: A step this small is safe, and its contraction would be mostly rounding.
 SAFE_STEP = 1e-7
 #: Steps this small that no longer shrink are rounding.
 NOISE = 1e-6
+#: Far above rounding, and too small to cross a kink.
+DISTURBANCE = 1e-7
 #: Steps in pseudo-time lengthen by the first factor while a perturbation lasts, and then by the second.
 CAREFUL, BOLD = 3.0, 10.0
 #: A step is at most this share of the time in which a perturbation grows e-fold; a whole one is singular.
@@ -110,13 +114,16 @@ class Newton:
             if not going.any():
                 break
             spline = spline.only(going)
-            jacobian = self.linearised(spline, gain, flow.step if flow else None)
-            change, damping, remaining = self._damped(jacobian)
+            step = flow.step if flow else None
+            jacobian = self.linearised(spline, gain, step)
+            change, damping, remaining = self.damped(jacobian)
             if flow:
                 change, remaining = flow.advance(jacobian, change, remaining, self.units(spline))
-                going = going & (flow.step > SHORTEST_STEP)
+                flow.step = flow.step.where(damping > HEAVY_DAMPING, flow.step.minimum(step) * damping)
             spline = spline + change
-            going = going & (damping > LEAST_DAMPING) & ~remaining.isnan()
+            going = (
+                going & ~remaining.isnan() & (flow.step > SHORTEST_STEP if flow else damping > LEAST_DAMPING)
+            )
 
             # A mesh need not be much finer than the solution on it is right.
             wanted = (1e-3 * remaining.clamp(max=1)).clamp(min=tolerance)
@@ -131,19 +138,30 @@ class Newton:
         return Spline.join(solved)
 
     def converge(self, spline: Spline, tolerance: float) -> Spline:
-        """Newton's method on a fixed mesh, from near the solution."""
+        """Newton's method on a fixed mesh, from near a solution that must be an isolated one."""
         gain, solved = torch.ones(spline.mesh.count, dtype=torch.float64), []
         before = torch.full_like(gain, math.inf)
         for _ in range(NEAR_STEPS):
             if not len(spline.mesh):
                 break
-            change, _, remaining = self._damped(self.linearised(spline, gain, None))
+            change, _, remaining = self.damped(jacobian := self.linearised(spline, gain, None))
             spline, done = spline + change, _arrived(remaining, before, tolerance)
-            solved.append(spline.only(done))
+            solved.append(spline.only(done & self._isolated(jacobian, spline)))
             spline, before = spline.only(~done & remaining.isfinite()), remaining
         return Spline.join([*solved, spline.only(torch.zeros_like(spline.present))])
 
-    def _damped(self, jacobian: Jacobian) -> tuple[Spline, Tensor, Tensor]:
+    def _isolated(self, jacobian: Jacobian, spline: Spline) -> Tensor:
+        """Whether Newton's method undoes a small disturbance. Values that are small are disturbed less."""
+        units, zero = self.units(spline), self.scales(spline) <= self.floor.clamp(min=ZERO)
+        sizes = spline.values.abs().amax(2).masked_fill(zero[spline.mesh.case], math.inf)
+        coefficients = torch.zeros_like(spline.coefficients)
+        first = [int(own[0]) for own in columns(spline.orders)]
+        coefficients[:, first] = DISTURBANCE * sizes.minimum(units[spline.mesh.case])
+        disturbance = replace(spline, coefficients=coefficients)
+        left = disturbance + jacobian.correction(spline + disturbance) - jacobian.correction(spline)
+        return distance(left, units) < distance(disturbance, units) / 10
+
+    def damped(self, jacobian: Jacobian) -> tuple[Spline, Tensor, Tensor]:
         """A step, its damping, and how far the solution still is (Deuflhard, 2004: the natural level)."""
         spline, equations = jacobian.spline, jacobian.equations
         step = jacobian.correction(spline)
@@ -151,6 +169,8 @@ class Newton:
         while True:
             change = step.times(damping)
             scales = self.scales(spline).maximum(self.scales(spline + change))
+            # An output that only the step's second order moves has no scale yet.
+            scales = scales.where(scales > self.floor.clamp(min=ZERO), math.inf)
             length, correction = distance(step, scales), jacobian.correction(spline + change, change)
             contraction = distance(correction + step.times(damping - 1), scales) / (damping * length)
             # Past a pole, as that of u / (K + u), lie solutions that nothing reaches.
@@ -161,8 +181,8 @@ class Newton:
                 break
             shorter = (0.8 * CONTRACTION / contraction).nan_to_num(0).clamp(0.1, 0.5)
             damping = damping * shorter.where(too_long, 1.0)
-        whole = damping == 1
-        remaining = length if jacobian.inertia else distance(correction, scales).where(whole, length)
+        left = distance(correction, self.scales(spline + change + correction))
+        remaining = left.maximum(length) if jacobian.inertia else left.where(damping == 1, length)
         return change + correction.times(remaining < NOISE), damping, remaining
 
 

@@ -14,8 +14,8 @@ from opnet.numerics.subsample import subsample
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source, seeded
 from opnet.solvers.boundary_value.continuation import rough_solutions
-from opnet.solvers.boundary_value.newton import THINNEST, ZERO, Newton, distance
-from opnet.solvers.boundary_value.spline import GAUSS, POINTS, Mesh, Spline, columns
+from opnet.solvers.boundary_value.newton import THINNEST, Newton, distance
+from opnet.solvers.boundary_value.spline import GAUSS, POINTS, Mesh, Spline
 from opnet.solvers.boundary_value.system import System
 from opnet.solvers.landmarks import landmarks
 from opnet.solvers.solver import Solution, Solver, Unsolved
@@ -32,8 +32,11 @@ FIRST_ELEMENTS, GUESS_ELEMENTS, SENSORS_AN_ELEMENT = 4, 16, 8
 CASE_ENTRIES, BATCH_ENTRIES = 1e6, 5e6
 #: A case may take this many times the elements of the hardest of those tried, and as many steps on them.
 HEADROOM, STEPS = 16, 30
-#: How often the mesh is halved to measure the error, and how far from the last solution each solve starts.
-HALVINGS, DISTURBANCE = 3, 1e-3
+#: How often the mesh is halved to bring the error down. Each time gains a factor of about a thousand.
+HALVINGS = 3
+#: Building an element's equations takes as long as this many operations for each of its unknowns.
+ASSEMBLY = 3e4
+#: The most positions that a solution names.
 MOST_NODES = 2000
 
 
@@ -60,7 +63,7 @@ class BoundaryValue(Solver):
             )
 
         self.error = float(errors[solved].max())
-        self.cost = float(newton.spent[solved].double().mean()) * (size**3 + 3000 * size)
+        self.cost = float(newton.spent[solved].double().mean()) * (size**3 + ASSEMBLY * size)
         self.floor = NEGLIGIBLE * newton.scales(spline)[solved].median(0).values
         self.batch = max(1, int(BATCH_ENTRIES / size**2 / spline.mesh.sizes[solved].double().mean()))
         self.most_elements = min(self.most_elements, HEADROOM * int(spline.mesh.sizes.max()))
@@ -96,7 +99,7 @@ class BoundaryValue(Solver):
     def _solve_batch(self, sample: Sample) -> tuple[Newton, Spline, Tensor]:
         system, count = self.system, len(sample)
         fixed = torch.cat([system.spans.flatten(), system.pins]).expand(count, -1)
-        breaks = torch.cat([fixed, system.unit(landmarks(self.problem, sample, 0))], dim=1)
+        breaks = torch.cat([fixed, system.unit(landmarks(self.problem, sample, 0)[0])], dim=1)
         sensors = [values[0].numel() // SENSORS_AN_ELEMENT for values in sample.sensors.values()]
         elements = max([GUESS_ELEMENTS if self.problem.guess else FIRST_ELEMENTS, *sensors])
         even = torch.linspace(0, 1, elements + 1, dtype=torch.float64).expand(count, -1)
@@ -106,27 +109,17 @@ class BoundaryValue(Solver):
         return newton, *self._verified(newton, rough_solutions(newton, mesh))
 
     def _verified(self, newton: Newton, spline: Spline) -> tuple[Spline, Tensor]:
-        """The solutions that come out the same on other points and from another start, and their errors."""
+        """The solutions that come out the same on other points, and their errors."""
         gain = torch.ones(spline.mesh.count, dtype=torch.float64)
         spline, errors = newton.solve(spline, gain, self.tolerance), torch.full_like(gain, math.inf)
         accepted = []
         for _ in range(HALVINGS):
             before = spline.split(torch.ones(len(spline.mesh), dtype=torch.bool))
-            scales = newton.scales(before)
-            spline = newton.converge(_disturbed(before, scales), self.tolerance / 10)
+            spline = newton.converge(before, self.tolerance / 10)
             before = before.only(spline.present)
-            moved = distance(spline + before.times(-gain), scales)
+            moved = distance(spline - before, newton.scales(before))
             errors = moved.where(spline.present, errors)
             accepted.append(spline.only(moved <= self.tolerance))
             spline = spline.only(moved > self.tolerance)
         spline = Spline.join([*accepted, spline.only(errors <= max(ACCEPTED, self.tolerance))])
         return spline, errors.where(spline.present, math.inf)
-
-
-def _disturbed(spline: Spline, scales: Tensor) -> Spline:
-    """Newton's method undoes this only if the solution is isolated. Small values stay small."""
-    coefficients = spline.coefficients.clone()
-    for output, own in enumerate(columns(spline.orders)):
-        size = coefficients[:, own[0]].abs().minimum(scales[spline.mesh.case, output])
-        coefficients[:, own[0]] += DISTURBANCE * size.clamp(min=ZERO)
-    return replace(spline, coefficients=coefficients)

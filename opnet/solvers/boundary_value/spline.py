@@ -162,6 +162,9 @@ class Spline:
     def __add__(self, other: Spline) -> Spline:
         return replace(self, coefficients=self.coefficients + other.coefficients)
 
+    def __sub__(self, other: Spline) -> Spline:
+        return replace(self, coefficients=self.coefficients - other.coefficients)
+
     def times(self, factors: Tensor) -> Spline:
         """Each case multiplied by a number."""
         return replace(self, coefficients=self.coefficients * factors[self.mesh.case, None])

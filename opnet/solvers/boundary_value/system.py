@@ -92,9 +92,17 @@ class System:
             leading = [slope for reading, slope in equation.slopes.items() if reading in self.highest]
             nodes = leading if len(leading) == 1 else []
             for node in walk(equation.residual):
-                if isinstance(node, Call) and node.function == "/":
-                    nodes.append(node.arguments[1])
-            found += [node for node in nodes if set(leaves(node)) & set(equation.readings)]
+                match node:
+                    case Call("/", (_, denominator)):
+                        nodes.append(denominator)
+                    case Call("**", (base, float(power))) if power < 0:
+                        nodes.append(base)
+            found += [
+                node
+                for whole in nodes
+                for node in _factors(whole)
+                if set(leaves(node)) & set(equation.readings)
+            ]
         return list(dict.fromkeys(found))
 
     @cached_property
@@ -137,6 +145,15 @@ class System:
             else:
                 values[leaf] = sample.read(leaf, points, [self.coordinate])
         return values
+
+
+def _factors(node: Node) -> list[Node]:
+    match node:
+        case Call("*", (left, right)):
+            return _factors(left) + _factors(right)
+        case Call("**", (base, float())):
+            return _factors(base)
+    return [node]
 
 
 def _free(name: str, derivative: int) -> Reading:

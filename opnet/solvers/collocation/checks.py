@@ -44,7 +44,7 @@ def missed_feature(trial: Trial) -> str | None:
     fields, graded = trial.system.space.fields(trial.solution.coefficients[:1]), []
     for axis, mesh in enumerate(trial.meshes):
         low, high = mesh.breaks[0], mesh.breaks[-1]
-        marks = ((landmarks(problem, case, axis) - low) / (high - low)).round(decimals=9).unique()
+        marks = ((landmarks(problem, case, axis)[0] - low) / (high - low)).round(decimals=9).unique()
         marks = marks[subsample(len(marks), MOST_LANDMARKS[len(trial.meshes)]), None]
         around = low + (high - low) * torch.cat([marks - DISTANCES, marks + DISTANCES]).flatten()
         breaks = torch.cat([around, mesh.nodes()[0][::3]]).tolist()

@@ -35,6 +35,8 @@ CHEAP_FINER_SIZE, LARGEST_FINER_SIZE = 3000, 6000
 LARGE_STEPS, SMALL_STEPS = (1.5, 1.4, 1.3), (1.2, 1.1, 1.01)
 #: A case has no solution if the finer mesh leaves this share of a misfit so many times the least one seen.
 STAYS, LARGE_MISFIT = 0.8, 100.0
+#: What a case takes on each mesh, where one factorisation solves all and where it does not.
+DIRECT_ITERATIONS, ITERATIONS = 2, 15
 #: Misfits and errors below this are rounding.
 ROUNDING = 1e-9
 
@@ -70,7 +72,9 @@ class Collocation(Solver):
             )
         self.usual_move = max(ROUNDING, float(trial.distances(found.trial.fields)[solved].mean()))
         sizes = (found.trial.size, trial.size)
-        self.cost = (4 if trial.direct else 100) * sum(4 * size**2 + 3000 * size for size in sizes)
+        self.cost = (DIRECT_ITERATIONS if trial.direct else ITERATIONS) * sum(
+            4 * size**2 + 3000 * size for size in sizes
+        )
 
     def _finest(self) -> Trial:
         """Lengthen all axes; then, while one factorisation does it, again those with the largest tails."""

@@ -14,17 +14,18 @@ from torch import Tensor
 from opnet.fields import Field, Points
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source, seeded
-from opnet.solvers.marching.adaptation import FACTOR_LIMIT, Batch, Budget, Resolution, Result
-from opnet.solvers.marching.elements import Elements
+from opnet.solvers.marching.adaptation import MOST_UNKNOWNS, Batch, Budget, Resolution, Result, within_reach
+from opnet.solvers.marching.elements import POINTS, Elements
 from opnet.solvers.marching.evolution import Evolution, read_evolution
 from opnet.solvers.marching.mesh import Mesh
+from opnet.solvers.marching.separable import Separable, pairing
+from opnet.solvers.marching.space import Space
+from opnet.solvers.marching.system import System
 from opnet.solvers.marching.terms import Array, Known
 from opnet.solvers.solver import Solution, Solver, Unsolved
 
 #: The resolution is found on this many draws, and up to this many corners of the inputs' ranges.
 DRAWS, CORNERS = 4, 4
-#: Gauss points on an element at first, by the number of coordinates in space.
-POINTS = {1: 12, 2: 8, 3: 6}
 #: Cases marched together: enough to share the interpreter's work, and in space few enough to stay in cache.
 BATCH, BATCH_IN_SPACE = 256, 32
 #: Where kinks or narrow sources lie elsewhere in each case, every case adds elements to its batch.
@@ -37,6 +38,8 @@ TAIL_SLACK = 3.0
 CHECK_SLACK = 10.0
 #: A case counts as converged up to this error, where the budget allows no better.
 ACCEPTED = 2e-3
+#: Work is counted in passes over an array's entry. With the check's, each is worth this many of BLAS's flops.
+FLOPS = 20.0
 #: The most positions on an axis that a solution names.
 MOST_NODES = 4096
 
@@ -68,17 +71,14 @@ class Marching(Solver):
             self.probe = self._from_scratch(batch)
             self._judge(self.probe)
         self.error = float(self.probe.errors[self.probe.errors <= ACCEPTED].max())
-        self.cost = (6 if self.own_meshes else 2) * self.budget.cost(self.probe.march)
+        self.cost = FLOPS * (3 if self.own_meshes else 1) * self.budget.cost(self.probe.march)
 
     def _batch(self, sample: Sample, probing: bool = False) -> Batch:
         return Batch(self.evolution, Known(sample, list(self.problem.domain)), self.budget, probing)
 
     def _from_scratch(self, batch: Batch) -> Result:
-        ends = [np.array(self.evolution.intervals[axis]) for axis in self.evolution.axes]
-        space = Elements(self.evolution, [Mesh(each, POINTS[len(ends)], each) for each in ends]).resolving(
-            batch.details
-        )
-        if space.factor_work > FACTOR_LIMIT:
+        space = first_space(batch)
+        if not within_reach(space):
             raise Unsolved(f"the known terms alone take {space.size:,} unknowns, which is past the budget")
         first = Resolution(space, TAIL_SLACK * self.tolerance, np.zeros(len(self.problem.outputs)))
         return batch.converged(first, CHECK_SLACK * self.tolerance)
@@ -130,6 +130,19 @@ class Marching(Solver):
         batch = self._batch(sample.take(torch.from_numpy(cases[poor])))
         again = batch.converged(replace(resolution, aim=resolution.aim / 10), goal)
         return [(cases, result), (cases[poor], again)]
+
+
+def first_space(batch: Batch) -> Space:
+    evolution = batch.evolution
+    ends = [np.array(evolution.intervals[axis]) for axis in evolution.axes]
+    space = Elements(evolution, [Mesh(each, POINTS[len(ends)], each) for each in ends]).resolving(
+        batch.details
+    )
+    if len(ends) > 1 and space.size < MOST_UNKNOWNS and pairing(evolution):
+        separable = Separable(evolution, space.meshes)
+        if separable.fits(System(separable, batch.known).first_slopes()):
+            return separable
+    return space
 
 
 def _fields(

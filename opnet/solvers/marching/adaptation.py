@@ -26,6 +26,8 @@ ROUGH = 3e-4
 TIGHTEST = 1e-13
 #: While a space is far too coarse all its pieces ring. Only those within this share of the worst are cut.
 WORST_SHARE = 0.01
+#: The steps on a refined space aim at this share of the error that the last one had.
+AHEAD = 0.05
 #: For a case that stops early, the space is refined for this share of the time that it lasted.
 LASTED = 0.9
 #: Times at which two solutions are compared.
@@ -34,6 +36,14 @@ TIMES = 64
 FAIR, AMPLE = 1e-5, 15.0
 #: The most operations in one march of a batch, and in one factorisation.
 MARCH_LIMIT, FACTOR_LIMIT = 2e10, 1e9
+#: The most unknowns in a case, whose every step is kept in memory.
+MOST_UNKNOWNS = 60_000
+#: Refinement is given up after this many operations if no case has reached the end.
+FRUITLESS = 5e9
+
+
+def within_reach(space: Space) -> bool:
+    return space.factor_work < FACTOR_LIMIT and space.size < MOST_UNKNOWNS
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +88,7 @@ class Batch:
 
     def __init__(self, evolution: Evolution, known: Known, budget: Budget, probing: bool) -> None:
         """While `probing`, each march is checked for being well posed."""
-        self.probing = probing
+        self.probing, self.spent = probing, 0.0
         self.evolution, self.known, self.budget = evolution, known, budget
         self.details = survey(evolution, known)
         self.stages = STAGES_IN_SPACE if evolution.axes else STAGES
@@ -89,9 +99,12 @@ class Batch:
     def march(self, resolution: Resolution, stages: int, trial: bool = False) -> March:
         system, detail = System(resolution.space, self.known), self.details[self.evolution.time]
         radau = Radau(system, detail, stages, STEP_SLACK * resolution.aim, resolution.peaks)
-        return radau.march(
+        # A batch in space may always take what its cases could one by one.
+        march = radau.march(
             max(MARCH_LIMIT, 3 * AMPLE * self.budget.usual * system.cases * bool(self.evolution.axes)), trial
         )
+        self.spent += march.overhead + system.cases * march.work
+        return march
 
     def checked(self, resolution: Resolution, march: March) -> Result:
         """The distance from a march with other points in space and time, relative to each output's spread."""
@@ -115,14 +128,14 @@ class Batch:
 
     def converged(self, resolution: Resolution, goal: float) -> Result:
         """Refine until the check is within `goal`, the budget is spent, or refining no longer helps."""
-        best = self.checked(*self._resolved(replace(resolution, aim=ROUGH), resolution.aim))
+        best = self._resolved(replace(resolution, aim=max(ROUGH, resolution.aim)), resolution.aim)
         aim = resolution.aim
         while best.error > goal and best.resolution.aim <= aim:
             aim = max(aim * float(np.clip(0.3 * goal / best.error, 1e-6, 0.3)), TIGHTEST)
             cost = self.budget.cost(best.march) * (best.resolution.aim / aim) ** (1 / self.stages)
             if aim > 0.3 * best.resolution.aim * (1 + 1e-9) or not self.budget.allows(cost, best.error):
                 break
-            finer = self.checked(*self._resolved(replace(best.resolution, aim=aim), aim))
+            finer = self._resolved(replace(best.resolution, aim=aim), aim)
             if np.isfinite(finer.errors).sum() < np.isfinite(best.errors).sum():
                 break
             # Chaos shows no gain until the error is small, so only a small error counts as stalled.
@@ -132,33 +145,46 @@ class Batch:
                 break
         return best
 
-    def _resolved(self, present: Resolution, aim: float) -> tuple[Resolution, March]:
+    def _resolved(self, present: Resolution, aim: float) -> Result:
         """Refine the space until its tails meet `aim`, with steps only as accurate as the space is so far."""
+        trial = present.aim > aim
         while True:
-            march = self.march(present, self.stages, trial=present.aim > aim)
+            march, result = self.march(present, self.stages, trial), None
             if self.probing and self.evolution.axes and march.lasted.any():
                 check_posedness(System(present.space, self.known), march)
             if march.finished.any():
                 present = replace(present, peaks=march.peaks[march.finished].min(0))
             tails = self._tails(present.space, march)
             worst = max((float(each.max()) for each in tails), default=0)
-            total = math.sqrt(sum(np.square(each).sum() for each in tails))
-            if worst > aim and not march.exhausted.all():
-                finer = present.space.refined([each / max(aim, WORST_SHARE * worst) for each in tails])
-                next_aim = min(present.aim, 0.05 * total) if total > 200 * aim else aim
-                cost = self.budget.cost(march) * finer.iteration_work / present.space.iteration_work
+            error = math.sqrt(sum(np.square(each).sum() for each in tails))
+            finer = (
+                present.space.refined([each / max(aim, WORST_SHARE * worst) for each in tails])
+                if tails
+                else present.space
+            )
+            hopeful = not march.exhausted.all() and (march.finished.any() or self.spent < FRUITLESS)
+            if hopeful and finer.size > present.space.size and within_reach(finer):
+                next_aim = min(present.aim, AHEAD * error) if AHEAD * error > 10 * aim else aim
+                cost = self._cost(march) * finer.iteration_work / present.space.iteration_work
                 cost *= (present.aim / next_aim) ** (1 / self.stages)
-                if (
-                    present.space.size < finer.size
-                    and finer.factor_work < FACTOR_LIMIT
-                    and self.budget.allows(cost, total)
-                ):
-                    present = Resolution(finer, next_aim, present.peaks)
+                if cost > self.budget.usual and self.budget.allows(cost, error) and march.finished.all():
+                    # Tails may overstate the error, so measure it before spending more than is usual.
+                    result = self.checked(present, march)
+                    error = min(error, result.errors.max())
+                if self.budget.allows(cost, error):
+                    present, trial = Resolution(finer, next_aim, present.peaks), next_aim > aim
                     continue
-            needed = aim if worst <= aim else min(max(aim, 0.3 * total), ROUGH)
-            if present.aim <= (aim if worst <= aim else 2 * needed) or not march.finished.any():
-                return replace(present, aim=max(present.aim, needed)), march
-            present = replace(present, aim=needed)
+            needed = aim if worst <= aim else min(max(aim, error), present.aim)
+            if present.aim <= (aim if worst <= aim else 5 * needed) and (march.finished.all() or not trial):
+                return result or self.checked(present, march)
+            present, trial = replace(present, aim=needed), False
+
+    def _cost(self, march: March) -> float:
+        """Of one case. The steps into a blow-up are no guide to a march without one."""
+        times = march.trajectory.tracks[0].times
+        return self.budget.cost(march) * (
+            1 if march.finished.any() else float(np.mean(times < LASTED * times[-1]))
+        )
 
     def _tails(self, space: Space, march: March) -> list[Array]:
         """For each piece of each axis, the worst relative tail: at the start, or in the mean over time."""

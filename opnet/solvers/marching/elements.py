@@ -24,6 +24,9 @@ from opnet.solvers.marching.space import Slopes, Solve, Space
 from opnet.solvers.marching.survey import Detail
 from opnet.solvers.marching.terms import Array
 
+#: Gauss points on an element, by the number of coordinates in space: at first, and at most.
+POINTS, MOST_POINTS = {1: 12, 2: 8, 3: 6}, {1: 20, 2: 16, 3: 8}
+
 
 class Trace(NamedTuple):
     """A derivative of an output on a plane across an axis: where it is among all traces, and its scale."""
@@ -63,14 +66,18 @@ class Elements(Space):
         self.factor_work += joints * min(joints**2 / 2, 1500 + 100 * self.free * min(self.shape, default=1))
         self._tables: dict[Reading, tuple[Array, Array]] = {}
 
-    def _table(self, output: int, orders: Sequence[int], across: int = -1, unit: float = 0) -> Array:
-        """(coefficients, points): a derivative at the Gauss points of the unit element or of a plane."""
-        table = np.ones((len(self.degrees[output]), 1))
-        for axis, mesh in enumerate(self.meshes):
-            points = np.array([unit]) if axis == across else gauss(mesh.count)[0]
-            factor = basis(points, self.terms[output][axis], orders[axis]).T[self.degrees[output][:, axis]]
-            table = (table[:, :, None] * factor[:, None]).reshape(len(table), -1)
+    @staticmethod
+    def product(degrees: Array, factors: Sequence[Array]) -> Array:
+        """(coefficients, points) of a tensor product, from each axis's (points, terms)."""
+        table = np.ones((len(degrees), 1))
+        for axis, factor in enumerate(factors):
+            table = (table[:, :, None] * factor.T[degrees[:, axis], None]).reshape(len(table), -1)
         return table
+
+    def table(self, output: int, orders: Sequence[int], across: int = -1, unit: float = 0) -> Array:
+        """(coefficients, points): a derivative at the Gauss points of the unit element or of a plane."""
+        units = [np.array([unit]) if a == across else gauss(m.count)[0] for a, m in enumerate(self.meshes)]
+        return self.product(self.degrees[output], list(map(basis, units, self.terms[output], orders)))
 
     def _scales(self, orders: Sequence[int]) -> Array:
         return _outer([(2 / mesh.widths) ** order for mesh, order in zip(self.meshes, orders, strict=True)])
@@ -78,7 +85,7 @@ class Elements(Space):
     def _interior(self, reading: Reading) -> tuple[Array, Array]:
         if reading not in self._tables:
             orders = [reading.field.orders[axis] for axis in self.evolution.axes]
-            table = self._table(self.names.index(reading.field.name), orders)
+            table = self.table(self.names.index(reading.field.name), orders)
             self._tables[reading] = table, self._scales(orders).repeat(self.inner)
         return self._tables[reading]
 
@@ -93,7 +100,7 @@ class Elements(Space):
         numbers = np.arange(self.elements).reshape(self.shape)
 
         def trace(output: int, orders: Sequence[int], axis: int, unit: float, layers: Array) -> Trace:
-            table = self._table(output, orders, axis, unit)
+            table = self.table(output, orders, axis, unit)
             first = sum(column.shape[1] for column in columns)
             columns.append(np.zeros((self.block, table.shape[1])))
             columns[-1][self.slices[output]] = table
@@ -266,16 +273,19 @@ class Elements(Space):
         return found
 
     def refined(self, excess: Sequence[Array]) -> Elements:
-        return Elements(self.evolution, [m.refined(e) for m, e in zip(self.meshes, excess, strict=True)])
+        return type(self)(
+            self.evolution,
+            [m.refined(e, MOST_POINTS[len(self.meshes)]) for m, e in zip(self.meshes, excess, strict=True)],
+        )
 
     def resolving(self, details: Sequence[Detail]) -> Elements:
         axes = self.evolution.axes
-        return Elements(
+        return type(self)(
             self.evolution, [m.resolving(details[a]) for m, a in zip(self.meshes, axes, strict=True)]
         )
 
     def coarser(self) -> Elements:
-        return Elements(self.evolution, [replace(mesh, count=mesh.count - 2) for mesh in self.meshes])
+        return type(self)(self.evolution, [replace(mesh, count=mesh.count - 2) for mesh in self.meshes])
 
 
 def _outer(factors: Sequence[Array]) -> Array:

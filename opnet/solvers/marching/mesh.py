@@ -16,8 +16,10 @@ from opnet.solvers.marching.terms import Array
 GRADING = 4.0
 #: No element is narrower than this share of the interval: rounding would swamp its derivatives.
 NARROWEST = 1e-9
-#: Where most elements are too coarse, more points on each do more than halving, up to this many.
-MOST_POINTS = 20
+#: Where this share of the elements is too coarse, more points on each do more than halving.
+MOST = 0.6
+#: An element at a corner that is this many times rougher than its neighbour holds a layer or a singularity.
+LAYER = 30.0
 
 
 @cache
@@ -74,16 +76,17 @@ class Mesh:
         mesh = Mesh(self.breaks, self.count, np.union1d(self.corners, kinks))
         return mesh.cut(kinks).cut(detail.breaks).cut(around.ravel())
 
-    def refined(self, excess: Array) -> Mesh:
+    def refined(self, excess: Array, most_points: int) -> Mesh:
         """hp-refinement (Babuska and Guo, 1986): geometric at corners, and else by degree or by halving."""
         rough = excess > 1
-        if rough.mean() > 0.6 and self.count < MOST_POINTS:
-            return Mesh(self.breaks, self.count + 4, self.corners)
+        if not rough.any():
+            return self
+        if rough.mean() > MOST and self.count < most_points:
+            return Mesh(self.breaks, min(self.count + 4, most_points), self.corners)
         cuts = [self.breaks[:-1][rough] + self.widths[rough] / 2]
         near = np.abs(self.breaks[:, None] - self.corners).min(1) <= NARROWEST * np.ptp(self.breaks)
-        # An element at a corner that is far rougher than its neighbour holds a layer or a singularity.
         beside = np.pad(excess, 1, constant_values=np.inf)
         for ends, sign, inward in ((slice(None, -1), 1, beside[2:]), (slice(1, None), -1, beside[:-2])):
-            layer = rough & near[ends] & (excess > 30 * np.maximum(inward, 1))
+            layer = rough & near[ends] & (excess > LAYER * np.maximum(inward, 1))
             cuts += [self.breaks[ends][layer] + sign * self.widths[layer] / 2 / GRADING**k for k in (1, 2)]
         return self.cut(np.concatenate(cuts))

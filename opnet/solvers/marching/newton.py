@@ -18,8 +18,8 @@ from opnet.solvers.marching.terms import Array
 SHARE = 1e-3
 #: An iteration that rounding or a kink holds within this many times its tolerance has converged.
 STAGNANT = 30.0
-#: Iterations in a step. One that must also find the algebraic outputs gets more: an ODE's, and in space.
-ITERATIONS, FIRST_ITERATIONS = 14, (250, 25)
+#: Further iterations in a step that must also find the algebraic outputs: an ODE's, and in space.
+FIRST_ITERATIONS = (250, 25)
 #: About how far an iteration has to reduce its first error.
 REDUCTION = 1e-6
 #: Contraction slower than this renews the Jacobian.
@@ -39,7 +39,8 @@ class Newton:
     def __init__(self, system: System, method: Tableau, gauge: Gauge, tolerance: float) -> None:
         self.system, self.method, self.gauge, self.tolerance = system, method, gauge, tolerance
         self.space, self.in_space = system.space, bool(system.evolution.axes)
-        self.pooled, self.held, self.iterations = self.in_space and system.cases > 1, 0, ITERATIONS
+        self.pooled = self.in_space and self.space.pools and system.cases > 1
+        self.held, self.iterations = 0, self.space.iterations
         self.solve: Solve | None = None
         self.factored, self.renewed = np.ones(1), False
         self.work = self.overhead = 0.0
@@ -161,5 +162,5 @@ class Newton:
                     spread = max(spread, float(((high - low) / (abs(high) + abs(low) + 1e-300)).max()))
         added = math.log(REDUCTION) / math.log(min(spread, 0.999))
         self.pooled = 2 * added * len(self.method.nodes) * self.space.iteration_work < work or spread < SLOW
-        self.iterations = max(ITERATIONS, round(2 * added)) if self.pooled else ITERATIONS
+        self.iterations = max(self.space.iterations, round(2 * added) if self.pooled else 0)
         return middles if self.pooled else slopes

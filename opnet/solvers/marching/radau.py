@@ -41,8 +41,8 @@ LISTEN = 16
 #: Progress is judged this often within the budget, and a case that would overrun it is given up.
 #: The first few reviews are passed over, since steps start short.
 REVIEWS, GRACE = 20, 2
-#: A trial stops once the last terms in space are this share of an output.
-UNRESOLVED = 0.03
+#: A trial stops once the last terms in space are this share of an output, or its step this of the time.
+UNRESOLVED, COLLAPSED = 0.01, 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +105,7 @@ class Radau:
                     exhausted |= self.running & (2 * (lasted - before) * (REVIEWS - reviews) < 1 - lasted)
                 self.running, before = self.running & ~exhausted, lasted
             if trial and self.in_space and clock.now[0] > 0.01 * clock.span:
+                self.running &= clock.wanted > COLLAPSED * clock.now
                 tails = np.concatenate(self.space.tails(self.rates[0]), axis=-1).max(-1)
                 self.running &= not (shaped & (tails > UNRESOLVED * self.gauge.farthest))[self.running].any()
         trajectory = Trajectory.of(self.space, self.steps, self.cases)

@@ -33,6 +33,8 @@ class Space(ABC):
     #: The operations that one state costs in a Newton iteration, and one matrix in a factorisation.
     iteration_work: float
     factor_work: float
+    #: Whether cases gain by sharing a factorisation, and how many iterations a step may take with one.
+    pools, iterations = True, 14
 
     def norms(self, states: Array) -> Array:
         """Each output's root mean square."""

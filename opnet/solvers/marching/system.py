@@ -94,6 +94,11 @@ class System:
             found.append({reading: np.where(np.isfinite(s), s, 0) for reading, s in slopes.items()})
         return found
 
+    def first_slopes(self) -> Slopes:
+        rates = [rate[None] for rate in self.start()]
+        origin = np.array([[self.evolution.intervals[self.evolution.time][0]]])
+        return self.slopes(self.arguments(self.terms(origin), [*rates, np.zeros_like(rates[0])]), 0)
+
     def rounded_otherwise(self, times: Array, rates: Sequence[Array]) -> Array:
         """The residual when everything that enters it is changed in its last digit."""
         rates = [_jittered(rate, order) for order, rate in enumerate(rates)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from opnet.data.cases import Observations
 from opnet.errors import UserError
 from opnet.fit.plan import Plan
 from opnet.fit.regression import networks
-from opnet.fit.regression.adaptive import Adaptive, has_series
+from opnet.fit.regression.adaptive import Adaptive
 from opnet.fit.regression.closed_forms import BRANCHES, ClosedForms
 from opnet.fit.regression.encoding import Encoding
 from opnet.fit.regression.projection import can_project, left_out
@@ -88,9 +89,7 @@ class Pod(Model):
         facts, choices = self.facts, self.choices
         if not (facts.problem and facts.solver and facts.recording) or facts.recording.wished:
             return False
-        # For random functions it is only a quick first try, and a network branch may do better.
-        thorough = choices.peek("model.name") and facts.nonlinear and has_series(facts.problem)
-        return not (thorough or choices.peek("model.branch") or self._asks_for_gradients())
+        return not (choices.peek("model.branch") or self._asks_for_gradients())
 
     def _from_solver(self, contest: Contest) -> Iterator[Candidate]:
         supply, affine = contest.supply, not self.facts.nonlinear
@@ -101,7 +100,7 @@ class Pod(Model):
             self.choices.note("data.cases", search.solved, "added in rounds, until more were of little use")
             partitions = search.snapshots.resolution.partitions
             plan = with_residual(replace(self.plan, affine=affine), self.facts, operator, partitions)
-            yield Candidate(f"pod/{branch}", operator, plan, None, whole_family=True)
+            yield Candidate(f"pod/{branch}", operator, plan, None, whole_family=True, curve=search.history)
         if self.choices.peek("model.name") and not search.history and self.facts.signature.sensors:
             yield from self._from_record(contest)
 
@@ -208,7 +207,11 @@ class Pod(Model):
 
     def _network(self, name: str, train: Observations, encoding: Encoding, basis: Basis) -> Candidate:
         operator, own = NETWORKS[name](self.facts.signature, train, encoding, basis, self.choices)
-        operator.to(torch.float64 if self.choices.peek("dtype") == "float64" else torch.float32)
+        single = all(
+            level <= recipes.MOST_OFFSET * spread and abs(math.log10(spread)) <= recipes.MOST_DECADES
+            for level, spread in networks.magnitudes(self.facts.signature, train, basis)
+        )
+        operator.to(getattr(torch, self.choices.peek("dtype") or ("float32" if single else "float64")))
         self._note(operator, name)
         relative = train.points.count >= networks.FEWEST_FOR_RELATIVE
         data = recipes.data_fit(self.weight, operator.scales, train, "gauss", own.batch, relative)

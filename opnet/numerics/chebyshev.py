@@ -70,11 +70,14 @@ def chebyshev_points(low: float, high: float, terms: int) -> Tensor:
 
 
 def chebyshev_table(x: Tensor, terms: int) -> Tensor:
-    """The first polynomials at `x`, (*x.shape, terms). The recurrence has a gradient at the ends too."""
-    table, twice = [torch.ones_like(x), x], 2 * x
-    while len(table) < terms:
-        table.append(twice * table[-1] - table[-2])
-    return torch.stack(table[:terms], dim=-1)
+    """The first polynomials at `x`, (*x.shape, terms). Unlike cos(n acos x), it has slopes at the ends."""
+    table = torch.stack([torch.ones_like(x), x], dim=-1)
+    while (known := table.shape[-1]) < terms:
+        # T(n + j) = 2 T(n) T(j) - T(n - j) doubles the table in a few operations.
+        more = min(known - 1, terms - known)
+        mirrored = table[..., known - 1 - more : known - 1].flip(-1)
+        table = torch.cat([table, 2 * table[..., -1:] * table[..., 1 : more + 1] - mirrored], dim=-1)
+    return table[..., :terms]
 
 
 def to_series(values: Tensor, partitions: Sequence[Partition]) -> Tensor:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opnet.fit.regression.design import first_design, next_design
-from opnet.fit.regression.encoding import Encoding, encode
+from opnet.fit.regression.design import Design
+from opnet.fit.regression.encoding import encode
 from opnet.fit.regression.polynomial import Cell, Regression, branch_of
-from opnet.fit.regression.ridge import RidgePath, Targets, fit_kernel, fit_linear
+from opnet.fit.regression.ridge import MOST_CENTRES, RidgePath, Targets, fit_linear, tuned_kernel
 from opnet.fit.regression.snapshots import Basis
 from opnet.fit.regression.solved import Snapshots
 from opnet.model.branches import Encoder
@@ -21,13 +21,13 @@ from opnet.model.regressors import LinearBranch
 from opnet.numerics.resolution import MOST_NODES, unsplit
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
-from opnet.problem.ranges import Range, unit_corners
 from opnet.problem.source import seeded
 from opnet.problem.structure import kinks
 from opnet.solvers.solver import Solution, Solver
 
-#: The mean leave-one-out error to aim for. An affine operator's last digits take no more cases.
-GOAL, AFFINE_GOAL = 1e-6, 1e-8
+#: The mean leave-one-out error to aim for. An affine operator's last digits take no more cases, and a
+#: kernel's take many.
+GOAL, AFFINE_GOAL, KERNEL_GOAL = 1e-6, 1e-8, 3e-5
 #: A user's tolerance is aimed below by this factor, with up to so many times the effort.
 SAFETY, MORE_EFFORT = 3, 10
 #: The trunk is this much finer than the goal, and than the solver's estimate of its error, which is cautious.
@@ -36,17 +36,14 @@ FINER = 10
 NEGLIGIBLE = 100
 #: What the solver may spend, in floating-point operations; and limits on the rounds and on the cases.
 BUDGET, MOST_ROUNDS, FEWEST_CASES, MOST_CASES = 1.5e11, 20, 16, 4000
-#: A kernel's cost is cubic in its cases, and functions need one.
-MOST_KERNEL_CASES = 1024
+#: A kernel starts with so many cases, and stops if it is this wrong, or if twice as many gain less than this.
+FIRST_KERNEL_CASES, HOPELESS, KERNEL_GAIN = 256, 0.05, 1.3
 #: What the polynomial fits of all rounds may spend.
 FIT_BUDGET = 1e11
 #: Cases are solved and decomposed so many at a time, and in no more values than this.
 BATCH, BATCH_VALUES = 256, 2**24
-#: A range is answered this far beyond each end, so it is learned there too.
-MARGIN = 0.02
-#: A round must divide the error by this much: within this factor of the solver's own error, and always for
-#: random functions, which allow no better design.
-WORTHWHILE, NOISE = 2.5, 30
+#: Within this factor of the solver's own error, a round must divide the error by so much.
+NOISE, WORTHWHILE = 30, 2.5
 #: So many draws show an affine operator's inputs, and it takes so many cases more than their components.
 FAMILY_DRAWS, SPARE_CASES = 2000, 8
 EPS = torch.finfo(torch.float64).eps
@@ -71,10 +68,10 @@ class Adaptive:
         self.solver, self.problem, self.solve, self.affine = solver, solver.problem, solve, affine
         self.goal = tolerance / SAFETY if tolerance else AFFINE_GOAL if affine else GOAL
         effort = MORE_EFFORT if tolerance else 1
-        self.functions = any(item.sensors for item in self.problem.inputs.values())
-        most = MOST_KERNEL_CASES if self.functions and not (affine or tolerance) else MOST_CASES
-        self.most_cases = int(min(effort * max(BUDGET / solver.cost, FEWEST_CASES), most))
+        self.kernel_goal = self.goal if tolerance else KERNEL_GOAL
+        self.most_cases = int(min(effort * max(BUDGET / solver.cost, FEWEST_CASES), MOST_CASES))
         self.generator, self.modes = seeded(solver.seed, "design"), modes
+        self.design = Design(list(self.problem.ranges.values()), self.generator)
         self.samples: list[Sample] = []
         self.attempted, self.work_left = 0, effort * FIT_BUDGET
         #: After each round, the solved cases and their mean leave-one-out error.
@@ -92,9 +89,9 @@ class Adaptive:
             return self._one_case()
         if self.affine:
             return self._linear()
-        if has_series(self.problem):
-            return self._over_draws()
-        return self._over_ranges()
+        if any(item.sensors for item in self.problem.inputs.values()):
+            return self._over_functions()
+        return self._over_scalars()
 
     @property
     def solved(self) -> int:
@@ -168,25 +165,28 @@ class Adaptive:
                 return
             count = min(self.attempted, self.most_cases - self.attempted)
 
-    def _over_draws(self) -> Iterator[Fit]:
-        count = min(BATCH // 2, self.most_cases)
-        while 2 * self._add(self.problem.draw(count, self.generator)).sum() > count:
-            encoding = self._encoding()
-            basis, cells = self._polynomial(encoding.features)
-            if self._converged() or self._spent() or self._gain() < WORTHWHILE:
-                yield Fit("polynomial", basis.operator(encoding.encoder(), branch_of(cells)))
-                yield self._kernel()
+    def _over_functions(self) -> Iterator[Fit]:
+        """A kernel on the functions' principal components, with the cases doubled in each round."""
+        places, count = self.design.corners(FIRST_KERNEL_CASES // 4), min(FIRST_KERNEL_CASES, self.most_cases)
+        most = min(self.most_cases, MOST_CENTRES)
+        while True:
+            places = self.design.filled(places[:count], count)
+            self._add(self.problem.at(places[self.attempted :], self.generator))
+            if 2 * self.solved < self.attempted:
                 return
-            count = min(self.attempted, self.most_cases - self.attempted)
+            fit, error = self._kernel()
+            self.history.append((self.solved, error))
+            hopeless = error > HOPELESS or self._gain() < KERNEL_GAIN
+            if error <= self.kernel_goal or hopeless or self.attempted * KERNEL_GAIN > most:
+                yield fit
+                return
+            count = min(2 * count, most)
 
-    def _over_ranges(self) -> Iterator[Fit]:
-        """The cases follow a polynomial in the ranges' numbers, also where a formula hides those."""
-        ranges = list(self.problem.ranges.values())
-        low, high = torch.tensor([_learned_span(span) for span in ranges], dtype=torch.float64).T
-        fewest = min(max(self.most_cases // 32, 4), BATCH // 4)
-        count = min(max(fewest, 3 * len(ranges) ** 2 + 6), self.most_cases // 2)
-        corners = unit_corners(len(ranges), min(2 ** len(ranges), count // 2))
-        added = first_design(low, high, corners, count, self.generator)
+    def _over_scalars(self) -> Iterator[Fit]:
+        """A polynomial, with cases added in the cells where it is worst."""
+        dimensions, fewest = len(self.problem.ranges), min(max(self.most_cases // 32, 4), BATCH // 4)
+        count = min(max(fewest, 3 * dimensions**2 + 6), self.most_cases // 2)
+        added = self.design.filled(self.design.corners(count // 2), count)
         places, unsolved, checking = added[:0], added[:0], False
         for _ in range(MOST_ROUNDS):
             solved = self._add(self.problem.at(added, self.generator))
@@ -198,45 +198,26 @@ class Adaptive:
             if self._spent() or (self._converged() and (len(cells) == 1 or checking)):
                 break
             checking, room = self._converged(), self.most_cases - self.attempted
-            added = next_design(cells, places, unsolved, self.goal, fewest, room, self.generator)
-        if not self.functions:
-            yield Fit("polynomial", basis.operator(self._to_unit_box(), branch_of(cells)))
+            added = self.design.refined(cells, places, unsolved, self.goal, fewest, room)
+        yield Fit("polynomial", basis.operator(_to_unit_box(self.problem), branch_of(cells)))
         # A kernel makes more of a few cases, unless the answer changes sharply.
-        if self.functions or (
-            self.history[-1][1] > self.goal and len(cells) <= 2 and len(places) <= MOST_KERNEL_CASES
-        ):
-            yield self._kernel()
+        if self.history[-1][1] > self.goal and len(cells) <= 2 and len(places) <= MOST_CENTRES // 2:
+            yield self._kernel()[0]
 
-    def _to_unit_box(self) -> Encoder:
-        means, axes, marks = {}, {}, {}
-        for (name, _), span in self.problem.ranges.items():
-            ends = torch.tensor(span[:2], dtype=torch.float64)
-            if span.log:
-                ends, marks[name] = ends.log(), torch.tensor(True)
-            means[name], axes[name] = ends[:1], 1 / ends.diff()[None]
-        return Encoder(means, axes, (), marks)
-
-    def _encoding(self) -> Encoding:
-        scalars = {name: span for (name, _), span in self.problem.ranges.items()}
-        inputs = self.problem.inputs
-        marks = {
-            name: torch.tensor(True)
-            for name, span in scalars.items()
-            if span.log and not inputs[name].sensors
-        }
-        return encode(self._inputs(), self.problem.signature, marks)
-
-    def _kernel(self) -> Fit:
-        (basis, targets), encoding = self._basis(self.history[-1][1] / NEGLIGIBLE**2), self._encoding()
-        return Fit("kernel", basis.operator(encoding.encoder(), fit_kernel(encoding, targets)))
+    def _kernel(self) -> tuple[Fit, float]:
+        basis, targets = self._basis(self.history[-1][1] / NEGLIGIBLE**2 if self.history else 0.0)
+        scalars = [name for name, item in self.problem.inputs.items() if not item.sensors]
+        marks = {name: torch.tensor(True) for name in scalars if self.problem.ranges[name, name].log}
+        encoding = encode(self._inputs(), self.problem.signature, marks)
+        branch, error = tuned_kernel(encoding, targets)
+        return Fit("kernel", basis.operator(encoding.encoder(), branch)), error
 
 
-def has_series(problem: Problem) -> bool:
-    """Whether an input is a random function, whose many numbers no design can cover."""
-    return any(item.spread is not None for item in problem.inputs.values())
-
-
-def _learned_span(span: Range) -> list[float]:
-    """The unit interval with its margins. An end keeps its sign, which the equations may need."""
-    beyond = span.at(torch.tensor([-MARGIN, 1 + MARGIN], dtype=torch.float64)).tolist()
-    return [-MARGIN if beyond[0] * span.low > 0 else 0.0, 1 + MARGIN if beyond[1] * span.high > 0 else 1.0]
+def _to_unit_box(problem: Problem) -> Encoder:
+    means, axes, marks = {}, {}, {}
+    for (name, _), span in problem.ranges.items():
+        ends = torch.tensor([span.low, span.high], dtype=torch.float64)
+        if span.log:
+            ends, marks[name] = ends.log(), torch.tensor(True)
+        means[name], axes[name] = ends[:1], 1 / ends.diff()[None]
+    return Encoder(means, axes, (), marks)

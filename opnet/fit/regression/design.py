@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from opnet.fit.regression.polynomial import Cell
+from opnet.problem.ranges import Range, unit_corners
 
+#: A range is answered this far beyond each end, so it is learned there too.
+MARGIN = 0.02
 #: Each new case is the best of this many random ones.
 CANDIDATES = 12
 #: A cell that misses the goal gains this share of its cases, if it is within this factor of the worst cell.
@@ -19,68 +23,71 @@ CHECK = 0.15
 ORDER = 6
 
 
-def first_design(
-    low: Tensor, high: Tensor, corners: Tensor, count: int, generator: torch.Generator
-) -> Tensor:
-    """The `corners` of a box, given in [0, 1], and more places up to `count`."""
-    corners = low.lerp(high, corners)
-    ones, more = torch.ones_like(low), max(0, count - len(corners))
-    added = _spread(low, high, corners, corners.new_ones(len(corners)), ones, more, generator)
-    return torch.cat([corners, added])
+class Design:
+    """Places are (cases, ranges), with 0 and 1 at the ends of each range."""
+
+    def __init__(self, ranges: Sequence[Range], generator: torch.Generator) -> None:
+        ends = torch.tensor([_learned_span(span) for span in ranges], dtype=torch.float64)
+        (self.low, self.high), self.generator = ends.view(-1, 2).T, generator
+
+    def corners(self, most: int) -> Tensor:
+        return self.low.lerp(self.high, unit_corners(len(self.low), min(2 ** len(self.low), most)))
+
+    def filled(self, places: Tensor, count: int) -> Tensor:
+        """These places, and more in their largest gaps, up to `count`."""
+        if not len(self.low):
+            return places.new_zeros(count, 0)
+        worth, rates = places.new_ones(len(places)), torch.ones_like(self.low)
+        return torch.cat(
+            [places, self._spread(self.low, self.high, places, worth, rates, count - len(places))]
+        )
+
+    def refined(
+        self, cells: list[Cell], places: Tensor, unsolved: Tensor, goal: float, fewest: int, most: int
+    ) -> Tensor:
+        """New places in the cells that miss `goal`. None is put beside a case that could not be solved."""
+        failing, share = [cell for cell in cells if cell.errors.mean() > goal], GROWTH
+        if failing:
+            # A cell's part in the mean error, for each case that it takes to refine it.
+            gains = [
+                float(own.errors.mean() * (own.high - own.low).prod()) / len(own.cases) for own in failing
+            ]
+            failing = [cell for cell, gain in zip(failing, gains, strict=True) if WITHIN * gain >= max(gains)]
+        else:
+            failing, share = cells, CHECK
+        held = sum(len(cell.cases) for cell in failing)
+        growth, added = min(max(share * held, fewest), most) / held, []
+        for cell in failing:
+            near = unsolved[((unsolved >= cell.low) & (unsolved <= cell.high)).all(1)]
+            known = torch.cat([places[cell.cases], near])
+            worth = torch.cat([cell.errors.clamp(min=goal) ** (1 / ORDER), near.new_zeros(len(near))])
+            count, rates = math.ceil(growth * len(cell.cases)), 1 + cell.degrees.amax(0)
+            added.append(self._spread(cell.low, cell.high, known, worth, rates, count))
+        return torch.cat(added)
+
+    def _spread(
+        self, low: Tensor, high: Tensor, known: Tensor, worth: Tensor, rates: Tensor, count: int
+    ) -> Tensor:
+        """Each place in turn is the farthest from all before it, times the `worth` of the nearest known one.
+
+        Distances are between the angles whose cosines are the places (Dubiner, 1995), so the places crowd
+        the ends like Chebyshev points. An axis counts by its one of `rates`.
+        """
+        shape = (CANDIDATES * (count + 4), len(low))
+        angles = math.pi * torch.rand(shape, generator=self.generator, dtype=low.dtype)
+        scaled, taken = (
+            angles * rates,
+            torch.acos((1 - 2 * (known - low) / (high - low)).clamp(-1, 1)) * rates,
+        )
+        nearest = torch.cat([torch.cdist(some, taken).argmin(1) for some in scaled.split(1024)])
+        distances, worth, chosen = (scaled - taken[nearest]).norm(dim=1), worth[nearest], []
+        for _ in range(count):
+            chosen.append(int((distances * worth).argmax()))
+            distances = distances.minimum((scaled - scaled[chosen[-1]]).norm(dim=1))
+        return low + (high - low) * (1 - angles[list(dict.fromkeys(chosen))].cos()) / 2
 
 
-def next_design(
-    cells: list[Cell],
-    places: Tensor,
-    unsolved: Tensor,
-    goal: float,
-    fewest: int,
-    most: int,
-    generator: torch.Generator,
-) -> Tensor:
-    """More places in the cells that miss `goal`. None is put beside a case that could not be solved."""
-    failing, share = [cell for cell in cells if cell.errors.mean() > goal], GROWTH
-    if failing:
-        # A cell's part in the mean error, for each case that it takes to refine it.
-        gains = [
-            float(cell.errors.mean() * (cell.high - cell.low).prod()) / len(cell.cases) for cell in failing
-        ]
-        failing = [cell for cell, gain in zip(failing, gains, strict=True) if WITHIN * gain >= max(gains)]
-    else:
-        failing, share = cells, CHECK
-    held = sum(len(cell.cases) for cell in failing)
-    growth, added = min(max(share * held, fewest), most) / held, []
-    for cell in failing:
-        near = unsolved[((unsolved >= cell.low) & (unsolved <= cell.high)).all(1)]
-        known = torch.cat([places[cell.cases], near])
-        worth = torch.cat([cell.errors ** (1 / ORDER), near.new_zeros(len(near))])
-        count = round(growth * len(cell.cases))
-        added.append(_spread(cell.low, cell.high, known, worth, 1 + cell.degrees.amax(0), count, generator))
-    return torch.cat(added)
-
-
-def _spread(
-    low: Tensor,
-    high: Tensor,
-    known: Tensor,
-    worth: Tensor,
-    rates: Tensor,
-    count: int,
-    generator: torch.Generator,
-) -> Tensor:
-    """Each place in turn is the farthest from all before it, times the `worth` of the nearest known one.
-
-    Distances are between the angles whose cosines are the places (Dubiner, 1995), so the places crowd the
-    ends like Chebyshev points. An axis counts by its one of `rates`.
-    """
-    if not count:
-        return known[:0]
-    angles = math.pi * torch.rand(CANDIDATES * count + 64, len(low), generator=generator, dtype=low.dtype)
-    taken = torch.acos((1 - 2 * (known - low) / (high - low)).clamp(-1, 1))
-    scaled = angles * rates
-    distances, nearest = torch.cdist(scaled, taken * rates).min(1)
-    worth, chosen = worth[nearest], []
-    for _ in range(count):
-        chosen.append(int((distances * worth).argmax()))
-        distances = distances.minimum((scaled - scaled[chosen[-1]]).norm(dim=1))
-    return low + (high - low) * (1 - angles[sorted(set(chosen))].cos()) / 2
+def _learned_span(span: Range) -> list[float]:
+    """The unit interval with its margins. An end keeps its sign, which the equations may need."""
+    beyond = span.at(torch.tensor([-MARGIN, 1 + MARGIN], dtype=torch.float64)).tolist()
+    return [-MARGIN if beyond[0] * span.low > 0 else 0.0, 1 + MARGIN if beyond[1] * span.high > 0 else 1.0]

@@ -45,9 +45,8 @@ class Encoding:
         spreads = self.features.std(0).split([own.shape[1] for own in self.axes.values()])
         for (name, own), spread in zip(self.axes.items(), spreads, strict=True):
             sizes = (spread * spread.max()).sqrt()
-            axes[name] = (own / torch.where(sizes > 0, sizes, 1))[:, :most].float()
-        means = {name: mean.float() for name, mean in self.means.items()}
-        return Encoder(means, axes, (), self.logarithmic)
+            axes[name] = (own / torch.where(sizes > 0, sizes, 1))[:, :most]
+        return Encoder(self.means, axes, (), self.logarithmic)
 
 
 def over_decades(

@@ -20,6 +20,7 @@ from opnet.model.part import build, describe
 from opnet.model.pod import PodTrunk
 from opnet.model.regressors import Rescaled
 from opnet.numerics.pca import moments
+from opnet.numerics.subsample import subsample
 
 #: An image has two sides this long or more and few channels. An output is drawn as no more images than this.
 SHORTEST_SIDE, MOST_CHANNELS, MOST_DRAWN = 8, 4, 64
@@ -60,7 +61,7 @@ def network(
     for weights in (layers.direct.weight, *layers.layers[-1].parameters()):
         torch.nn.init.zeros_(weights)
     spread = coefficients.std(0)
-    branch = Rescaled(layers, coefficients.mean(0).float(), (spread * spread.max()).sqrt().float())
+    branch = Rescaled(layers, coefficients.mean(0), (spread * spread.max()).sqrt())
     batch = _batch(train, 128)
     # Few cases are soon learnt: 500 passes over them, within limits.
     steps = min(max(500 * len(train) // batch, 1500), 3000)
@@ -81,7 +82,7 @@ def convolution(
     projections = _projections(signature, train, basis, grid)
     layers = ConvolutionBranch([len(images.mean), rows, columns], projections, coefficients.shape[1], width)
     size = coefficients.var(0).sum().sqrt() / len(basis.trunks) ** 0.5 if projections else coefficients.std(0)
-    branch = Rescaled(layers, coefficients.mean(0).float(), size.float())
+    branch = Rescaled(layers, coefficients.mean(0), size)
     # The work of a step grows with the patches, so the steps shrink to match.
     patches = rows * columns / patch_side(rows, columns) ** 2
     batch = 16 if patches <= 512 else 8
@@ -102,7 +103,7 @@ def _images(signature: Signature, train: Observations, layouts: dict[str, list[i
         others = encode(rest, signature).for_network(16)
         means.append(torch.zeros(others.size))
         spreads.append(torch.ones(others.size))
-    centre, spread = (torch.cat(parts).float()[:, None, None] for parts in (means, spreads))
+    centre, spread = (torch.cat(parts)[:, None, None] for parts in (means, spreads))
     return Images(layouts, centre, torch.where(spread > 0, spread, 1), others)
 
 
@@ -130,6 +131,16 @@ def _projections(
 
 def _batch(train: Observations, cases: int) -> int:
     return min(len(train), cases if train.points.count >= FEWEST_FOR_RELATIVE else 4 * cases)
+
+
+def magnitudes(signature: Signature, train: Observations, basis: Basis) -> list[tuple[float, float]]:
+    """The level and the spread of each output, coordinate and input that varies."""
+    found = [(abs(basis.offsets[name]), scale) for name, scale in basis.scales.items()]
+    found += [(max(map(abs, ends)), ends[1] - ends[0]) for ends in signature.domain.values()]
+    for values in train.inputs.values():
+        some = values[subsample(len(values), 256)].double()
+        found.append((float(some.abs().max()), float(some.std(0).max())))
+    return [(level, spread) for level, spread in found if spread]
 
 
 def leading(basis: Basis, error: float, most: int) -> Basis:

@@ -89,7 +89,7 @@ def fit_linear(encoding: Encoding, targets: Targets) -> LinearBranch:
     features = encoding.features
     if len(features) > MOST_CENTRES:
         return _normal_equations(features, targets)
-    centres, weights, bias = _solve(lambda left, right: left @ right.T, features, targets)
+    centres, weights, bias, _ = _solve(lambda left, right: left @ right.T, features, targets)
     return LinearBranch(centres.T @ weights, bias)
 
 
@@ -113,12 +113,17 @@ def _normal_equations(features: Tensor, targets: Targets) -> LinearBranch:
 
 
 def fit_kernel(encoding: Encoding, targets: Targets) -> KernelBranch:
+    return tuned_kernel(encoding, targets)[0]
+
+
+def tuned_kernel(encoding: Encoding, targets: Targets) -> tuple[KernelBranch, float]:
+    """The branch, and its mean leave-one-out error."""
     features = encoding.features
     some = subsample(len(features), TUNING_CASES)
     lengths, smoothness = _tune(encoding.take(some), targets.take(some))
     kernel = partial(matern, smoothness=smoothness)
-    centres, weights, bias = _solve(kernel, features / lengths, targets)
-    return KernelBranch(centres * lengths, lengths, smoothness, LinearBranch(weights, bias))
+    centres, weights, bias, error = _solve(kernel, features / lengths, targets)
+    return KernelBranch(centres * lengths, lengths, smoothness, LinearBranch(weights, bias)), error
 
 
 def _tune(encoding: Encoding, targets: Targets) -> tuple[Tensor, float]:
@@ -194,8 +199,8 @@ def _leave_one_out(matrix: Tensor, ridge: Tensor | float, targets: Targets, leve
     return total.nan_to_num(math.inf, math.inf)
 
 
-def _solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
-    """Centres, weights and bias, such that coefficients = kernel(features, centres) @ weights + bias."""
+def _solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor, float]:
+    """Centres, weights, bias and error, where coefficients = kernel(features, centres) @ weights + bias."""
     some = subsample(len(features), MOST_CENTRES)
     centres = features[some]
     matrix = kernel(centres, centres)
@@ -206,10 +211,11 @@ def _solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, 
     wanted -= mean
     if len(some) == len(features):
         weights = _damped(path.values, path.vectors, ridges, wanted)
-        return centres, weights, mean - matrix.mean(0) @ weights
+        return centres, weights, mean - matrix.mean(0) @ weights, path.error
     # Nyström (Williams and Seeger, 2001): the same functions, made orthonormal, and fitted to every case.
     usable = path.values > path.floor
     whiten = path.vectors[:, usable] / path.values[usable].sqrt()
+    error = path.error
     del matrix, path
     typical = reduce(Tensor.add_, (kernel(rows, centres).sum(0) for rows in features.split(512))) / len(
         wanted
@@ -222,7 +228,7 @@ def _solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, 
         right.addmm_(basis.T, own)
     values, vectors = torch.linalg.eigh(normal)
     weights = whiten @ _damped(values, vectors, ridges, right)
-    return centres, weights, mean - typical @ weights
+    return centres, weights, mean - typical @ weights, error
 
 
 def _damped(values: Tensor, vectors: Tensor, ridges: Tensor, right: Tensor) -> Tensor:

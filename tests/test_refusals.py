@@ -190,3 +190,12 @@ def test_a_run_on_a_solvers_own_points_gives_the_derivatives_of_a_thin_layer(tmp
     op = opnet.load(train(tmp_path / "run", f"problem={tmp_path / 'layer.yaml'}", "loss=data").path)
     found = op.predict({"k": 150}, {"x": FINE / 20}, fields=["u_xx"])["u_xx"]
     assert error(found, 150**2 * np.exp(-150 * FINE / 20)) < 0.01
+
+
+def test_an_obstacle_of_missing_values_in_a_grid_is_a_hole(tmp_path):
+    x = np.linspace(-1, 1, 31)
+    u = A[:, None, None] * np.where(np.hypot(x[:, None], x) < 0.4, np.nan, x[:, None] + x**2)
+    op, _ = fitted(tmp_path, {"a": A}, {"x": x, "y": x}, u)
+    assert op.predict({"a": 1.5}, points={"x": 0.41, "y": 0.1})["u"].item() == pytest.approx(0.63, rel=0.01)
+    with pytest.raises(Outside, match="in a hole"):
+        op.predict({"a": 1.5}, points={"x": 0.1, "y": 0.1})

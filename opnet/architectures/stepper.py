@@ -35,13 +35,20 @@ FEWEST_CASES, MOST_CASES, BUDGET = 24, 256, 2e10
 GOAL, MARGIN = 1e-5, 0.3
 #: One window's errors add up over the rollout, so it is fitted to this share of the goal.
 WINDOW_SHARE = 0.03
-#: The first windows span this phase of the solution. They are halved while that halves the error.
-PHASE, GAIN = 1.0, 0.5
-FEWEST_WINDOWS, MOST_WINDOWS = 8, 1024
-#: A tolerance allows this many times the cases and the windows.
+#: The first windows span this phase of the solution, in radians.
+PHASE, FEWEST_WINDOWS, MOST_WINDOWS = 1.0, 8, 4096
+#: Windows are halved while that leaves this share of the error. A rollout that misses by more than FAILED
+#: says nothing, so the error of one window is watched in its place, and the windows are quartered.
+GAIN, FAILED = 0.5, 0.3
+#: Two fits that are this many times worse than an earlier model's will not be followed by a winner.
+HOPELESS = 1e3
+#: A state's modes below the error of a step hold only that error, and feeding them back is unstable. They are
+#: cut at this share of the last fit's error, and never above the limit.
+STATE_SHARE, COARSEST_STATE = 0.3, 1e-3
+#: A tolerance allows this many times the cases.
 EFFORT = 3
 #: The error past the domain is measured up to these multiples of its span, on so many cases and times.
-HORIZONS, LATER_CASES, LATER_TIMES = (1, 1.25, 1.5, 2, 3), 16, 64
+HORIZONS, LATER_CASES, LATER_TIMES = (1, 1.25, 1.5, 2), 16, 64
 #: Without a tolerance, later times are answered while their error is within this factor of the validation
 #: error, or below the first of these limits, and never above the second.
 LATER_GROWTH, LATER_LIMITS = 10, (1e-3, 0.05)
@@ -77,7 +84,10 @@ class Stepper(Model):
         cases, train = self._solved(contest.supply)
         if not contest.validation:
             raise UserError("model=stepper is chosen on validation cases, and none could be solved.")
-        operator, error = self._best_fit(cases, contest.validation)
+        operator, error = self._best_fit(cases, [contest.validation, train], contest.best)
+        if math.isinf(error) and not self.choices.peek("model.name"):
+            print("model=stepper was passed over: its rollouts blow up.", flush=True)
+            return
         self.choices.note("windows", operator.windows, "the best on whole validation cases")
         operator, notes = until(operator, cases.problem.domain["t"][1]), []
         plan = Plan(self.facts.record_end)
@@ -119,18 +129,30 @@ class Stepper(Model):
         cases = Trajectories(problem, self.dynamics, inputs, solutions, end).resolved(self.goal)
         return cases, Observations(inputs, recording.points, outputs)
 
-    def _best_fit(self, cases: Trajectories, validation: Observations) -> tuple[SteppedOperator, float]:
-        """Shorter windows are nearer to linear, but there are more of them to take and to err in."""
-        most = self.effort * MOST_WINDOWS
-        windows = min(most, max(FEWEST_WINDOWS, math.ceil(cases.pace() * (cases.end - cases.start) / PHASE)))
-        fits: list[tuple[SteppedOperator, float]] = []
-        while windows <= most:
-            operator = fit_stepper(cases, windows, WINDOW_SHARE * self.goal, not self.facts.nonlinear)
-            fits.append((operator, error := self._error(operator, validation)))
-            if error <= self.goal or (len(fits) > 1 and not error < GAIN * fits[-2][1]):
+    def _best_fit(
+        self, cases: Trajectories, checks: list[Observations], to_beat: float
+    ) -> tuple[SteppedOperator, float]:
+        """Shorter windows are nearer to linear, but there are more of them to take and to err in.
+
+        No fit sees a whole rollout, so the training cases check it too: they show a rare blow-up.
+        """
+        phase = cases.pace() * (cases.end - cases.start)
+        windows = min(MOST_WINDOWS, max(FEWEST_WINDOWS, math.ceil(phase / PHASE)))
+        cut = state_cut = WINDOW_SHARE * self.goal
+        best, least, earlier = None, math.inf, math.inf
+        while windows <= MOST_WINDOWS:
+            operator, step_error = fit_stepper(cases, windows, cut, state_cut, not self.facts.nonlinear)
+            error = max(self._error(operator, own) for own in checks)
+            gained = error < GAIN * least or (least > FAILED and cut < step_error < GAIN * earlier)
+            hopeless = best is not None and min(error, least, 1.0) > HOPELESS * to_beat
+            if best is None or error < least:
+                best, least = operator, error
+            if least <= self.goal or hopeless or not gained:
                 break
-            windows *= 2
-        return min(fits, key=lambda fit: fit[1])
+            windows *= 4 if error > FAILED and step_error > COARSEST_STATE else 2
+            earlier, state_cut = step_error, min(max(cut, STATE_SHARE * step_error), COARSEST_STATE)
+        assert best
+        return best, least
 
     def _error(self, operator: SteppedOperator, cases: Observations) -> float:
         return largest_error(errors(operator, self.facts.signature, cases, None)["outputs"])[1] or 0.0
@@ -155,8 +177,11 @@ class Stepper(Model):
             own = Points((*grid.coords[:time], times, *grid.coords[time + 1 :]), grid=True)
             values = {name: v.split(LATER_TIMES, 1 + time)[number] for name, v in later.values.items()}
             longer = until(operator, horizon)
-            found = errors(longer, signature, Observations(later.inputs, own, values), None)["outputs"]
-            if not (missed := largest_error(found, ["interpolation"])[1] or 0.0) <= limit:
+            found = errors(longer, signature, Observations(later.inputs, own, values), None)
+            missed = largest_error(found["outputs"], ["interpolation"])[1] or 0.0
+            # An offset would hide an error, so it is also measured against each output's variation.
+            varied = [own["rms_error"] / operator.scales[name] for name, own in found["physical"].items()]
+            if not (missed := max(missed, *varied)) <= limit:
                 break
             operator = longer
             notes = [

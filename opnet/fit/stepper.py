@@ -113,21 +113,26 @@ class Trajectories:
         return float((slopes / now.var(1).flatten(1).mean(1)).nan_to_num(0, 0).max().sqrt())
 
 
-def fit_stepper(cases: Trajectories, windows: int, tolerance: float, affine: bool) -> SteppedOperator:
-    """With so many windows up to the cases' end, and the modes that matter at this tolerance."""
+def fit_stepper(
+    cases: Trajectories, windows: int, cut: float, state_cut: float, affine: bool
+) -> tuple[SteppedOperator, float]:
+    """The operator with so many windows up to the cases' end, and the leave-one-out error of one step.
+
+    Modes are kept down to `cut` of the largest, and the state's down to `state_cut`.
+    """
     problem, dynamics, count = cases.problem, cases.dynamics, len(cases)
     width = (cases.end - cases.start) / windows
     starts = _starts(cases, windows)
     places = {name: [] for name in problem.domain if name != "t"}
 
     course, before, after = cases.windows(starts, width)
-    state = _encoded(before, places, tolerance)
+    state = _encoded(before, places, state_cut)
     reached = state.encoder()(after)
-    initial, steady = (_of_inputs(cases, names, tolerance) for names in (dynamics.initial, dynamics.steady))
-    first = _polynomial(initial(cases.inputs).expand(count, -1), [state.features[:count]], None)
+    initial, steady = (_of_inputs(cases, names, cut) for names in (dynamics.initial, dynamics.steady))
+    first, _ = _polynomial(initial(cases.inputs).expand(count, -1), [state.features[:count]], None)
     forcing = _forcing(cases, starts, width)
     terms = by_window(forcing(cases.inputs, len(starts)), count)
-    varying = _encoded(terms, {"t": [], "place": []}, tolerance).encoder() if terms else _nothing()
+    varying = _encoded(terms, {"t": [], "place": []}, cut).encoder() if terms else _nothing()
     encoder = WindowEncoder(initial, first, steady, forcing, varying)
     features = torch.cat([state.features, encoder(cases.inputs, len(starts))[1].flatten(0, 1)], dim=1)
 
@@ -137,10 +142,10 @@ def fit_stepper(cases: Trajectories, windows: int, tolerance: float, affine: boo
     scale = torch.where(scale > 0, scale, 1)
     course = ((course[rows].movedim(1, -1) - offset) / scale).movedim(-1, 1)
     root = math.sqrt(course[0, 0].numel())
-    vectors, modes = leading_modes(course.contiguous(), 0.0, root, tolerance)
+    vectors, modes = leading_modes(course.contiguous(), 0.0, root, cut)
 
     size = (spreads / scale).mean(1).clamp(min=SMALLEST_CASE)[rows % count]
-    step = _polynomial(features[rows], [reached[rows], modes], size)
+    step, error = _polynomial(features[rows], [reached[rows], modes], size)
     farthest = float(torch.cat([state.features, reached]).norm(dim=1).max())
     partitions = cases.with_time(cases.space, Partition([0.0, width], [NODES]))
     functions = (root * vectors.T).reshape(-1, *course.shape[1:])
@@ -150,7 +155,8 @@ def fit_stepper(cases: Trajectories, windows: int, tolerance: float, affine: boo
     }
     offsets, scales = (dict(zip(problem.outputs, own.tolist(), strict=True)) for own in (offset, scale))
     rollout = Rollout(step, math.inf if affine else REACH * farthest)
-    return until(SteppedOperator(encoder, rollout, trunks, offsets, scales, cases.end), cases.end)
+    operator = SteppedOperator(encoder, rollout, trunks, offsets, scales, cases.end)
+    return until(operator, cases.end), error
 
 
 def until(operator: SteppedOperator, horizon: float) -> SteppedOperator:
@@ -210,8 +216,9 @@ def _telling_rows(features: Tensor, first: int) -> Tensor:
     return torch.multinomial(chances, count, generator=generator).sort().values
 
 
-def _polynomial(features: Tensor, wanted: list[Tensor], size: Tensor | None) -> Part:
+def _polynomial(features: Tensor, wanted: list[Tensor], size: Tensor | None) -> tuple[Part, float]:
     size = features.new_ones(len(features)) if size is None else size
     targets = Targets(wanted, [size] * len(wanted), torch.finfo(features.dtype).eps)
     # With this goal the box is not bisected: shorter windows do the same for less.
-    return branch_of(Regression(features, targets, math.inf).cells())
+    cells = Regression(features, targets, math.inf).cells()
+    return branch_of(cells), float(cells[0].errors.mean())

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opnet.model.part import Part
-from opnet.model.waves import Spline
+from opnet.model.waves import SPLINE_DEGREE
 from opnet.numerics.chebyshev import chebyshev_points
+from opnet.numerics.splines import CardinalSplines
 from opnet.problem import structure
 from opnet.problem.expression import (
     Call,
@@ -29,6 +31,8 @@ from opnet.problem.problem import Problem
 
 #: Chebyshev points in a window, which spans at most a third of a typical period.
 NODES = 12
+#: Windows whose forcing is one dense product with the sensors.
+BLOCK = 32
 TIME = Symbol("t")
 
 
@@ -99,6 +103,34 @@ def _varies(node: Node, problem: Problem, time: int) -> bool:
     )
 
 
+class _Reader(nn.Module):
+    """A derivative of the splines through some `positions`, at fixed `times`, (windows, nodes).
+
+    Each block of windows reads only the sensors near it, so memory grows in step with the span of time.
+    """
+
+    sensors: Tensor
+    table: Tensor
+
+    def __init__(self, positions: list[float], times: Tensor, order: int) -> None:
+        super().__init__()
+        blocks = math.ceil(len(times) / BLOCK)
+        padded = times[torch.arange(blocks * BLOCK).clamp(max=len(times) - 1)]
+        stencil = CardinalSplines.through(positions, SPLINE_DEGREE).stencil(padded.double().flatten(), order)
+        numbers, weights = (own.unflatten(0, (blocks, -1)) for own in stencil)
+        first, last = numbers.flatten(1).aminmax(dim=1)
+        near = int((last - first).max()) + 1
+        first = first.clamp(max=len(positions) - near)[:, None]
+        table = weights.new_zeros(blocks, BLOCK * NODES, near).scatter(2, numbers - first[..., None], weights)
+        self.register_buffer("table", table, persistent=False)
+        self.register_buffer("sensors", first + torch.arange(near), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        """(cases, positions, places) to (windows or more, cases, nodes, places)."""
+        found = torch.einsum("bns,cbsp->bncp", self.table, values[:, self.sensors])
+        return found.flatten(0, 1).unflatten(0, (-1, NODES)).transpose(1, 2)
+
+
 class Forcing(Part):
     """Known terms, given as plain `expressions`, at the nodes of the windows that begin at `starts`.
 
@@ -122,8 +154,9 @@ class Forcing(Part):
         self.scalars = [leaf for leaf in used if isinstance(leaf, Symbol) and leaf != TIME]
         self.readings = [leaf for leaf in used if isinstance(leaf, Reading)]
         self.axes = [1 + list(sensors[name_of(leaf)]).index("t") for leaf in self.readings]
-        for number, ((name, orders), _) in enumerate(self.readings):
-            self.keep(f"table{number}", Spline(sensors[name]["t"])(self.times, orders[time]))
+        self.readers = nn.ModuleList()
+        for (name, orders), _ in self.readings:
+            self.readers.append(_Reader(sensors[name]["t"], self.times, orders[time]))
 
     def forward(self, inputs: Mapping[str, Tensor], windows: int) -> list[Tensor]:
         """Each term as (windows, cases or 1, nodes, places). Only an input over time ends the windows."""
@@ -132,9 +165,8 @@ class Forcing(Part):
             times = times[0] + self.width * torch.arange(windows).to(times)[:, None]
         values: dict[Leaf, Tensor] = {TIME: times[:, None, :, None]}
         values |= {leaf: inputs[leaf.name][None, :, None, None] for leaf in self.scalars}
-        for number, (leaf, axis) in enumerate(zip(self.readings, self.axes, strict=True)):
-            sensors = inputs[name_of(leaf)].movedim(axis, 1)[..., None].flatten(2)
-            values[leaf] = torch.einsum("wns,csp->wcnp", self.get_buffer(f"table{number}")[:windows], sensors)
+        for leaf, axis, reader in zip(self.readings, self.axes, self.readers, strict=True):
+            values[leaf] = reader(inputs[name_of(leaf)].movedim(axis, 1)[..., None].flatten(2))[: len(times)]
         return [evaluate(term, values) for term in self.terms]
 
 

@@ -42,9 +42,8 @@ PHASE, FEWEST_WINDOWS, MOST_WINDOWS = 1.0, 8, 4096
 GAIN, FAILED = 0.5, 0.3
 #: Two fits that are this many times worse than an earlier model's will not be followed by a winner.
 HOPELESS = 1e3
-#: A state's modes below the error of a step hold only that error, and feeding them back is unstable. They are
-#: cut at this share of the last fit's error, and never above the limit.
-STATE_SHARE, COARSEST_STATE = 0.3, 1e-3
+#: A step must damp errors in the state of this share of the last fit's error, or at first of the goal.
+NOISE_SHARE, MOST_NOISE = 0.3, 1e-3
 #: A tolerance allows this many times the cases.
 EFFORT = 3
 #: The error past the domain is measured up to these multiples of its span, on so many cases and times.
@@ -138,10 +137,10 @@ class Stepper(Model):
         """
         phase = cases.pace() * (cases.end - cases.start)
         windows = min(MOST_WINDOWS, max(FEWEST_WINDOWS, math.ceil(phase / PHASE)))
-        cut = state_cut = WINDOW_SHARE * self.goal
+        cut, noise = WINDOW_SHARE * self.goal, NOISE_SHARE * self.goal
         best, least, earlier = None, math.inf, math.inf
         while windows <= MOST_WINDOWS:
-            operator, step_error = fit_stepper(cases, windows, cut, state_cut, not self.facts.nonlinear)
+            operator, step_error = fit_stepper(cases, windows, cut, noise, not self.facts.nonlinear)
             error = max(self._error(operator, own) for own in checks)
             gained = error < GAIN * least or (least > FAILED and cut < step_error < GAIN * earlier)
             hopeless = best is not None and min(error, least, 1.0) > HOPELESS * to_beat
@@ -149,8 +148,8 @@ class Stepper(Model):
                 best, least = operator, error
             if least <= self.goal or hopeless or not gained:
                 break
-            windows *= 4 if error > FAILED and step_error > COARSEST_STATE else 2
-            earlier, state_cut = step_error, min(max(cut, STATE_SHARE * step_error), COARSEST_STATE)
+            windows *= 4 if error > FAILED and step_error > MOST_NOISE else 2
+            earlier, noise = step_error, min(NOISE_SHARE * step_error, MOST_NOISE)
         assert best
         return best, least
 

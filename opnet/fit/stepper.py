@@ -35,6 +35,8 @@ MOST_VALUES, MOST_NODES = 2**24, 1024
 SNAPSHOTS, PACE_TIMES, INSTANT = 4, 128, 1e-5
 #: A rollout may go this much farther from the mean state than any solved case did.
 REACH = 1.5
+#: A mode of a state is weak below this share of the state's variation.
+WEAK = 0.1
 #: No case counts as smaller than this share of the typical one.
 SMALLEST_CASE = 1e-3
 
@@ -114,11 +116,12 @@ class Trajectories:
 
 
 def fit_stepper(
-    cases: Trajectories, windows: int, cut: float, state_cut: float, affine: bool
+    cases: Trajectories, windows: int, cut: float, noise: float, affine: bool
 ) -> tuple[SteppedOperator, float]:
     """The operator with so many windows up to the cases' end, and the leave-one-out error of one step.
 
-    Modes are kept down to `cut` of the largest, and the state's down to `state_cut`.
+    Modes are kept down to `cut` of the largest. A step would lean on a state's weak modes, which in a rollout
+    hold mostly its own errors. So they are given `noise`, as by Sanchez-Gonzalez et al. (2020).
     """
     problem, dynamics, count = cases.problem, cases.dynamics, len(cases)
     width = (cases.end - cases.start) / windows
@@ -126,7 +129,7 @@ def fit_stepper(
     places = {name: [] for name in problem.domain if name != "t"}
 
     course, before, after = cases.windows(starts, width)
-    state = _encoded(before, places, state_cut)
+    state = _encoded(before, places, noise)
     reached = state.encoder()(after)
     initial, steady = (_of_inputs(cases, names, cut) for names in (dynamics.initial, dynamics.steady))
     first, _ = _polynomial(initial(cases.inputs).expand(count, -1), [state.features[:count]], None)
@@ -145,7 +148,9 @@ def fit_stepper(
     vectors, modes = leading_modes(course.contiguous(), 0.0, root, cut)
 
     size = (spreads / scale).mean(1).clamp(min=SMALLEST_CASE)[rows % count]
-    step, error = _polynomial(features[rows], [reached[rows], modes], size)
+    features, weak = features[rows], (state.features.std(0) < WEAK).nonzero()[:, 0]
+    features[:, weak] += noise * torch.randn(len(rows), len(weak), generator=torch.Generator().manual_seed(0))
+    step, error = _polynomial(features, [reached[rows], modes], size)
     farthest = float(torch.cat([state.features, reached]).norm(dim=1).max())
     partitions = cases.with_time(cases.space, Partition([0.0, width], [NODES]))
     functions = (root * vectors.T).reshape(-1, *course.shape[1:])

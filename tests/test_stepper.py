@@ -190,6 +190,7 @@ def test_known_terms_that_vary_in_time_are_read_whole_and_between_sensors():
     problem = read_problem(yaml.safe_load(text))
     dynamics = read_dynamics(problem)
     assert (dynamics.initial, dynamics.steady) == (["a"], ["k"])
+    assert read_dynamics(read_problem(yaml.safe_load(text.replace("u(x, 0)", "u(x, 50)")))) is None
     sensors = {"g": problem.signature.sensors["g"]}
     forcing = Forcing(
         list(map(to_plain, dynamics.forcing)), sensors, 1, torch.arange(100.0).double() / 2, 0.5
@@ -205,10 +206,9 @@ def test_known_terms_that_vary_in_time_are_read_whole_and_between_sensors():
     [
         (PENDULUM, [], True),
         (PENDULUM, ["steps=100"], False),
-        (PENDULUM.replace("y_t(0) = 0", "y(12) = 0"), [], False),
         (TANK.replace("k * y + y**3", "y").replace("  k: {range: [1, 2]}\n", ""), [], False),
     ],
-    ids=["a nonlinear evolution", "a network was asked for", "conditions at both ends", "affine"],
+    ids=["a nonlinear evolution", "a network was asked for", "affine"],
 )
 def test_auto_tries_it_only_where_it_can_win(tmp_path, text, overrides, suits):
     typed = [written(tmp_path, text), *overrides]

@@ -155,7 +155,7 @@ def fit_stepper(
     partitions = cases.with_time(cases.space, Partition([0.0, width], [NODES]))
     functions = (root * vectors.T).reshape(-1, *course.shape[1:])
     trunks = {
-        name: WindowTrunk(series_trunk(partitions, own), dynamics.time, cases.start, width, windows)
+        name: WindowTrunk(series_trunk(partitions, own), dynamics.time, cases.start, width)
         for name, own in zip(problem.outputs, functions.unbind(1), strict=True)
     }
     offsets, scales = (dict(zip(problem.outputs, own.tolist(), strict=True)) for own in (offset, scale))
@@ -166,19 +166,13 @@ def fit_stepper(
 
 def until(operator: SteppedOperator, horizon: float) -> SteppedOperator:
     """The same steps, for as many windows as reach this time."""
-    windows = math.ceil(round((horizon - operator.start) / operator.width, 6))
-    starts = operator.start + operator.width * torch.arange(windows, dtype=torch.float64)
+    starts = operator.start + operator.width * torch.arange(
+        operator.windows_until(horizon), dtype=torch.float64
+    )
     encoder = operator.arguments["encoder"]
     forcing = Forcing(**encoder.forcing.arguments | {"starts": starts})
-    changed = {
-        "encoder": WindowEncoder(**encoder.arguments | {"forcing": forcing}),
-        "trunks": {
-            name: WindowTrunk(**trunk.arguments | {"windows": windows})
-            for name, trunk in operator.trunk_of.items()
-        },
-        "horizon": horizon,
-    }
-    return SteppedOperator(**operator.arguments | changed).double()
+    encoder = WindowEncoder(**encoder.arguments | {"forcing": forcing})
+    return SteppedOperator(**operator.arguments | {"encoder": encoder, "horizon": horizon}).double()
 
 
 def _starts(cases: Trajectories, windows: int) -> Tensor:

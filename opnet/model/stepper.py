@@ -55,14 +55,17 @@ class Rollout(Part):
 
 
 class WindowTrunk(Trunk):
-    """The basis `window` on each of some `windows` in a row. On axis `time` it spans 0 to `width`."""
+    """The basis `window`, which spans 0 to `width` on axis `time`, repeated from `start` on.
+
+    It takes the coefficients of as many windows as a rollout gives, so `size` is only the most.
+    """
 
     ends: Tensor
 
-    def __init__(self, window: PodTrunk, time: int, start: float, width: float, windows: int) -> None:
+    def __init__(self, window: PodTrunk, time: int, start: float, width: float) -> None:
         super().__init__()
         self.window, self.time, self.start, self.width = window, time, start, width
-        self.size = windows * window.size
+        self.size = MOST_WINDOWS * window.size
         self.keep("ends", torch.tensor([start, width], dtype=torch.float64))
 
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
@@ -106,7 +109,10 @@ class SteppedOperator(Operator):
         self.horizon = horizon
         first = next(iter(trunks.values()))
         self.time, self.start, self.width = first.time, first.start, first.width
-        self.windows = first.size // first.window.size
+        self.windows = self.windows_until(horizon)
+
+    def windows_until(self, time: float) -> int:
+        return min(math.ceil(round((time - self.start) / self.width, 6)), MOST_WINDOWS)
 
     def coefficients(self, inputs: Mapping[str, Tensor], windows: int | None = None) -> dict[str, Tensor]:
         return dict.fromkeys(self.trunk_of, self.branch(*self.encoder(inputs, windows or self.windows)))
@@ -120,8 +126,7 @@ class SteppedOperator(Operator):
 
         def fields(points: Points, wanted: Sequence[Field]) -> Mapping[Field, Tensor]:
             nonlocal taken
-            last = max(points.coords[self.time].flatten().tolist(), default=self.start)
-            needed = min(math.ceil((last - self.start) / self.width), MOST_WINDOWS)
+            needed = self.windows_until(max(points.coords[self.time].flatten().tolist(), default=self.start))
             if needed > taken:
                 # A long question comes in pieces, and doubling keeps their rollouts from adding up.
                 taken = max(needed, min(2 * taken, self.windows))

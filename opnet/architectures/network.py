@@ -73,6 +73,8 @@ class Network(Model):
         choices, facts = self.choices, self.facts
         if not facts.signature.domain:
             raise UserError("Outputs without coordinates need no trunk network. Use model=pod.")
+        if facts.problem and facts.problem.needs_mesh:
+            raise UserError(f"model={self.name} takes only boxes, and here {facts.problem.needs_mesh}.")
         exact = wants_lstsq(choices, facts, self.takes_lstsq or type(self) is Network)
         points = self._record_points()
         loss = choose_loss(choices, facts, exact, self.record_size(points) if points else 0)

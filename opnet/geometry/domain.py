@@ -38,6 +38,9 @@ class Place(NamedTuple):
     part: str | None = None
     taken: tuple[Place, ...] = ()
 
+    def on_boundary(self, space: Sequence[int]) -> bool:
+        return bool(self.boundary) or not all(isinstance(self.extent[axis], tuple) for axis in space)
+
 
 class Nodes(NamedTuple):
     """Quadrature points on a region.

@@ -100,11 +100,16 @@ class Equation:
         return requests
 
     def values(
-        self, rule: Mapping[Pins, Points], outputs: Fields, sample: Sample, constants: Mapping[str, Any]
+        self,
+        rule: Mapping[Pins, Points],
+        outputs: Fields,
+        sample: Sample,
+        constants: Mapping[str, Any],
+        marks: Mapping[Leaf, Tensor] | None = None,
     ) -> dict[Leaf, Tensor]:
         """Every leaf at a quadrature rule's points. They broadcast against each other."""
         free = rule[(None,) * len(self.coordinates)]
-        values: dict[Leaf, Tensor] = {}
+        values = dict(marks or {})
         for pins, wanted in self._requests.items():
             values.update({Reading(key, pins): value for key, value in outputs(rule[pins], wanted).items()})
         for leaf in self.leaves:

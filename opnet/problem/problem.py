@@ -15,6 +15,7 @@ from opnet.data.cases import Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Fields, Points
 from opnet.geometry.box import Box
+from opnet.geometry.domain import Place
 from opnet.problem.declarations import read_input
 from opnet.problem.entries import blaming, listed, mapping
 from opnet.problem.equations import Equation, named_boundary, on_faces, read_equations
@@ -32,9 +33,10 @@ from opnet.problem.expression import (
 )
 from opnet.problem.inputs import Input, Sample
 from opnet.problem.parser import Scope
+from opnet.problem.parts import check_place, check_points, check_shape, read_shape
 from opnet.problem.quantities import Quantity, read_quantity
 from opnet.problem.ranges import Range, unit_corners
-from opnet.problem.shape import Shape, read_shape
+from opnet.problem.shape import Shape
 from opnet.problem.structure import with_periodic_slopes
 
 KEYS = [
@@ -243,6 +245,8 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
         scope,
     )
     _check_use(problem)
+    if shape:
+        _check_places(problem, shape)
     return problem
 
 
@@ -314,6 +318,26 @@ def _check_names(names: list[Any]) -> None:
                 f"'{name}' is declared twice among the coordinates, constants, inputs and outputs, "
                 "or under 'define'."
             )
+
+
+def _check_places(problem: Problem, shape: Shape) -> None:
+    """A shape that varies is checked at the corners and ends of its inputs' ranges."""
+    unit = unit_corners(len(shape.inputs), MOST_CORNERS).unbind(1)
+    spans = [span for name in shape.inputs for span in problem.inputs[name].ranges.values()]
+    solids = shape.at({name: span.at(u) for name, span, u in zip(shape.inputs, spans, unit, strict=True)})
+    check_shape(solids)
+    entries = [
+        (f"equation '{e.name}'", e.residual, [e.place]) for e in problem.equations if e.domain is shape
+    ]
+    entries += [(f"quantity '{name}'", q.expression, q.places) for name, q in problem.quantities.items()]
+    checked: set[Place] = set()
+    for entry, expression, places in entries:
+        with blaming(entry):
+            check_points(solids, expression, problem.scope)
+            for place in places:
+                if place not in checked and (place.boundary or place.part or not shape.is_box):
+                    check_place(solids, place)
+                checked.add(place)
 
 
 def _check_use(problem: Problem) -> None:

@@ -1,57 +1,32 @@
-"""A shape: solids joined by constructive solid geometry (Requicha, 1980), and its named parts."""
+"""A problem's shape, which may differ from case to case, and random points in its regions."""
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
 
-from opnet.errors import UserError, suggest
-from opnet.geometry.domain import REST, WHOLE, Bounds, Domain, Place, Region, spatial_axes
-from opnet.problem.entries import blaming
-from opnet.problem.expression import Node, leaves, name_of
-from opnet.problem.parser import Reader, Scope
+import torch
+from torch import Tensor
 
-#: Each primitive's arguments, by the number of axes in space. A polygon has three corners or more.
-PRIMITIVES = {
-    2: {
-        "disk": "x, y, r",
-        "ellipse": "x, y, a, b",
-        "rectangle": "x0, y0, x1, y1",
-        "polygon": "x0, y0, x1, y1, x2, y2",
-    },
-    3: {"ball": "x, y, z, r", "block": "x0, y0, z0, x1, y1, z1", "cylinder": "x0, y0, z0, x1, y1, z1, r"},
-}
-OPERATIONS = {ast.Add: "+", ast.Sub: "-", ast.BitAnd: "&"}
-MAX_PRIMITIVES = 200
-MAX_PARTS = 100
+from opnet.errors import UserError
+from opnet.fields import Points
+from opnet.geometry.box import Box
+from opnet.geometry.domain import WHOLE, Bounds, Domain, Nodes, Place, Region, spatial_axes
+from opnet.geometry.primitives import Surface
+from opnet.geometry.resolution import Grid, Resolution, Scatter
+from opnet.geometry.solids import Combination, Primitive, Solid, Solids, even, primitives
+from opnet.numerics.chebyshev import Partition
+from opnet.problem.expression import Symbol, evaluate, leaves, name_of
 
+__all__ = ["Combination", "Primitive", "Shape", "Solid", "primitives"]
 
-class Primitive(NamedTuple):
-    """One of `PRIMITIVES`. Its arguments are expressions in the scalar inputs."""
-
-    kind: str
-    arguments: tuple[Node, ...]
-
-
-class Combination(NamedTuple):
-    """The union (+), difference (-) or intersection (&) of two solids."""
-
-    operation: str
-    left: Solid
-    right: Solid
-
-
-Solid = Primitive | Combination
-
-
-def primitives(solid: Solid) -> Iterator[Primitive]:
-    if isinstance(solid, Primitive):
-        yield solid
-    else:
-        yield from primitives(solid.left)
-        yield from primitives(solid.right)
+#: A fixed region's points are drawn from a pool of at least this many, which is made once.
+POOL = 2**14
+#: The fewest points that are tried, so that each primitive has some, and the most over all cases.
+FEWEST_TRIES, MOST_TRIES = 2**8, 2**21
+#: No grid fits a shape, so this many random points, always the same, stand in for one.
+GRID_POINTS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +48,7 @@ class Shape(Domain):
     def is_box(self) -> bool:
         return self.solid == self.parts[WHOLE]
 
-    @property
+    @cached_property
     def inputs(self) -> list[str]:
         """The scalar inputs on which the shape or any part depends."""
         solids = [self.solid, *self.parts.values()]
@@ -81,63 +56,97 @@ class Shape(Domain):
         return list(dict.fromkeys(name_of(leaf) for node in arguments for leaf in leaves(node)))
 
     def region(self, place: Place) -> Region:
-        raise UserError("The equations' residuals cannot be taken on a shape. Use loss=data.")
+        if any(isinstance(place.extent[axis], tuple) for axis in self.axes):
+            return ShapeRegion(self, place)
+        return Box(self.bounds).region(place)
+
+    def at(self, inputs: Mapping[str, Tensor] | None = None) -> Solids:
+        """The shape and its parts for the cases that have these scalar inputs."""
+        if self.inputs and inputs is None:
+            raise UserError(f"The shape varies with '{self.inputs[0]}', so its cases share no points.")
+        scalars = {name: (inputs or {})[name].detach().cpu().double().flatten() for name in self.inputs}
+        values = {Symbol(name): numbers for name, numbers in scalars.items()}
+        zero = torch.zeros(max(map(len, scalars.values()), default=1), dtype=torch.float64)
+        items = dict.fromkeys(
+            item for solid in (self.solid, *self.parts.values()) for item in primitives(solid)
+        )
+        arguments = {
+            item: torch.stack([zero + evaluate(node, values) for node in item.arguments], -1)[:, None]
+            for item in items
+        }
+        return Solids(self.bounds, self.solid, self.parts, scalars, arguments)
+
+    def contains(
+        self, points: Points, inputs: Mapping[str, Tensor] | None = None, part: str | None = None
+    ) -> Tensor:
+        """Whether each point is in the shape or on it, and so for `part`: (1 or cases, *points.shape)."""
+        return self.at(inputs).contains(points, part)
 
 
-def read_shape(entry: Any, parts: Mapping[str, Any], bounds: Bounds, scope: Scope) -> Shape | None:
-    """`scope` has the constants and the scalar inputs. A plain box without parts has no `Shape`."""
-    if entry in (None, WHOLE) and not parts:
-        return None
-    ends = [interval for name, interval in bounds.items() if name != "t"]
-    if len(ends) not in PRIMITIVES:
-        raise UserError(f"'shape' and 'parts' need two or three coordinates besides t, not {len(ends)}.")
-    if len(parts) > MAX_PARTS:
-        raise UserError(f"There are {len(parts)} parts; the limit is {MAX_PARTS}.")
-    corners = tuple(interval[end] for end in (0, 1) for interval in ends)
-    solids: dict[str, Solid] = {WHOLE: Primitive("rectangle" if len(ends) == 2 else "block", corners)}
-    for name, text in parts.items():
-        with blaming(f"part '{name}'"):
-            if name in (WHOLE, REST):
-                raise UserError(f"'{name}' has a meaning of its own. Choose a different name.")
-            solids[name] = _SolidReader(scope, text, solids, len(ends)).solid()
-    with blaming("'shape'"):
-        if isinstance(entry, dict):
-            raise UserError("A shape cannot be read from a file. Build it from parts.")
-        return Shape(bounds, _SolidReader(scope, entry or WHOLE, solids, len(ends)).solid(), solids)
+@dataclass(frozen=True, eq=False)
+class ShapeRegion(Region):
+    """Its points are uniform in length, area or volume, by importance resampling (Rubin, 1987)."""
 
+    shape: Shape
+    place: Place
 
-class _SolidReader(Reader):
-    def __init__(self, scope: Scope, text: Any, parts: Mapping[str, Solid], dimensions: int) -> None:
-        super().__init__(scope, str(text))
-        self.parts, self.kinds = parts, PRIMITIVES[dimensions]
-        self.grammar = f"A shape is made of {', '.join(self.kinds)} and earlier parts, joined by +, - and &."
-        if not isinstance(text, str):
-            raise UserError(f"Found {text!r}. {self.grammar}")
+    def quadrature(self, resolution: Resolution, inputs: Mapping[str, Tensor] | None = None) -> Nodes:
+        if isinstance(resolution, Grid):
+            like, axes = (
+                resolution.constant(0.0),
+                [Partition(ends, [1]) for ends in self.shape.bounds.values()],
+            )
+            resolution = Scatter(axes, (1, GRID_POINTS), torch.Generator(like.device).manual_seed(0), like)
+        rows, count = resolution.shape
+        if self.shape.inputs:
+            found = self._candidates(
+                self.shape.at(inputs), count, self._uniform(resolution, 1, 1, len(self.shape.axes))
+            )
+            rows = len(found.density)
+        else:
+            found = self._pool
+        # One draw in each stratum spreads them along the boundary (Kitagawa, 1996).
+        shares = (torch.arange(count) + self._uniform(resolution, rows, count)) / count
+        totals = found.density.cumsum(1)
+        chosen = torch.searchsorted(
+            totals if len(totals) > 1 else totals[0], shares * totals[:, -1:], right=True
+        )
+        cases, chosen = torch.arange(len(totals))[:, None], chosen.clamp(max=totals.shape[1] - 1)
+        positions, normals = (values[cases, chosen].to(resolution.like).unbind(-1) for values in found[:2])
+        in_box = (
+            Box(self.shape.bounds).region(self.place).quadrature(resolution._replace(shape=(rows, count)))
+        )
+        coords, outward = list(in_box.points.coords), list[Tensor | float]([0.0] * len(self.shape.bounds))
+        for axis, x, normal in zip(self.shape.axes, positions, normals, strict=True):
+            coords[axis], outward[axis] = x, normal
+        weights = resolution.like.new_full((1, count), 1 / count)
+        on_boundary = self.place.on_boundary(self.shape.axes)
+        return Nodes(Points(tuple(coords), grid=False), [weights], tuple(outward) if on_boundary else None)
 
-    def solid(self) -> Solid:
-        return self.tree(self.read_solid, signs="&")
+    def contains(self, points: Points, inputs: Mapping[str, Tensor] | None = None) -> Tensor:
+        """A boundary counts as all of the shape within its extent."""
+        in_box = Box(self.shape.bounds).region(self.place).contains(points)
+        return in_box & self.shape.contains(points, inputs, self.place.part)
 
-    def read_solid(self, syntax: ast.expr) -> Solid:
-        match syntax:
-            case ast.BinOp(left, op, right) if type(op) in OPERATIONS:
-                solid = Combination(OPERATIONS[type(op)], self.read_solid(left), self.read_solid(right))
-                if len(list(primitives(solid))) > MAX_PRIMITIVES:
-                    raise UserError(f"It is made of more than {MAX_PRIMITIVES} pieces, which is the limit.")
-                return solid
-            case ast.Name(placeholder):
-                if (name := self.word(placeholder)) not in self.parts:
-                    raise UserError(f"'{name}' is not an earlier part. {suggest(name, self.parts)}")
-                return self.parts[name]
-            case ast.Call(ast.Name(placeholder), arguments, []):
-                return self.primitive(self.word(placeholder), tuple(map(self.read, arguments)))
-        raise UserError(self.grammar)
+    @staticmethod
+    def _uniform(scatter: Scatter, *shape: int) -> Tensor:
+        return scatter.like.new_empty(shape).uniform_(generator=scatter.generator).cpu().double()
 
-    def primitive(self, kind: str, arguments: tuple[Node, ...]) -> Primitive:
-        if kind not in self.kinds:
-            raise UserError(f"'{kind}' is not a shape in these coordinates. {suggest(kind, self.kinds)}")
-        form, count = self.kinds[kind], len(arguments)
-        needed = form.count(",") + 1
-        if count != needed and not (kind == "polygon" and count > needed and count % 2 == 0):
-            more = ", ..." if kind == "polygon" else ""
-            raise UserError(f"Expected {kind}({form}{more}), found {count} arguments.")
-        return Primitive(kind, arguments)
+    @cached_property
+    def _pool(self) -> Surface:
+        found = self._candidates(self.shape.at(), POOL, torch.zeros(len(self.shape.axes)))
+        return Surface(*(values[:, found.density[0] > 0] for values in found))
+
+    def _candidates(self, solids: Solids, wanted: int, shift: Tensor) -> Surface:
+        """Evenly spread points, shifted (Cranley and Patterson, 1976), of which each case has `wanted`."""
+        on_boundary, tries = self.place.on_boundary(solids.axes), 4 * wanted
+        axes = len(solids.axes) - on_boundary
+        while True:
+            unit = (even(max(tries, FEWEST_TRIES), axes) + shift[..., :axes]) % 1
+            found = (solids.boundary if on_boundary else solids.interior)(self.place, unit)
+            fewest, tries = int((found.density > 0).sum(1).min()), 4 * tries
+            if fewest >= wanted or tries * len(found.density) > MOST_TRIES:
+                break
+        if not fewest:
+            raise UserError("A boundary or region of the shape is too small to draw points in.")
+        return found

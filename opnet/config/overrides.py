@@ -19,7 +19,10 @@ PATH_KEYS = ("problem", "data.train", "data.test", "hydra.run.dir", "hydra.sweep
 # A path with an interpolation, quotes or a sweep's function is Hydra's to read.
 HYDRA_SYNTAX = r"""\$\{|(^|,)['"]|^(choice|glob|shuffle|sort)\(.*\)$"""
 # Mappings whose keys are the problem's own names, so that a new one is most likely a slip.
-NAMED = ("problem.constants", "problem.domain", "problem.inputs", "problem.equations")
+NAMED = [
+    f"problem.{key}"
+    for key in ("constants", "domain", "inputs", "equations", "parts", "define", "quantities")
+]
 MOST_JOBS = 10_000
 
 

@@ -108,7 +108,7 @@ def drop_stale_reference(changed: dict[str, Any], original: dict[str, Any]) -> N
     def solved(problem: dict[str, Any]) -> tuple[Any, ...]:
         domain = problem.get("domain")
         space = domain | {"t": None} if isinstance(domain, dict) else domain
-        return problem.get("equations"), problem.get("outputs"), space
+        return space, *map(problem.get, ("equations", "outputs", "define", "parts", "shape"))
 
     reference = changed.get("reference")
     built_in = reference == original.get("reference") and str(reference).startswith("opnet.")

@@ -12,9 +12,12 @@ from opnet.report.wording import aligned
 
 
 def _where(equation: Equation) -> str:
-    return ", ".join(
-        f"{equation.coordinates[axis]} in [{low:g}, {high:g}]" for axis, (low, high) in equation.spans.items()
-    )
+    if equation.boundary:
+        return f"on {', '.join(equation.boundary)}"
+    if equation.part:
+        return f"in {equation.part}"
+    spans = equation.spans.items()
+    return ", ".join(f"{equation.coordinates[axis]} in [{low:g}, {high:g}]" for axis, (low, high) in spans)
 
 
 def description(facts: Facts, models: Sequence[Model]) -> str:

@@ -82,7 +82,7 @@ class ReferenceSolver(Solver):
         super().__init__(source, seed, tolerance)
         if not self.problem.reference:
             raise Unsolved("the problem names no reference")
-        self.function = load("reference", self.problem.reference, True, self.problem.folder)
+        self.function = load("reference", str(self.problem.reference), True, self.problem.folder)
         self.title = f"the reference {self.problem.reference}"
         if unchecked := self._check():
             self.title += f" (which could not be checked against {', '.join(unchecked)})"

@@ -1,0 +1,218 @@
+"""A reduced-basis model: the trunk is the POD of solved cases, and the branch solves the equations in it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from opnet.config.choices import Choices
+from opnet.data.cases import Observations
+from opnet.errors import UserError
+from opnet.fit.plan import Plan
+from opnet.fit.projected import hardest, project, with_fewest_steps
+from opnet.fit.regression.adaptive import MORE_EFFORT, SAFETY
+from opnet.fit.regression.solved import Snapshots
+from opnet.model.operator import Operator
+from opnet.numerics.resolution import unsplit
+from opnet.planning.facts import Facts
+from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do
+from opnet.planning.physics import with_residual
+from opnet.planning.supply import Supply
+from opnet.problem.inputs import Sample
+from opnet.problem.source import seeded
+from opnet.problem.structure import kinks
+from opnet.report.metrics import errors, largest_error
+
+#: The error to aim for.
+GOAL = 1e-5
+#: The modes are resolved finer than that by this factor for each derivative that the equations take, and at
+#: least two, but by no more than the second factor below the solver's error.
+A_DERIVATIVE, BELOW_SOLVER = 30, 10
+#: Each new case is the hardest of so many draws: more where few modes make a draw cheap to try.
+DRAWS_A_CASE, DRAWS_WITH_FEW_MODES = 2, 16
+#: The solved cases double from the first count, up to the second and within so many operations.
+FIRST_CASES, MOST_CASES, BUDGET = 32, 256, 1e12
+#: The most modes, since a case costs their cube, and the most nodes that hold them. A tolerance doubles both.
+MOST_MODES, MOST_NODES = 160, 2**14
+#: Cases are solved so many at a time.
+BATCH = 128
+#: While a round multiplies the modes by more than this, a rare case may need one that none has shown yet.
+SATURATED = 1.2
+#: A round must divide the error by this much.
+WORTHWHILE = 1.5
+#: `auto` gives up on an error that will stay above this, since a network then does about as well.
+HOPELESS = 1e-2
+#: This share of the modes is tried again and again, for as long as it raises the error by less than this.
+SHRINK, HARMLESS = 0.75, 1.2
+#: So few modes cost no more than fewer would.
+FEW_MODES = 32
+#: The draws, and the corners, on which the steps must converge.
+CONVERGENCE_CASES = 32
+
+
+class Fit(NamedTuple):
+    operator: Operator
+    error: float
+    oversampled: bool
+
+    @property
+    def size(self) -> int:
+        return self.operator.trunks[0].size
+
+
+class Projected(Model):
+    name, rank, floor = "projected", 20, GOAL
+
+    def __init__(self, choices: Choices, facts: Facts) -> None:
+        super().__init__(choices, facts)
+        _check(choices, facts)
+        assert facts.solver and facts.recording
+        self.problem, self.insisted = facts.solver.problem, choices.peek("model.name") == self.name
+        choices.pick("loss.name", "data", "model=projected takes its basis from solved cases")
+        choices.pick("dtype", "float64", "it solves normal equations")
+        tolerance = choices.peek("tolerance")
+        self.goal = tolerance / SAFETY if tolerance else GOAL
+        effort, larger = (MORE_EFFORT, 2) if tolerance else (1, 1)
+        self.most_modes = choices.pick("p", larger * MOST_MODES, "at most; the validation cases choose")
+        affordable = max(FIRST_CASES, min(larger * MOST_CASES, int(effort * BUDGET / facts.solver.cost)))
+        choices.read.add("data.cases")
+        self.fixed_cases = facts.recording.cases if isinstance(facts.recording.cases, int) else None
+        self.most_cases = self.fixed_cases or affordable
+        choices.note(
+            "data.cases", self.most_cases, "as set" if self.fixed_cases else "at most, added in rounds"
+        )
+
+        spans = dict(self.problem.domain)
+        if facts.record_end is not None:
+            spans["t"] = [spans["t"][0], facts.record_end]
+        residuals = [equation.residual for equation in self.problem.equations]
+        start = [unsplit(ends, kinks(residuals, name, *ends)) for name, ends in spans.items()]
+        order = max(2, *(sum(own.field.orders) for e in self.problem.equations for own in e.readings))
+        accuracy = max(self.goal / A_DERIVATIVE**order, facts.solver.error / BELOW_SOLVER)
+        self.snapshots = Snapshots(self.problem.outputs, start, accuracy, larger * MOST_NODES)
+        self.samples: list[Sample] = []
+        self.curve: list[tuple[int, float]] = []
+
+    @classmethod
+    def suits(cls, choices: Choices, facts: Facts) -> str | None:
+        if not (facts.signature.sensors and facts.nonlinear and any_fit_will_do(choices, facts)):
+            return None
+        if choices.peek("dtype") == "float32":
+            return None
+        return "the equations may find a case's coefficients where a regression cannot"
+
+    @torch.no_grad()
+    def candidates(self, contest: Contest) -> Iterator[Candidate]:
+        assert contest.supply
+        if not (contest.validation and (fit := self._rounds(contest, contest.supply, contest.validation))):
+            if self.insisted:
+                raise UserError("model=projected takes its basis from solved cases, and too few were solved.")
+            return
+        plan = Plan(self.facts.record_end)
+        if self.insisted or fit.error < min(contest.best, HOPELESS):
+            fit = self._tuned(fit, contest.supply, contest.validation)
+        if fit.error < contest.best or not contest.errors:
+            plan = with_residual(plan, self.facts, fit.operator, self.snapshots.resolution.partitions)
+        branch = fit.operator.branch.arguments
+        self.choices.note("p", fit.size, "as set" if self.choices.peek("p") else "by the validation cases")
+        self.choices.note("data.cases", sum(map(len, self.samples)), "as set, or while more were of use")
+        self.choices.note(
+            "Gauss-Newton steps", branch["steps"], f"{len(branch['fresh'])} with a new Jacobian"
+        )
+        yield Candidate(self.name, fit.operator, plan, None, whole_family=True, curve=self.curve)
+
+    def _rounds(self, contest: Contest, supply: Supply, validation: Observations) -> Fit | None:
+        """Double the solved cases for as long as that is of use."""
+        count = attempted = self.fixed_cases or FIRST_CASES
+        corners = self.problem.corners(seeded(supply.seed, "basis corners"), max(1, count // 4))
+        self._add(supply, Sample.join([corners, supply.draw("basis", count - len(corners))]))
+        if sum(map(len, self.samples)) < max(2, count // 2):
+            return None
+        fit = self._fit(self.most_modes, validation)
+        self.curve.append((attempted, fit.error))
+        while attempted < self.most_cases:
+            count = min(attempted, self.most_cases - attempted)
+            each = DRAWS_WITH_FEW_MODES if fit.size < FEW_MODES else DRAWS_A_CASE
+            draws = supply.draw(f"basis {attempted}", each * count)
+            self._add(supply, draws.take(hardest(fit.operator, draws.sensors, count)))
+            attempted += count
+            before, fit = fit, self._fit(self.most_modes, validation)
+            self.curve.append((attempted, fit.error))
+            if not self._goes_on(before, fit, math.log2(self.most_cases / attempted), contest.best):
+                break
+        return fit
+
+    def _goes_on(self, before: Fit, fit: Fit, rounds_left: float, to_beat: float) -> bool:
+        if fit.error <= self.goal:
+            return fit.size > SATURATED * before.size
+        if self.insisted and fit.error > HOPELESS:
+            return True
+        gain = before.error / fit.error
+        return gain > WORTHWHILE and fit.error / gain**rounds_left < min(HOPELESS, to_beat)
+
+    def _add(self, supply: Supply, sample: Sample) -> None:
+        """The snapshots are read only on their own partitions, and so never past the record's end."""
+        ends = [own.breaks[-1] for own in self.snapshots.resolution.partitions]
+        for cases in torch.arange(len(sample)).split(BATCH):
+            solution = supply.solve(batch := sample.take(cases))
+            nodes = [own[own <= end] for own, end in zip(solution.nodes, ends, strict=True)]
+            solved = self.snapshots.add(replace(solution, nodes=nodes))
+            if solved.any():
+                self.samples.append(batch.take(solved.nonzero()[:, 0]))
+
+    def _fit(self, size: int, validation: Observations, oversampled: bool = False) -> Fit:
+        operator = project(self.problem, self.snapshots, Sample.join(self.samples).sensors, size, oversampled)
+        return Fit(operator, self._error(operator, validation), oversampled)
+
+    def _error(self, operator: Operator, validation: Observations) -> float:
+        error = largest_error(errors(operator, self.facts.signature, validation, None)["outputs"])[1]
+        return error if error is not None and math.isfinite(error) else math.inf
+
+    def _tuned(self, fit: Fit, supply: Supply, validation: Observations) -> Fit:
+        """With more tests if those help, and with as few modes and steps as cost no accuracy."""
+        if fit.error > self.goal:
+            steadier = self._fit(fit.size, validation, oversampled=True)
+            fit = steadier if HARMLESS * steadier.error < fit.error else fit
+        enough = max(HARMLESS * fit.error, self.goal)
+        while fit.size > FEW_MODES and not self.choices.peek("p"):
+            smaller = self._fit(int(SHRINK * fit.size), validation, fit.oversampled)
+            if not smaller.error < enough:
+                break
+            fit = smaller
+        corners = self.problem.corners(seeded(supply.seed, "steps"), CONVERGENCE_CASES)
+        trials = Sample.join([corners, supply.draw("steps", CONVERGENCE_CASES)])
+        operator = with_fewest_steps(fit.operator, trials.sensors, enough)
+        quicker = Fit(operator, self._error(operator, validation), fit.oversampled)
+        return quicker if quicker.error <= enough else fit
+
+
+def _check(choices: Choices, facts: Facts) -> None:
+    """Refuse what it cannot do, by name."""
+    basis = "model=projected takes its basis from cases that it solves"
+    if facts.stored or not facts.problem:
+        raise UserError(f"{basis}, so it cannot use stored data. Leave out data.train, or use model=pod.")
+    if (loss := choices.peek("loss.name") or facts.loss) == "physics" or choices.peek(
+        "loss.name"
+    ) == "hybrid":
+        raise UserError(f"{basis}, so it cannot train with loss={loss}. Use loss=data.")
+    if not facts.solver:
+        raise UserError(f"{basis}, and there are none: {facts.unsolved}.")
+    if not facts.problem.inputs:
+        raise UserError("model=projected learns how cases differ, so it needs inputs. Use model=pod.")
+    for key in ("data.points", "data.times", "data.noise", "data.train_at"):
+        if choices.peek(key):
+            raise UserError(f"{basis}, whole and exact, so it cannot keep to {key}. Use model=pod.")
+    if choices.peek("dtype") == "float32":
+        raise UserError("model=projected solves normal equations, which dtype=float32 is too coarse for.")
+    if facts.record_end is None:
+        return
+    time = list(facts.problem.domain).index("t")
+    for equation in facts.problem.equations:
+        pins = [reading.pins[time] for reading in equation.readings]
+        begins_later = time in equation.spans and equation.spans[time][0] >= facts.record_end
+        if begins_later or any(pin is not None and pin > facts.record_end for pin in pins):
+            raise UserError(f"{basis} up to the record's end, and equation '{equation.name}' lies past that.")

@@ -1,0 +1,206 @@
+"""A branch that solves the equations in its trunk's basis. It holds their trees, so it is not in `model/`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opnet.fields import contract
+from opnet.model.part import Part
+from opnet.problem.expression import FORGIVING, Leaf, evaluate, from_plain, leaves, partial
+
+#: Cases are solved a few at a time, so that no Jacobian holds more values than this.
+BLOCK = 2**20
+#: Added to the normal matrix's unit diagonal, so that it is positive definite in spite of rounding.
+RIDGE = 1e-14
+#: Each step of the Newton-Schulz iteration doubles the smallest eigenvalue, from `RIDGE` over the size.
+INVERSION_STEPS = 60
+
+
+class InputAtPoints(Part):
+    """An input on a grid, from its values at the sensors. `tables` has (points, sensors) for each axis."""
+
+    def __init__(self, name: str, tables: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.name, self.shape = name, [table.shape[1] for table in tables]
+        for axis, table in enumerate(tables):
+            self.keep(f"table{axis}", table)
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """(cases, points), or (cases, 1) for a scalar, which has no tables."""
+        if not self.shape:
+            return inputs[self.name][:, None]
+        return contract(inputs[self.name].reshape(-1, *self.shape), list(self.buffers()), True).flatten(1)
+
+
+class EquationAtPoints(Part):
+    """An equation's residual at fixed points, as a function of the inputs and the trunk's coefficients.
+
+    `residual` is its tree. Each of the leaves, in order, has one of `sources`: an input, a coordinate's
+    (points,), or None for a reading of an output. Reading k is `offsets[k] + tables[k] @ coefficients`.
+    """
+
+    tables: Tensor
+    offsets: Tensor
+
+    def __init__(
+        self,
+        residual: list[Any],
+        sources: Sequence[InputAtPoints | Tensor | None],
+        tables: Tensor,
+        offsets: Tensor,
+    ) -> None:
+        super().__init__()
+        self.residual = from_plain(residual)
+        self.readings: list[Leaf] = []
+        self.coordinates: list[Leaf] = []
+        self.inputs: list[Leaf] = []
+        self.readers = nn.ModuleList()
+        for leaf, source in zip(leaves(self.residual), sources, strict=True):
+            if source is None:
+                self.readings.append(leaf)
+            elif isinstance(source, Tensor):
+                self.keep(f"coordinate{len(self.coordinates)}", source)
+                self.coordinates.append(leaf)
+            else:
+                self.readers.append(source)
+                self.inputs.append(leaf)
+        self.slope_trees = [partial(self.residual, reading) for reading in self.readings]
+        self.keep("tables", tables)
+        self.keep("offsets", offsets)
+
+    def known(self, inputs: Mapping[str, Tensor]) -> dict[Leaf, Tensor]:
+        """The leaves that do not depend on the coefficients."""
+        values = {leaf: self.get_buffer(f"coordinate{n}") for n, leaf in enumerate(self.coordinates)}
+        return values | {leaf: read(inputs) for leaf, read in zip(self.inputs, self.readers, strict=True)}
+
+    def read(self, known: Mapping[Leaf, Tensor], coefficients: Tensor) -> dict[Leaf, Tensor]:
+        """All the leaves."""
+        tables = zip(self.readings, self.tables.unbind(), self.offsets.unbind(), strict=True)
+        return {**known, **{leaf: coefficients @ table.T + offset for leaf, table, offset in tables}}
+
+    def forward(self, values: Mapping[Leaf, Tensor]) -> Tensor:
+        """The residual, (cases, points)."""
+        return evaluate(self.residual, values, FORGIVING)
+
+    def slopes(self, values: Mapping[Leaf, Tensor]) -> Tensor:
+        """The residual's derivative in each reading, (cases, readings, points)."""
+        zero = torch.zeros_like(values[self.readings[0]])
+        return torch.stack([zero + evaluate(tree, values, FORGIVING) for tree in self.slope_trees], dim=1)
+
+    def jacobian(self, tests: Tensor, slopes: Tensor) -> Tensor:
+        """That of `residual @ tests.T` in the coefficients, (cases, tests, size)."""
+        at_points = slopes.permute(2, 0, 1) @ self.tables.transpose(0, 1)
+        return (tests @ at_points.flatten(1)).unflatten(1, (-1, self.tables.shape[2])).transpose(0, 1)
+
+
+class TestedEquation(Part):
+    """An equation's residual against some `tests`, (tests, points), which include the quadrature's weights.
+
+    Where all cases' slopes are sums of a few patterns, the Jacobian is the same sum of fixed `matrices`,
+    (count, tests, size): an affine decomposition (Rozza, Huynh and Patera, 2008). `patterns`, (readings *
+    points, count), gives the share of each. Without them the Jacobian is assembled at the points.
+    """
+
+    tests: Tensor
+    patterns: Tensor | None
+    matrices: Tensor
+
+    def __init__(
+        self,
+        equation: EquationAtPoints,
+        tests: Tensor,
+        patterns: Tensor | None = None,
+        matrices: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.equation = equation
+        for name, fixed in {"tests": tests, "patterns": patterns, "matrices": matrices}.items():
+            self.keep(name, fixed)  # type: ignore[arg-type]
+
+    def values_a_case(self, with_jacobian: bool) -> int:
+        readings, points, size = self.equation.tables.shape
+        rows = points if self.patterns is None else len(self.tests)
+        return readings * points + (size * rows if with_jacobian else 0)
+
+    def forward(self, values: Mapping[Leaf, Tensor]) -> Tensor:
+        """(cases, tests)."""
+        return self.equation(values) @ self.tests.T
+
+    def jacobian(self, values: Mapping[Leaf, Tensor]) -> Tensor:
+        """(cases, tests, size)."""
+        slopes = self.equation.slopes(values)
+        if self.patterns is None:
+            return self.equation.jacobian(self.tests, slopes)
+        shares = slopes.flatten(1) @ self.patterns
+        return (shares @ self.matrices.flatten(1)).unflatten(1, self.matrices.shape[1:])
+
+
+class ProjectedBranch(Part):
+    """From the inputs by name to the coefficients that minimise the tested residuals of all `equations`.
+
+    It takes a fixed number of Gauss-Newton `steps` from `guess(encoder(inputs))`. Those numbered in `fresh`
+    take a new Jacobian. Until then the pseudo-inverse of a `typical` one serves: (size, tests).
+    """
+
+    typical: Tensor
+
+    def __init__(
+        self,
+        equations: Sequence[TestedEquation],
+        encoder: Part,
+        guess: Part,
+        typical: Tensor,
+        steps: int,
+        fresh: Sequence[int],
+    ) -> None:
+        super().__init__()
+        self.equations, self.parts = list(equations), nn.ModuleList(equations)
+        self.encoder, self.guess, self.steps, self.fresh = encoder, guess, steps, fresh
+        self.keep("typical", typical)
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        return self.iterates(inputs)[-1]
+
+    def iterates(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """The coefficients after each step, (steps, cases, size)."""
+        if torch.compiler.is_exporting():
+            return self._iterates(inputs)
+        size = max(1, BLOCK // max(tested.values_a_case(bool(self.fresh)) for tested in self.equations))
+        blocks = zip(*(values.split(size) for values in inputs.values()), strict=True)
+        return torch.cat([self._iterates(dict(zip(inputs, own, strict=True))) for own in blocks], dim=1)
+
+    def _iterates(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        coefficients, solve, found = self.guess(self.encoder(inputs)), self._typical_step, []
+        known = [(tested, tested.equation.known(inputs)) for tested in self.equations]
+        for step in range(self.steps):
+            leaves = [(tested, tested.equation.read(own, coefficients)) for tested, own in known]
+            if step in self.fresh:
+                solve = least_squares(torch.cat([tested.jacobian(own) for tested, own in leaves], dim=1))
+            coefficients = coefficients - solve(torch.cat([tested(own) for tested, own in leaves], dim=1))
+            found.append(coefficients)
+        return torch.stack(found)
+
+    def _typical_step(self, residual: Tensor) -> Tensor:
+        return residual @ self.typical.T
+
+
+def least_squares(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    """Solves with (cases, rows, size) for any (cases, rows), by the normal equations with a unit diagonal."""
+    normal = matrix.mT @ matrix
+    identity = torch.eye(normal.shape[-1], dtype=normal.dtype, device=normal.device)
+    scale = (normal * identity).sum(2, keepdim=True).clamp(min=1e-30).rsqrt()
+    normal = normal * scale * scale.mT + RIDGE * identity
+    if torch.compiler.is_exporting():
+        # ONNX has no factorisation, and an elimination takes nodes for every row. This is Schulz's (1933).
+        inverse = identity / len(identity)
+        for _ in range(INVERSION_STEPS):
+            inverse = inverse @ (2 * identity - normal @ inverse)
+        solve = inverse.matmul
+    else:
+        solve = functools.partial(torch.cholesky_solve, input2=torch.linalg.cholesky_ex(normal).L)
+    return lambda right: (scale * solve(scale * (right[:, None] @ matrix).mT))[..., 0]

@@ -72,13 +72,16 @@ class Survey:
         start, self.scales = first_guess(problem, meshes, self.sample)
         if self._affordable(wavy := with_waves(problem, meshes, start, self.sample)):
             self.meshes = wavy
-        within_reach = True
-        if self.nonlinear and not self.too_large:
-            start, within_reach = self._near_start(start)
-        if within_reach:
+        # A mild evolution in space needs no better start than a flat one.
+        scales, far = self.scales, self.nonlinear and not self.too_large
+        if far and len(meshes) > 1 and starting_axis(problem) is not None:
+            self._solve(start)
+            if self.trial.stationary:
+                start, far = self.trial.fields, False
+            else:
+                self.scales = scales
+        if not (far and self._follow_other_solver()):
             self._explore(start)
-        else:
-            self.trial = Trial.of(Discretisation(problem, self.meshes, self.scales), self.sample, start, 0, 0)
         if not self.trial.finite:
             equation = next(e for e, misfit in self.trial.misfits.items() if not math.isfinite(misfit))
             raise UserError(
@@ -99,16 +102,11 @@ class Survey:
                     return kind(source, self.seed, ROUGH_TOLERANCE)
         return None
 
-    def _near_start(self, guess: Fields) -> tuple[Fields, bool]:
-        """Another solver's answers, and whether a mesh can hold them: from a flat guess, Newton may stall."""
-        problem, meshes, scales = self.problem, self.meshes, self.scales
-        if len(meshes) > 1 and starting_axis(problem) is not None:
-            self._solve(guess)
-            if self.trial.stationary:
-                return self.trial.fields, True
-            self.scales = scales
+    def _follow_other_solver(self) -> bool:
+        """Start from its answers, if it has any: from a flat guess, a nonlinear solve may stall or stray."""
+        problem, meshes = self.problem, self.meshes
         if self.other_solver is None or not (found := self.other_solver.solve(self.sample)).converged.any():
-            return guess, True
+            return False
         solved = found.converged.nonzero()[:, 0]
 
         def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, torch.Tensor]:
@@ -117,8 +115,15 @@ class Survey:
         most = min(MOST_UNKNOWNS // len(problem.outputs), MOST_ON_AN_AXIS ** len(meshes))
         meshes, error = resolve(fields, problem.outputs, meshes, found.nodes, AGREEMENT, most)
         self.meshes = [Partition(mesh.breaks, [max(FEWEST_TERMS, n) for n in mesh.terms]) for mesh in meshes]
-        self.sample, self.scales = self.sample.take(solved), measured(problem, fields, self.meshes)
-        return fields, error <= 2 * AGREEMENT
+        self.sample = self.sample.take(solved)
+        self.scales = scales = measured(problem, fields, self.meshes)
+        if error <= 2 * AGREEMENT:
+            self._explore(fields)
+        if error > 2 * AGREEMENT or self.trial.distances(fields).mean() > 5 * AGREEMENT:
+            # Least squares cannot hold this solution, but its scales are still the right ones.
+            self._solve(fields, limit=0)
+            self.scales = scales
+        return True
 
     def _solve(self, start: Fields, limit: int | None = None) -> None:
         system = Discretisation(self.problem, self.meshes, self.scales)

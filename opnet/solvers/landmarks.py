@@ -63,7 +63,7 @@ def _arguments(formula: Node) -> Iterator[tuple[Node, bool]]:
 
 def _axes(problem: Problem, node: Node, batch: Functions | None) -> set[int]:
     """Those along which a part of an equation, or of this input, varies; none if it is not known."""
-    axes = set()
+    axes: set[int] = set()
     for leaf in leaves(node):
         name = name_of(leaf)
         if not batch and (name in problem.outputs or name in problem.unknowns):

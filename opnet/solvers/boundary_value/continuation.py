@@ -11,9 +11,9 @@ from torch import Tensor
 from opnet.fields import Field, Points
 from opnet.problem import structure
 from opnet.problem.expression import evaluate
+from opnet.solvers.boundary_value.equations import Equations
 from opnet.solvers.boundary_value.newton import HEAVY_DAMPING, Newton
 from opnet.solvers.boundary_value.spline import GAUSS, Mesh, Spline
-from opnet.solvers.boundary_value.system import Equations
 
 #: On the way, a solution need only be good enough to start the next from.
 ROUGH = 1e-4
@@ -64,7 +64,7 @@ def _start(newton: Newton, mesh: Mesh) -> Spline:
     # An equation may divide by an output that no condition gives a value, or have no slope where it is zero.
     start = Spline.fit(mesh, system.orders, partial(at_rest, zero))
     equations = Equations(system, newton.sample, mesh, GAUSS, zero[:, 0] + 1)
-    slopes = equations.slopes(start)[0]
+    slopes = equations.slopes(start)
     inert = torch.stack([slopes[reading].flatten(1).abs().amax(1) == 0 for reading in system.highest]).any(0)
     singular = mesh.largest(inert | ~equations.residuals(start)[0].flatten(1).isfinite().all(1))
     return Spline.fit(mesh, system.orders, partial(at_rest, zero + singular[:, None]))

@@ -11,24 +11,25 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from opnet.solvers.boundary_value.equations import Equations
 from opnet.solvers.boundary_value.spline import GAUSS, POINTS, Spline, columns, reading_rows, table
-from opnet.solvers.boundary_value.system import Equations
 
 #: Added to the diagonal if some case is exactly singular, so that it does not stop the others.
 RIDGE = 1e-14
 
 
 class Jacobian:
-    """Of implicit Euler over a pseudo-time `1 / rate`, or of Newton's method if there is no rate.
+    """Of implicit Euler over a `step` in pseudo-time, or of Newton's method if there is none.
 
     `scales` is each output's size, (cases, outputs); it only guides the choice of pivots.
     """
 
-    def __init__(self, equations: Equations, spline: Spline, scales: Tensor, rate: Tensor | None) -> None:
+    def __init__(self, equations: Equations, spline: Spline, scales: Tensor, step: Tensor | None) -> None:
         self.equations, self.spline = equations, spline
         system, mesh = equations.system, spline.mesh
         self.order = len(system.lower)
-        self.slopes, self.inertia, by_pin = equations.slopes(spline, rate)
+        self.slopes = equations.slopes(spline)
+        self.inertia = {} if step is None else equations.inertia(spline, self.slopes, step)
         self._condense(scales)
 
         # Continuity to the next element; in place of that, a case's last element has its conditions.
@@ -37,7 +38,9 @@ class Jacobian:
         rows = [reading_rows(mesh, spline.orders, *system.index(r), everywhere, right) for r in system.lower]
         self.ends = torch.stack(rows, dim=1)
         ends = self._reduced(self.ends, self.response)
-        ends[self.last] = torch.nn.functional.pad(by_pin[self.cases], (self.order, 0))
+        ends[self.last] = torch.nn.functional.pad(
+            equations.condition_slopes(spline)[self.cases], (self.order, 0)
+        )
         # Each reading at a fixed point is an unknown, with an equation that defines it.
         self.pinned_in, self.pins = equations.pins[0][self.cases], equations.pins[1][self.cases, :, None]
         pins = self._reduced(self.pins, self.response[self.pinned_in])[:, :, 0]

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from opnet.problem.inputs import Sample
 from opnet.solvers.boundary_value import refinement
+from opnet.solvers.boundary_value.equations import Equations
 from opnet.solvers.boundary_value.jacobian import Jacobian
 from opnet.solvers.boundary_value.spline import GAUSS, WEIGHTS, Spline, columns
-from opnet.solvers.boundary_value.system import Equations, System
+from opnet.solvers.boundary_value.system import System
 
 #: An output's scale is its range, but at least this share of its size: the rest of its digits are rounding.
 LEAST_RANGE = 1e-5
@@ -34,6 +35,8 @@ HEAVY_DAMPING = 0.05
 SAFE_STEP = 1e-7
 #: Steps this small that no longer shrink are rounding.
 NOISE = 1e-6
+#: Until the iteration ends, the mesh is kept only this much more accurate than the iterate.
+MESH_LEAD = 1e-3
 #: Far above rounding, and too small to cross a kink.
 DISTURBANCE = 1e-7
 #: Steps in pseudo-time lengthen by the first factor while a perturbation lasts, and then by the second.
@@ -82,7 +85,7 @@ class Newton:
     def linearised(self, spline: Spline, gain: Tensor, step: Tensor | None) -> Jacobian:
         self.spent += spline.mesh.sizes
         equations = Equations(self.system, self.sample, spline.mesh, GAUSS, gain)
-        return Jacobian(equations, spline, self.units(spline), None if step is None else 1 / step)
+        return Jacobian(equations, spline, self.units(spline), step)
 
     def _wide(self, spline: Spline) -> Tensor:
         return spline.mesh.width > THINNEST * self.system.shortest
@@ -94,9 +97,9 @@ class Newton:
             rates = self.rates(spline, gain)
             waves = waves.maximum(mesh.largest(rates.imag.flatten(1).amax(1)))
             marked = refinement.hiding_layers(self.system, mesh, rates, self.breaks) & self._wide(spline)
-            open_ = mesh.largest(marked) & (mesh.sizes <= self.most_elements)
-            parts.append(spline.only(~open_))
-            spline = spline.only(open_).split(marked[open_[mesh.case]])
+            cut = mesh.largest(marked) & (mesh.sizes <= self.most_elements)
+            parts.append(spline.only(~cut))
+            spline = spline.only(cut).split(marked[cut[mesh.case]])
         return Spline.join([*parts, spline]), waves
 
     def solve(self, spline: Spline, gain: Tensor, tolerance: float, flowing: bool = False) -> Spline:
@@ -114,19 +117,15 @@ class Newton:
             if not going.any():
                 break
             spline = spline.only(going)
-            step = flow.step if flow else None
-            jacobian = self.linearised(spline, gain, step)
+            jacobian = self.linearised(spline, gain, flow.step if flow else None)
             change, damping, remaining = self.damped(jacobian)
             if flow:
-                change, remaining = flow.advance(jacobian, change, remaining, self.units(spline))
-                flow.step = flow.step.where(damping > HEAVY_DAMPING, flow.step.minimum(step) * damping)
+                change, remaining = flow.advance(jacobian, change, damping, remaining, self.units(spline))
             spline = spline + change
-            going = (
-                going & ~remaining.isnan() & (flow.step > SHORTEST_STEP if flow else damping > LEAST_DAMPING)
-            )
+            moving = flow.step > SHORTEST_STEP if flow else damping > LEAST_DAMPING
+            going = going & moving & ~remaining.isnan()
 
-            # A mesh need not be much finer than the solution on it is right.
-            wanted = (1e-3 * remaining.clamp(max=1)).clamp(min=tolerance)
+            wanted = (MESH_LEAD * remaining.clamp(max=1)).clamp(min=tolerance)
             defect = refinement.defects(jacobian.equations, spline, self.scales(spline)) * self._wide(spline)
             marked = refinement.unresolved(spline.mesh, defect, wanted)
             done = going & _arrived(remaining, before, tolerance) & ~spline.mesh.largest(marked)
@@ -221,7 +220,7 @@ class Flow:
         return cls(GROWTH_SHARE / (1 + growth) / 2, Spline.fit(mesh, spline.orders, ramp), diffusing)
 
     def advance(
-        self, jacobian: Jacobian, change: Spline, remaining: Tensor, units: Tensor
+        self, jacobian: Jacobian, change: Spline, damping: Tensor, remaining: Tensor, units: Tensor
     ) -> tuple[Spline, Tensor]:
         """The change to make, and how far a stable state is: infinite until the perturbation dies."""
         before = self.perturbation.only(change.present)
@@ -235,7 +234,8 @@ class Flow:
         growth = (1 - 1 / factor.where(~flipped, -factor)) / self.step
         dying = (factor < 0.5) & ~flipped
         longest = (GROWTH_SHARE / growth).where(growth > 0, math.inf)
-        self.step = (self.step * torch.where(dying, BOLD, CAREFUL)).minimum(longest).clamp(max=1e30)
+        lengthening = torch.where(dying, BOLD, CAREFUL).where(damping > HEAVY_DAMPING, damping)
+        self.step = (self.step * lengthening).minimum(longest)
         self.perturbation = after.times(~flipped / new_size) + before.times(flipped / old_size)
         stuck = (remaining < STUCK) & (factor > 2) & ~flipped
         change = change.times(~flipped) + self.perturbation.times(PUSH * stuck.double())

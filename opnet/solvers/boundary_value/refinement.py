@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from opnet.numerics.chebyshev import chebyshev_table
+from opnet.solvers.boundary_value.equations import Equations
 from opnet.solvers.boundary_value.spline import GAUSS, POINTS, Mesh, Spline
-from opnet.solvers.boundary_value.system import Equations, System
+from opnet.solvers.boundary_value.system import System
 
 #: An element follows a mode that grows by up to about e to this power across it. Past that it only guesses.
 STEEPEST = 8.0
@@ -25,7 +26,7 @@ BETWEEN = (GAUSS[1:] + GAUSS[:-1]) / 2
 
 def local_rates(equations: Equations, spline: Spline) -> Tensor:
     """(elements, places, order): the complex rates of the modes of the equations, frozen at each place."""
-    system, (slopes, *_) = equations.system, equations.slopes(spline)
+    system, slopes = equations.system, equations.slopes(spline)
     absent = torch.zeros_like(slopes[system.highest[0]])
     highest, lower = (
         torch.stack([slopes.get(reading, absent) for reading in part], dim=-1).transpose(1, 2)
@@ -77,7 +78,7 @@ def defects(equations: Equations, spline: Spline, scales: Tensor) -> Tensor:
     probes = Equations(system, equations.sample, mesh, places, equations.gain, inset=system.shortest)
     unseen = probes.residuals(spline)[0] - equations.residuals(spline)[0] @ interpolate
     sizes = torch.zeros_like(unseen)
-    for reading, slope in probes.slopes(spline)[0].items():
+    for reading, slope in probes.slopes(spline).items():
         output, derivative = system.index(reading)
         sizes += (
             slope.abs() * (scales[mesh.case, output] * (POINTS / mesh.width) ** derivative)[:, None, None]

@@ -29,7 +29,9 @@ NEGLIGIBLE = 1e-9
 #: The first mesh has this many elements; more for a guess, whose shape matters, and one for so many sensors.
 FIRST_ELEMENTS, GUESS_ELEMENTS, SENSORS_AN_ELEMENT = 4, 16, 8
 #: Limits on memory, in entries of the elements' matrices: for a case, and for the cases solved together.
-CASE_ENTRIES, BATCH_ENTRIES = 1e6, 5e6
+CASE_ENTRIES, BATCH_ENTRIES = 2e6, 5e6
+#: Enough for about five hundred waves.
+MOST_ELEMENTS = 4096
 #: A case may take this many times the elements of the hardest of those tried, and as many steps on them.
 HEADROOM, STEPS = 16, 30
 #: How often the mesh is halved to bring the error down. Each time gains a factor of about a thousand.
@@ -48,7 +50,9 @@ class BoundaryValue(Solver):
         self.system = System(self.problem)
         size = POINTS * len(self.problem.outputs)
         self.floor = torch.zeros(len(self.problem.outputs), dtype=torch.float64)
-        self.most_elements = max(256, int(CASE_ENTRIES / size**2))
+        self.most_elements = min(MOST_ELEMENTS, int(CASE_ENTRIES / size**2))
+        if self.most_elements < GUESS_ELEMENTS:
+            raise Unsolved(f"the problem has too many outputs for {self.title}")
         self.budget = STEPS * self.most_elements
 
         generator = seeded(seed, "solver")
@@ -112,14 +116,15 @@ class BoundaryValue(Solver):
         """The solutions that come out the same on other points, and their errors."""
         gain = torch.ones(spline.mesh.count, dtype=torch.float64)
         spline, errors = newton.solve(spline, gain, self.tolerance), torch.full_like(gain, math.inf)
-        accepted = []
+        finished = []
         for _ in range(HALVINGS):
             before = spline.split(torch.ones(len(spline.mesh), dtype=torch.bool))
             spline = newton.converge(before, self.tolerance / 10)
             before = before.only(spline.present)
             moved = distance(spline - before, newton.scales(before))
             errors = moved.where(spline.present, errors)
-            accepted.append(spline.only(moved <= self.tolerance))
-            spline = spline.only(moved > self.tolerance)
-        spline = Spline.join([*accepted, spline.only(errors <= max(ACCEPTED, self.tolerance))])
+            again = (moved > self.tolerance) & (spline.mesh.sizes <= newton.most_elements)
+            finished.append(spline.only(~again))
+            spline = spline.only(again)
+        spline = Spline.join([*finished, spline]).only(errors <= max(ACCEPTED, self.tolerance))
         return spline, errors.where(spline.present, math.inf)

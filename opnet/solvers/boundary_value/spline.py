@@ -92,8 +92,10 @@ class Mesh:
 @cache
 def _series(order: int, derivative: int) -> Tensor:
     """(terms, functions): the Chebyshev coefficients of a derivative of the basis on [0, 1]."""
-    functions = [Polynomial.basis(power) / math.factorial(power) for power in range(order)]
-    functions += [Legendre.basis(degree, [0, 1]).integ(order, lbnd=0) for degree in range(POINTS)]
+    functions = [
+        *(Polynomial.basis(power) / math.factorial(power) for power in range(order)),
+        *(Legendre.basis(degree, [0, 1]).integ(order, lbnd=0) for degree in range(POINTS)),
+    ]
     table = np.zeros((len(functions), len(functions)))
     for column, function in enumerate(functions):
         coefficients = function.deriv(derivative).convert(domain=[0, 1], kind=Chebyshev).coef

@@ -52,15 +52,17 @@ def missed_feature(trial: Trial) -> str | None:
         graded.append(Partition(breaks, [1] * (len(breaks) - 1)))
 
     equations = [row.equation for row in trial.solution.state.rows]
-    defects = []
-    for meshes in (trial.meshes, graded):
-        rules = grid_rules(equations, lambda axis, span, on=meshes: on[axis].nodes(span)[:2], DOUBLE)
+
+    def defects(meshes: list[Partition]) -> Tensor:
+        """The mean absolute residuals, which are what a narrow source adds to a solution."""
+        rules = grid_rules(equations, lambda axis, span: meshes[axis].nodes(span)[:2], DOUBLE)
         residuals = (
-            Residual(e, r, fields, case, problem.unknowns) for e, r in zip(equations, rules, strict=True)
+            Residual(*pair, fields, case, problem.unknowns) for pair in zip(equations, rules, strict=True)
         )
-        defects.append(torch.stack([(own.weighted().abs() * own.rule.root).sum() for own in residuals]))
-    usual, dense = defects
-    return None if dense.max() <= max(MISSED * usual.max(), HARMLESS) else equations[int(dense.argmax())].name
+        return torch.stack([(own.weighted().abs() * own.rule.root).sum() for own in residuals])
+
+    dense, allowed = defects(graded), (MISSED * defects(trial.meshes).max()).clamp(min=HARMLESS)
+    return None if dense.max() <= allowed else equations[int(dense.argmax())].name
 
 
 def stable(trial: Trial, state: Linearised) -> Tensor:

@@ -1,0 +1,208 @@
+"""The discrete equations on one mesh, at one degree: their inputs, residual, factorisation and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array, diags_array
+from scipy.sparse.linalg import splu
+
+from opnet.fields import Points
+from opnet.problem.expression import Leaf, Node, evaluate, leaves, name_of
+from opnet.problem.inputs import Sample
+from opnet.solvers.elements.conditions import Conditions
+from opnet.solvers.elements.forms import Forms
+from opnet.solvers.elements.lagrange import Lagrange, mapped
+from opnet.solvers.elements.mesh import Mesh
+from opnet.solvers.elements.motion import Motion
+
+#: The inputs of so many cases are evaluated together.
+BATCH = 16
+#: A diagonal pivot is kept unless it is this much smaller than another, since swapping rows causes fill.
+PIVOT = 1e-5
+#: A solve that loses this share of a vector has a singular matrix.
+LOST = 1e-4
+#: Points on an element's edge are moved this share of the way to its centre.
+INSET = 1e-10
+
+
+class Case(NamedTuple):
+    """One case's inputs as coefficients. `fixed` has those of the unknowns that conditions fix."""
+
+    scalars: dict[Leaf, float]
+    functions: dict[Leaf, np.ndarray]
+    fixed: np.ndarray
+    guess: np.ndarray
+    displacement: np.ndarray | None
+
+
+def known(
+    node: Node, sample: Sample, coordinates: list[str], positions: np.ndarray, given: Mapping[Leaf, Any] = {}
+) -> np.ndarray:
+    """(cases, points): a known expression at physical positions, (1 or cases, points, dimensions)."""
+    points = Points(tuple(torch.from_numpy(positions).movedim(-1, 0).contiguous()), grid=False)
+    values = {
+        leaf: given[leaf] if leaf in given else sample.read(leaf, points, coordinates)
+        for leaf in leaves(node)
+    }
+    return np.zeros((len(sample), positions.shape[1])) + np.asarray(evaluate(node, values))
+
+
+class Discretisation(Forms):
+    """A state is a vector of all the unknowns' coefficients, each unknown in one of the `blocks`."""
+
+    def __init__(self, conditions: Conditions, mesh: Mesh, degree: int) -> None:
+        super().__init__(conditions, mesh, degree)
+        bases = {own: Lagrange(self.curved, mesh.vertices, own) for own in set(self.degrees)}
+        self.basis, self.bases = bases[degree], [bases[own] for own in self.degrees]
+        ends = np.cumsum([0, *(basis.space.ndof for basis in self.bases)])
+        self.size, self.blocks = int(ends[-1]), [slice(*ends[i : i + 2]) for i in range(len(self.names))]
+
+        #: For each unknown, the nodes at which it is fixed and its value there.
+        self.holds: list[list[tuple[np.ndarray, Node]]] = [self._holds(name) for name in self.names]
+        held = [np.concatenate([np.zeros(0, int), *(nodes for nodes, _ in own)]) for own in self.holds]
+        self.fixed = np.concatenate(
+            [basis.determined_by(own) for basis, own in zip(self.bases, held, strict=True)]
+        )
+        self.coupled = np.flatnonzero(np.array(list(self.space.FreeDofs(coupling=True))) & ~self.fixed)
+
+        problem = self.system.problem
+        self.motion = Motion(mesh, self.curved, self.basis) if mesh.geometry.scalars else None
+        read = {name_of(leaf) for slope in self.slopes for leaf in leaves(slope)}
+        self.linear = not read & set(problem.outputs)
+        self.one_matrix = self.linear and not (self.motion or read & set(problem.inputs))
+        #: Floating-point operations so far.
+        self.work = 0.0
+
+    def _holds(self, name: str) -> list[tuple[np.ndarray, Node]]:
+        mesh, basis, holds = self.mesh, self.bases[self.names.index(name)], []
+        for side in self.conditions.sides:
+            nodes = basis.on_facets(mesh.facets[np.isin(mesh.pieces, side.pieces)])
+            holds += [(nodes, fixed.value) for fixed in side.fixed if fixed.name == name]
+        for position, fixed in self.conditions.points:
+            if fixed.name == name:
+                distances = np.abs(basis.positions - mesh.geometry.unit(position)).max(1)
+                holds.append((np.argmin(distances, keepdims=True), fixed.value))
+        return holds
+
+    def cases(self, sample: Sample) -> Iterator[Case]:
+        for chosen in torch.arange(len(sample)).split(BATCH):
+            yield from self._cases(sample.take(chosen))
+
+    def _cases(self, sample: Sample) -> Iterator[Case]:
+        problem, coordinates = self.system.problem, self.system.coordinates
+        physical, displacements = self.mesh.geometry.physical, None
+        positions = self.basis.positions[None]
+        if self.motion:
+            displacements = self.motion.displacements(sample)
+            positions = positions + np.stack([self.motion.at_nodes(own) for own in displacements])
+
+        def at(node: Node, basis: Lagrange, nodes: Any = slice(None)) -> np.ndarray:
+            own = positions if basis is self.basis else basis.positions[None]
+            return known(node, sample, coordinates, physical(own[:, nodes]))
+
+        functions = {leaf: at(leaf, self.basis) @ self.basis.coefficients.T for leaf in self.functions}
+        fixed, guess = np.zeros((2, len(sample), self.size))
+        for name, basis, block, holds in zip(self.names, self.bases, self.blocks, self.holds, strict=True):
+            values = np.full((len(sample), len(basis.first)), np.inf)
+            for nodes, node in holds:
+                # Where two values meet, the smaller stands: a moving lid must not leak through a wall.
+                new = at(node, basis, nodes)
+                values[:, nodes] = np.where(np.abs(values[:, nodes]) < np.abs(new), values[:, nodes], new)
+            fixed[:, block] = np.where(np.isinf(values), 0, values) @ basis.coefficients.T
+            if name in problem.guess:
+                guess[:, block] = at(problem.guess[name], basis) @ basis.coefficients.T
+        for i in range(len(sample)):
+            yield Case(
+                {leaf: float(sample.sensors[name_of(leaf)][i]) for leaf in self.scalars},
+                {leaf: values[i] for leaf, values in functions.items()},
+                fixed[i, self.fixed],
+                guess[i],
+                None if displacements is None else displacements[i],
+            )
+
+    def load(self, case: Case) -> bool:
+        """Make this the present case. False if its shape is beyond what the mesh can be moved to."""
+        for leaf, value in case.scalars.items():
+            self.scalars[leaf].Set(value)
+        for leaf, coefficients in case.functions.items():
+            self.functions[leaf].vec.FV().NumPy()[:] = coefficients
+        return self.motion is None or self.motion.move(case.displacement)
+
+    def residuals(self, state: np.ndarray) -> np.ndarray:
+        self.state.vec.FV().NumPy()[:] = state
+        self.residual.Assemble()
+        self.work += 50.0 * self.size * len(self.basis.lattice)
+        return np.where(self.fixed, 0, self.residual.vec.FV().NumPy())
+
+    def factorised(self, state: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
+        """The inverse of the Jacobian, until the next is taken; or None if it is singular or not finite.
+
+        Each element's own coefficients are eliminated first (static condensation).
+        """
+        self.state.vec.FV().NumPy()[:] = state
+        form = self.jacobian.Assemble()
+        matrix = csr_array(tuple(map(np.asarray, form.mat.CSR())), shape=(self.size,) * 2)
+        matrix = matrix[self.coupled][:, self.coupled]
+        largest = abs(matrix).max(axis=1).toarray().ravel()
+        if not (np.isfinite(largest).all() and largest.all()):
+            return None
+        self.matrix = (diags_array(1 / largest) @ matrix).tocsc()
+        try:
+            self.factors = factors = splu(
+                self.matrix,
+                permc_spec="MMD_AT_PLUS_A",
+                diag_pivot_thresh=PIVOT,
+                options={"SymmetricMode": True},
+            )
+        except RuntimeError:
+            return None
+        self.work += 10.0 * self.size * len(self.names) * len(self.basis.lattice) ** 2
+        self.work += 2.0 * factors.nnz**2 / len(self.coupled)
+        right, answer, term = (self.state.vec.CreateVector() for _ in range(3))
+
+        def solve(vector: np.ndarray) -> np.ndarray:
+            right.FV().NumPy()[:] = vector
+            form.harmonic_extension_trans.Mult(right, term)
+            answer[:] = 0
+            condensed = (vector + term.FV().NumPy())[self.coupled]
+            answer.FV().NumPy()[self.coupled] = factors.solve(condensed / largest)
+            term.data = answer + form.harmonic_extension * answer + form.inner_solve * right
+            return term.FV().NumPy().copy()
+
+        return solve
+
+    def undetermined(self) -> list[str]:
+        """The unknowns that the last Jacobian leaves free: a solve does not recover a random vector there."""
+        sizes = 1 / abs(self.matrix).max(axis=0).toarray().ravel()
+        wanted = sizes * np.random.default_rng(0).normal(size=len(sizes))
+        lost = np.zeros(self.size)
+        lost[self.coupled] = np.abs(self.factors.solve(self.matrix @ wanted) - wanted) / sizes
+        return [name for name, block in zip(self.names, self.blocks, strict=True) if lost[block].max() > LOST]
+
+    def unstable(self) -> bool:
+        """Whether the last Jacobian has a growing mode. For several unknowns, only an odd number shows."""
+        if self.system.multipliers or (self.factors.perm_r != self.factors.perm_c).any():
+            return False
+        growing = np.count_nonzero(self.factors.U.diagonal() > 0)
+        return bool(growing % 2 if len(self.names) > 1 else growing)
+
+    def points(self, barycentric: np.ndarray) -> np.ndarray:
+        """The same places in every element, just inside it, so that a step on its edge has one value."""
+        return mapped(self.curved, barycentric + INSET * (1 / barycentric.shape[1] - barycentric))
+
+    def values(self, state: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """(points, outputs), for the present case."""
+        self.state.vec.FV().NumPy()[:] = state
+        return self.outputs(points).reshape(len(points), -1)
+
+    def interpolated(self, function: Callable[[Lagrange], np.ndarray]) -> np.ndarray:
+        """The state through a function's values, (nodes, outputs), at each basis's nodes."""
+        values = {basis: function(basis) for basis in set(self.bases)}
+        columns = map(self.system.problem.outputs.index, self.names)
+        return np.concatenate(
+            [b.coefficients @ values[b][:, i] for b, i in zip(self.bases, columns, strict=True)]
+        )

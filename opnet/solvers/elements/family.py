@@ -1,0 +1,171 @@
+"""One mesh for all of a problem's cases, refined as far as their number allows, and the cases on it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from opnet.numerics.simplices import ElementValues
+from opnet.problem.expression import Leaf, Symbol, leaves, name_of
+from opnet.problem.inputs import Sample
+from opnet.problem.problem import Problem
+from opnet.problem.source import Source, seeded
+from opnet.problem.structure import nonlinear_term
+from opnet.solvers.elements.answers import Answers
+from opnet.solvers.elements.coefficients import probe, resolving
+from opnet.solvers.elements.conditions import Conditions
+from opnet.solvers.elements.divergence import System
+from opnet.solvers.elements.mesh import Mesh
+from opnet.solvers.elements.refinement import Trial
+from opnet.solvers.elements.scales import Scales
+from opnet.solvers.elements.solids import Geometry
+from opnet.solvers.elements.starts import Starts, tour
+from opnet.solvers.solver import Solution, Unsolved
+
+
+class Effort(NamedTuple):
+    """The aim is `slack` times the tolerance. The unknowns are rationed once the error is `enough`."""
+
+    degree: int
+    slack: float
+    enough: float
+
+
+#: Where one factorisation serves all cases, where each takes one, and where each takes Newton's method.
+ONCE, LINEAR, NONLINEAR = Effort(6, 20, 2e-5), Effort(5, 100, 2e-4), Effort(5, 1000, 3e-4)
+#: In three dimensions a factorisation costs far more.
+SOLID = Effort(3, 100, 1e-3)
+#: A mesh may have so many unknowns for all the cases that a surrogate is likely to need, within these limits.
+UNKNOWNS_IN_ALL, FEWEST_UNKNOWNS, MOST_UNKNOWNS = 1e6, 5e3, 5e4
+#: Those cases: so many times the square of the number of ranges, or so many for a random function.
+CASES_A_RANGE, CASES_A_FUNCTION = 12, 400
+#: No mesh is refined past so many unknowns, and none with a larger error than this is used.
+LARGEST, ACCEPTED = 1.5e5, 1e-2
+#: The worst corner of the ranges may have this many times the error that is aimed for.
+WORST = 20
+#: The first mesh is tried on corners of the ranges, each later one on the worst cases, and all on draws.
+CORNERS, KEPT, DRAWS = 8, 2, 2
+#: The error at the point that fixes a pressure's level shifts all of it, so it is refined so many times.
+LEVEL_PASSES = 4
+MOST_ROUNDS, BLIND_ROUNDS = 16, 2
+#: Newton's tolerance as a share of the mesh's error, and its limits.
+NEWTON_SHARE, NEWTON_LIMITS = 0.01, (1e-9, 1e-6)
+
+
+def _factorised_once(problem: Problem) -> bool:
+    if problem.shape and problem.shape.inputs:
+        return False
+    slopes = [slope for equation in problem.equations for slope in equation.slopes.values()]
+    read = {name_of(leaf) for slope in slopes for leaf in leaves(slope)}
+    return not (problem.inputs and read & {*problem.inputs, *problem.outputs})
+
+
+def _effort(problem: Problem) -> Effort:
+    if len(problem.domain) == 3:
+        return SOLID
+    if nonlinear_term(problem.equations, problem.outputs):
+        return NONLINEAR if problem.inputs else LINEAR
+    return ONCE if _factorised_once(problem) else LINEAR
+
+
+def _affordable(problem: Problem) -> float:
+    """The unknowns that a mesh may have once its error is low enough."""
+    if _factorised_once(problem):
+        return MOST_UNKNOWNS
+    random = any(item.bases or not item.drawable for item in problem.inputs.values())
+    cases = CASES_A_FUNCTION if random else CASES_A_RANGE * max(1, len(problem.ranges)) ** 2
+    return min(max(UNKNOWNS_IN_ALL / cases, FEWEST_UNKNOWNS), MOST_UNKNOWNS)
+
+
+class Family:
+    def __init__(self, source: Source, seed: int, tolerance: float) -> None:
+        self.source, self.problem, self.tolerance = source, source.problem, tolerance
+        self.generator, self.starts = seeded(seed, "solver"), Starts(source, seed)
+        sample = source.draw(DRAWS, self.generator)
+        if self.problem.ranges and not source.recorded:
+            sample = Sample.join([sample, self.problem.corners(self.generator, CORNERS)])
+
+        mesh = Mesh.of(Geometry(self.problem, self._middle()))
+        system = System(self.problem, partial(probe, mesh=mesh, case=sample.take(torch.tensor([0]))))
+        self.conditions, self.scales = Conditions(system, mesh), Scales(system, mesh.geometry.length)
+        self.effort = _effort(self.problem)
+        for position, fixed in self.conditions.points:
+            for _ in range(LEVEL_PASSES if fixed.name in system.multipliers else 0):
+                mesh = mesh.refined(mesh.touching(position))
+        trial = self._refined(resolving(mesh, sample, self.effort.degree), sample)
+
+        drawn = trial.errors[:DRAWS]
+        self.error = float(
+            (drawn if np.isfinite(drawn).all() else trial.errors[np.isfinite(trial.errors)]).mean()
+        )
+        if self.error > ACCEPTED:
+            raise Unsolved(
+                f"finite elements leave an error of {self.error:.1%} with {trial.equations.size:,} unknowns"
+            )
+        self.equations, self.newton, self.answers = trial.equations, trial.newton, Answers(trial.equations)
+        self.cost = self.equations.work / len(trial.errors)
+
+    def _middle(self) -> dict[Leaf, float]:
+        """The inputs on which the shape depends, each at the middle of its range."""
+        names = self.problem.shape.inputs if self.problem.shape else []
+        half = torch.full((1, len(self.problem.ranges)), 0.5, dtype=torch.float64)
+        return {Symbol(name): float(self.problem.at(half, self.generator).sensors[name]) for name in names}
+
+    def _refined(self, mesh: Mesh, sample: Sample) -> Trial:
+        effort, affordable = self.effort, _affordable(self.problem)
+        goal, trial = effort.slack * self.tolerance, Trial(self.conditions, mesh, effort.degree, self.scales)
+        for rounds in range(1, MOST_ROUNDS + 1):
+            if trial.equations.size > 2 * LARGEST:
+                raise Unsolved(
+                    f"its mesh has {trial.equations.size:,} unknowns; the limit is {2 * LARGEST:,.0f}"
+                )
+            trial.run(sample, self.starts)
+            solved = np.isfinite(trial.errors)
+            if solved.mean() < 0.5 and rounds > BLIND_ROUNDS:
+                raise Unsolved(
+                    f"finite elements found no solution for {(~solved).sum()} of {len(solved)} cases"
+                )
+            strict = trial.strict[solved].clip(np.finfo(float).eps)
+            error = (
+                max(np.exp(np.log(strict).mean()), strict.max() / WORST) if solved.mean() >= 0.5 else np.inf
+            )
+            growth = (affordable if error <= effort.enough else LARGEST) / trial.equations.size
+            if error <= goal or growth < 1.2 or rounds == MOST_ROUNDS:
+                break
+            if self.problem.inputs:
+                worst = torch.from_numpy(np.argsort(-np.where(solved, trial.strict, 0))[:KEPT])
+                sample = Sample.join([self.source.draw(DRAWS, self.generator), sample.take(worst)])
+            mesh = trial.refined(2 * error / goal, growth)
+            finer = Trial(self.conditions, mesh, effort.degree, self.scales)
+            if self.starts.states:
+                self.starts.states = trial.carried(self.starts.states, finer.equations)
+            trial = finer
+        if not solved.any():
+            raise Unsolved("finite elements found no solution")
+        return trial
+
+    def solve(self, sample: Sample) -> Solution:
+        equations, answers, keys = self.equations, self.answers, self.starts.keys_of(sample)
+        tolerance = float(np.clip(NEWTON_SHARE * self.error, *NEWTON_LIMITS))
+        values = np.full((len(self.problem.outputs), len(sample), len(answers.counts)), np.nan)
+        positions = answers.positions()[None].repeat(len(sample) if equations.motion else 1, axis=0)
+        points = equations.points(equations.basis.barycentric)
+        order = list(range(len(sample))) if equations.linear else tour(keys)
+        for i, case in zip(order, equations.cases(sample.take(torch.tensor(order))), strict=True):
+            if (state := self.newton.solve(case, self.starts.near(keys[i]), tolerance)) is None:
+                continue
+            values[:, i] = answers.averaged(equations.values(state, points))
+            if equations.motion and case.displacement is not None:
+                positions[i] = answers.positions(equations.motion.at_nodes(case.displacement))
+            if not equations.linear:
+                self.starts.add(keys[i], state)
+        failed = ~np.isfinite(values).all((0, 2))
+        values[:, failed] = np.nan
+        converged = torch.from_numpy(~failed)
+        outputs = dict(zip(self.problem.outputs, torch.from_numpy(values), strict=True))
+        solved = ElementValues(answers.simplices, torch.from_numpy(positions), outputs)
+        errors = torch.full((len(sample),), self.error, dtype=torch.float64).where(converged, torch.inf)
+        return Solution(answers.fields(solved), converged, errors, answers.axes, solved)

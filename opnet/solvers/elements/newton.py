@@ -1,0 +1,149 @@
+"""Newton's method with a Jacobian that is kept while it serves, and continuation where that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from opnet.solvers.elements.discretisation import Case, Discretisation
+
+#: A Jacobian is renewed when so many steps with it do not divide the step by this much, or after so many.
+WINDOW, WORTHWHILE, MOST_STEPS = 3, 4.0, 25
+#: A fresh Jacobian that leaves this share of the step means that the start was too far off.
+STALLED = 0.9
+#: The factorisations that one stage of continuation may take, and one case in all.
+STAGE_FACTORISATIONS, MOST_FACTORISATIONS = 10, 80
+#: The accuracy of the stages before the last, and the shortest of them.
+ROUGH, SHORTEST = 1e-2, 1e-4
+#: A step that stalls below this size is rounding.
+ROUNDING = 1e-7
+#: The share of a change in the fixed values over which the residual's slope is taken.
+NUDGE = 1e-6
+
+
+class Newton:
+    """`scales` gives the size of each unknown, by which steps are measured, from their mean squares."""
+
+    def __init__(self, equations: Discretisation, scales: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.equations, self.scales = equations, scales
+        self.inverse: Callable[[np.ndarray], np.ndarray] | None = None
+        self.factorisations = 0
+
+    def solve(self, case: Case, near: np.ndarray | None, tolerance: float) -> np.ndarray | None:
+        """The state that solves a case, from one `near` it if there is one. None if it is not found."""
+        equations = self.equations
+        if equations.linear:
+            return self.step(case, None)
+        if not equations.load(case):
+            return None
+        self.factorisations = 0
+        if near is not None and (state := self._continued(case, near, tolerance)) is not None:
+            return state
+        for start in (case.guess, self._level(case)):
+            self.inverse = equations.factorised(start)
+            if self.inverse and (state := self._continued(case, start, tolerance)) is not None:
+                return state
+        return None
+
+    def step(self, case: Case, start: np.ndarray | None) -> np.ndarray | None:
+        """One step with the exact Jacobian, which solves a linear problem."""
+        equations = self.equations
+        if not equations.load(case):
+            return None
+        state = np.zeros(equations.size) if start is None else start.copy()
+        state[equations.fixed] = case.fixed
+        if not (self.inverse and equations.one_matrix):
+            self.inverse = equations.factorised(state)
+        if not self.inverse:
+            return None
+        state -= self.inverse(equations.residuals(state))
+        return state if np.isfinite(state).all() else None
+
+    def _level(self, case: Case) -> np.ndarray:
+        """Each unknown at its largest fixed value, or else at 1, for equations that are singular at zero."""
+        equations, state = self.equations, np.zeros(self.equations.size)
+        state[equations.fixed] = case.fixed
+        for basis, block in zip(equations.bases, equations.blocks, strict=True):
+            at_vertices = state[block][: len(equations.mesh.points)]
+            level = at_vertices[np.abs(at_vertices).argmax()] or 1.0
+            state[block] = basis.coefficients @ np.full(len(basis.first), level)
+        return state
+
+    def _continued(self, case: Case, start: np.ndarray, tolerance: float) -> np.ndarray | None:
+        """Newton's homotopy, which from rest raises the loads and the fixed values together."""
+        equations = self.equations
+        unmet = equations.residuals(start)
+        state, reached, stride = start, 0.0, 1.0
+        while reached < 1:
+            if stride < SHORTEST or self.factorisations > MOST_FACTORISATIONS or not np.isfinite(unmet).all():
+                return None
+            share = min(1.0, reached + stride)
+            change = np.zeros(equations.size)
+            change[equations.fixed] = (share - reached) * (case.fixed - start[equations.fixed])
+            found = self._stage(state, change, (1 - share) * unmet, tolerance if share == 1 else ROUGH)
+            if found is None:
+                self.inverse, stride = None, (share - reached) / 4
+            else:
+                state, reached, stride = found, share, 2 * stride
+        return state
+
+    def _renew(self, state: np.ndarray) -> None:
+        self.inverse = self.equations.factorised(state)
+        self.factorisations += 1
+
+    def _stage(
+        self, state: np.ndarray, change: np.ndarray, offset: np.ndarray, tolerance: float
+    ) -> np.ndarray | None:
+        equations = self.equations
+        if not self.inverse:
+            self._renew(state)
+        if self.inverse and change.any():
+            # New fixed values are spread by the linearised equations, and so make no steep layer.
+            before = equations.residuals(state)
+            slope = (equations.residuals(state + NUDGE * change) - before) / NUDGE
+            state = state + change - self.inverse(before + slope - offset)
+        for renewals in range(STAGE_FACTORISATIONS):
+            if not self.inverse:
+                return None
+            state, first, last = self._accelerated(self.inverse, state, offset, tolerance)
+            stalled = renewals > 0 and not last < STALLED * first
+            if last <= tolerance or (stalled and last <= ROUNDING):
+                return state
+            if stalled:
+                return None
+            self._renew(state)
+        return None
+
+    def _accelerated(
+        self,
+        inverse: Callable[[np.ndarray], np.ndarray],
+        state: np.ndarray,
+        offset: np.ndarray,
+        tolerance: float,
+    ) -> tuple[np.ndarray, float, float]:
+        """Chord steps with Anderson's (1965) mixing: the best state, the first step's size and the least."""
+        blocks = self.equations.blocks
+        states, steps, sizes = [], [], []
+        weights = None
+        for _ in range(MOST_STEPS):
+            step = -inverse(self.equations.residuals(state) - offset)
+            if not np.isfinite(step).all():
+                break
+            if weights is None:
+                lengths = np.array([block.stop - block.start for block in blocks])
+                spread = np.array([max(np.mean(own[b] ** 2) for own in (state, step)) for b in blocks])
+                weights = np.repeat(1 / (self.scales(np.sqrt(spread)) * np.sqrt(lengths)), lengths)
+            states.append(state)
+            steps.append(step)
+            sizes.append(float(np.linalg.norm(weights * step)))
+            if sizes[-1] <= tolerance:
+                return state + step, sizes[0], sizes[-1]
+            if len(sizes) > WINDOW and sizes[-1] * WORTHWHILE > sizes[-1 - WINDOW]:
+                break
+            moves, turns = np.diff(states, axis=0), np.diff(steps, axis=0)
+            mix = np.linalg.lstsq((turns * weights).T, step * weights)[0]
+            state = state + step - mix @ (moves + turns)
+        if not sizes:
+            return state, np.inf, np.inf
+        return states[int(np.argmin(sizes))], sizes[0], min(sizes)

@@ -1,0 +1,162 @@
+"""Measuring a mesh's error against the next degree, and refining it where that error arises."""
+
+from __future__ import annotations
+
+import ngsolve
+import numpy as np
+import torch
+
+from opnet.numerics.simplices import lagrange
+from opnet.problem.inputs import Sample
+from opnet.solvers.elements.conditions import Conditions
+from opnet.solvers.elements.discretisation import Case, Discretisation
+from opnet.solvers.elements.lagrange import Lagrange
+from opnet.solvers.elements.mesh import Mesh
+from opnet.solvers.elements.newton import Newton
+from opnet.solvers.elements.scales import Scales
+from opnet.solvers.elements.starts import Starts, tour
+from opnet.solvers.solver import Unsolved
+
+#: The elements that are left unrefined hold the error over a factor in this range (Dörfler, 1996).
+REDUCTIONS = 2.0, 20.0
+#: At least this share of the elements is refined, so that there are few rounds.
+FEWEST_MARKED = 0.1
+#: A corner is refined once more for each factor of this in its error, up to so many times a round.
+CORNER_FACTOR, CORNER_PASSES = 4.0, 5
+#: No element is made smaller than the first of these. Those below the second surround a singular point,
+#: where a pressure may have no finite norm, and are left out of the error.
+SMALLEST, SINGULAR = 1e-6, 5e-5
+#: An output is refined for its variation, unless that is below this share of its size.
+FLAT = 1e-3
+#: Newton's tolerance for cases that only steer the mesh.
+TOLERANCE = 1e-5
+#: Nodes are moved this share of the way into their elements before they are sought in a coarser mesh.
+INSET = 1e-3
+
+
+class Trial:
+    """Some cases on one mesh. `errors` is each one's worst relative error, or infinite if it was not solved.
+
+    `strict` measures that against each output's variation, and `indicators` is each element's share of it.
+    """
+
+    def __init__(self, conditions: Conditions, mesh: Mesh, degree: int, scales: Scales) -> None:
+        self.mesh, self.scales = mesh, scales
+        self.equations, self.finer = (Discretisation(conditions, mesh, own) for own in (degree, degree + 1))
+        self.newton, self.check = (Newton(own, scales.of_unknowns) for own in (self.equations, self.finer))
+        rule = ngsolve.IntegrationRule(ngsolve.TRIG if mesh.dimensions == 2 else ngsolve.TET, 2 * degree + 2)
+        self.places = places = np.array([(*point, 1 - sum(point)) for point in rule.points])
+        self.weights = np.array(rule.weights) / sum(rule.weights)
+        self.points, self.finer_points = self.equations.points(places), self.finer.points(places)
+        self.sizes = mesh.volumes ** (1 / mesh.dimensions)
+        self.indicators = np.zeros(len(mesh))
+
+    def run(self, sample: Sample, starts: Starts) -> None:
+        equations, keys = self.equations, starts.keys_of(sample)
+        cases, finer_cases = list(equations.cases(sample)), list(self.finer.cases(sample))
+        self.errors, self.strict = np.full((2, len(sample)), np.inf)
+        for i in tour(keys):
+            state = self.newton.solve(cases[i], starts.near(keys[i]), TOLERANCE)
+            if state is None:
+                continue
+            if (better := self._improved(state, finer_cases[i])) is not None:
+                self.errors[i], self.strict[i] = self._compare(state, better)
+                if not equations.linear:
+                    starts.add(keys[i], state)
+
+    def _improved(self, state: np.ndarray, case: Case) -> np.ndarray | None:
+        """The solution at the next degree, by one step of Newton's method."""
+
+        def at_nodes(basis: Lagrange) -> np.ndarray:
+            return basis.gather(self.equations.values(state, self.equations.points(basis.barycentric)))
+
+        finer, first = self.finer, self.check.inverse is None
+        better = self.check.step(case, None if finer.linear else finer.interpolated(at_nodes))
+        if better is None:
+            return None
+        if first and (names := finer.undetermined()):
+            raise finer.conditions.fault(
+                f"the equations leave {' and '.join(names)} undetermined: nothing holds it. Fix its value on "
+                "a boundary or at a point"
+            )
+        if not (finer.linear or finer.system.problem.guess) and finer.unstable():
+            raise Unsolved("finite elements found only an unstable solution; a guess picks the one to take")
+        return better
+
+    def _compare(self, state: np.ndarray, better: np.ndarray) -> tuple[float, float]:
+        shape = len(self.mesh), len(self.weights), -1
+        values = self.finer.values(better, self.finer_points).reshape(shape)
+        misses = self.equations.values(state, self.points).reshape(shape) - values
+        if not np.isfinite(misses).all():
+            return np.inf, np.inf
+        shares = self.mesh.volumes / self.mesh.volumes.sum()
+        counted = shares * (self.sizes > SINGULAR)
+
+        def norm(own: np.ndarray) -> np.ndarray:
+            return np.sqrt(counted @ (self.weights @ own**2))
+
+        sizes = norm(values)
+        scales = self.scales.of_outputs(sizes)
+        variation = np.maximum(norm(values - counted @ (self.weights @ values)), FLAT * sizes)
+        variation = np.where(scales == sizes, variation, scales)
+        self.indicators += shares * self._unresolved(values / variation)
+        return float((norm(misses) / scales).max()), float((norm(misses) / variation).max())
+
+    def _unresolved(self, values: np.ndarray) -> np.ndarray:
+        """The energy in each element of what the lower degree cannot hold.
+
+        Unlike the error itself, which spreads, that is large only where the error arises.
+        """
+        system, degree = self.equations.system, self.equations.degree
+        steepness = degree * self.mesh.volumes.sum() ** (1 / self.mesh.dimensions) / self.sizes
+        energy, root = np.zeros(len(self.mesh)), np.sqrt(self.weights)
+        for column, name in enumerate(system.problem.outputs):
+            primary = name in system.primary
+            held = lagrange(torch.from_numpy(self.places), degree if primary else degree - 1).numpy()
+            basis = np.linalg.qr(root[:, None] * held).Q
+            own = values[..., column] * root
+            energy += np.square(own - own @ basis @ basis.T).sum(1) * (steepness**2 if primary else 1)
+        return energy
+
+    def refined(self, reduction: float, growth: float) -> Mesh:
+        """A mesh meant to divide the error by `reduction`, with up to about `growth` times the elements."""
+        mesh = self.mesh
+        indicators = np.where(self.sizes > SMALLEST, self.indicators, 0)
+        if not indicators.any():
+            return mesh.refined(np.ones(len(mesh), dtype=bool))
+        ranked = np.sort(indicators)[::-1]
+        bulk = 1 - np.clip(reduction, *REDUCTIONS) ** -2
+        count = max(np.searchsorted(ranked.cumsum(), bulk * ranked.sum()), FEWEST_MARKED * len(mesh))
+        count = min(
+            count, (growth - 1) * len(mesh) / 2 ** (mesh.dimensions + 0.5), np.count_nonzero(ranked) - 1
+        )
+        threshold = ranked[int(count)]
+        worst = np.zeros(len(mesh.points))
+        np.maximum.at(worst, mesh.vertices, indicators[:, None])
+        corners = mesh.singular_corners()
+        finer = mesh.refined(indicators >= threshold)
+        for done in range(CORNER_PASSES):
+            hot = corners[worst[corners] > threshold * CORNER_FACTOR ** (done + 1)]
+            marked = np.isin(finer.vertices, hot).any(1) & (finer.volumes > SMALLEST**mesh.dimensions)
+            if not marked.any():
+                break
+            finer = finer.refined(marked)
+        return finer
+
+    def carried(self, states: list[np.ndarray], onto: Discretisation) -> list[np.ndarray]:
+        """States of this mesh, roughly, on a finer one."""
+        equations, places = self.equations, {}
+        for own in (equations, onto):
+            if own.motion:
+                own.motion.move(None)
+        for basis in set(onto.bases):
+            centres = onto.mesh.points[onto.mesh.vertices].mean(1)[basis.first // len(basis.lattice)]
+            points = equations.curved(*(basis.positions + INSET * (centres - basis.positions)).T)
+            found = np.flatnonzero(points["nr"] >= 0)
+            places[basis] = points[
+                found[np.searchsorted(found, np.arange(len(points))).clip(max=len(found) - 1)]
+            ]
+        return [
+            onto.interpolated(lambda basis, state=state: equations.values(state, places[basis]))
+            for state in states
+        ]

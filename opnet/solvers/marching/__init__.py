@@ -14,13 +14,8 @@ from torch import Tensor
 from opnet.fields import Field, Points
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source, seeded
-from opnet.solvers.marching.adaptation import MOST_UNKNOWNS, Batch, Budget, Resolution, Result, within_reach
-from opnet.solvers.marching.elements import POINTS, Elements
+from opnet.solvers.marching.adaptation import Batch, Budget, Resolution, Result, within_reach
 from opnet.solvers.marching.evolution import Evolution, read_evolution
-from opnet.solvers.marching.mesh import Mesh
-from opnet.solvers.marching.separable import Separable, pairing
-from opnet.solvers.marching.space import Space
-from opnet.solvers.marching.system import System
 from opnet.solvers.marching.terms import Array, Known
 from opnet.solvers.solver import Solution, Solver, Unsolved
 
@@ -40,6 +35,8 @@ CHECK_SLACK = 10.0
 ACCEPTED = 2e-3
 #: Work is counted in passes over an array's entry. With the check's, each is worth this many of BLAS's flops.
 FLOPS = 20.0
+#: The flops of surveying a case and reading its inputs.
+SURVEY_COST = 3e7
 #: The most positions on an axis that a solution names.
 MOST_NODES = 4096
 
@@ -71,13 +68,13 @@ class Marching(Solver):
             self.probe = self._from_scratch(batch)
             self._judge(self.probe)
         self.error = float(self.probe.errors[self.probe.errors <= ACCEPTED].max())
-        self.cost = FLOPS * (3 if self.own_meshes else 1) * self.budget.cost(self.probe.march)
+        self.cost = SURVEY_COST + FLOPS * (3 if self.own_meshes else 1) * self.budget.cost(self.probe.march)
 
     def _batch(self, sample: Sample, probing: bool = False) -> Batch:
         return Batch(self.evolution, Known(sample, list(self.problem.domain)), self.budget, probing)
 
     def _from_scratch(self, batch: Batch) -> Result:
-        space = first_space(batch)
+        space = batch.first_space()
         if not within_reach(space):
             raise Unsolved(f"the known terms alone take {space.size:,} unknowns, which is past the budget")
         first = Resolution(space, TAIL_SLACK * self.tolerance, np.zeros(len(self.problem.outputs)))
@@ -122,7 +119,7 @@ class Marching(Solver):
                 return [(cases, self._from_scratch(batch))]
             return []
         resolution, goal = self.probe.resolution, max(CHECK_SLACK * self.tolerance, self.error)
-        resolution = replace(resolution, space=resolution.space.resolving(batch.details))
+        resolution = replace(resolution, space=batch.resolving(resolution.space))
         result = batch.checked(resolution, batch.march(resolution, batch.stages))
         poor = (result.errors > min(3 * goal, ACCEPTED)) & ~result.march.exhausted
         if not poor.any():
@@ -130,19 +127,6 @@ class Marching(Solver):
         batch = self._batch(sample.take(torch.from_numpy(cases[poor])))
         again = batch.converged(replace(resolution, aim=resolution.aim / 10), goal)
         return [(cases, result), (cases[poor], again)]
-
-
-def first_space(batch: Batch) -> Space:
-    evolution = batch.evolution
-    ends = [np.array(evolution.intervals[axis]) for axis in evolution.axes]
-    space = Elements(evolution, [Mesh(each, POINTS[len(ends)], each) for each in ends]).resolving(
-        batch.details
-    )
-    if len(ends) > 1 and space.size < MOST_UNKNOWNS and pairing(evolution):
-        separable = Separable(evolution, space.meshes)
-        if separable.fits(System(separable, batch.known).first_slopes()):
-            return separable
-    return space
 
 
 def _fields(

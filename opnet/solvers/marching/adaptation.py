@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import reduce
 
 import numpy as np
 
+from opnet.solvers.marching.elements import Elements
 from opnet.solvers.marching.evolution import Evolution
+from opnet.solvers.marching.mesh import MOST_POINTS, POINTS, Mesh
 from opnet.solvers.marching.posedness import check_posedness
 from opnet.solvers.marching.radau import March, Radau
-from opnet.solvers.marching.space import Space
+from opnet.solvers.marching.separable import Separable, pairing
+from opnet.solvers.marching.space import outer
 from opnet.solvers.marching.survey import survey
-from opnet.solvers.marching.system import EPSILON, System
-from opnet.solvers.marching.terms import Array, Known
+from opnet.solvers.marching.system import System
+from opnet.solvers.marching.terms import EPSILON, Array, Known
 
 #: Stages of the method that answers: without space, where the interpreter's work dominates, and in it.
 STAGES, STAGES_IN_SPACE = 12, 8
@@ -42,7 +44,7 @@ MOST_UNKNOWNS = 60_000
 FRUITLESS = 5e9
 
 
-def within_reach(space: Space) -> bool:
+def within_reach(space: Elements) -> bool:
     return space.factor_work < FACTOR_LIMIT and space.size < MOST_UNKNOWNS
 
 
@@ -50,7 +52,7 @@ def within_reach(space: Space) -> bool:
 class Resolution:
     """`aim` bounds the last terms of the series. `peaks` are the outputs' sizes, as far as they are known."""
 
-    space: Space
+    space: Elements
     aim: float
     peaks: Array
 
@@ -96,6 +98,21 @@ class Batch:
         shares = (np.arange(TIMES) + 0.618034 * np.arange(1, TIMES + 1) % 1) / TIMES
         self.times = shares * np.ptp(evolution.intervals[evolution.time])
 
+    def resolving(self, space: Elements) -> Elements:
+        """At least as fine, so that no detail of these cases' known terms falls between the points."""
+        meshes = zip(space.meshes, self.evolution.axes, strict=True)
+        return type(space)(self.evolution, [mesh.resolving(self.details[axis]) for mesh, axis in meshes])
+
+    def first_space(self) -> Elements:
+        evolution = self.evolution
+        ends = [np.array(evolution.intervals[axis]) for axis in evolution.axes]
+        space = self.resolving(Elements(evolution, [Mesh(each, POINTS[len(ends)], each) for each in ends]))
+        if len(ends) > 1 and space.size < MOST_UNKNOWNS and pairing(evolution):
+            separable = Separable(evolution, space.meshes)
+            if separable.fits(System(separable, self.known).first_slopes()):
+                return separable
+        return space
+
     def march(self, resolution: Resolution, stages: int, trial: bool = False) -> March:
         system, detail = System(resolution.space, self.known), self.details[self.evolution.time]
         radau = Radau(system, detail, stages, STEP_SLACK * resolution.aim, resolution.peaks)
@@ -113,8 +130,8 @@ class Batch:
             return Result(resolution, march, errors)
         check = Resolution(space.coarser(), 3 * resolution.aim, resolution.peaks)
         other = self.march(check, self.stages - 2)
-        rules = space.quadrature()
-        grid, weights = [x for x, _ in rules], reduce(np.kron, [w for _, w in rules], np.ones(1))
+        rules = [mesh.quadrature() for mesh in space.meshes]
+        grid, weights = [x for x, _ in rules], outer([w for _, w in rules])
         states, others = march.trajectory.states(self.times), other.trajectory.states(self.times)
         squares, plain = [], [0] * len(grid)
         for output in range(len(self.evolution.orders)):
@@ -157,11 +174,7 @@ class Batch:
             tails = self._tails(present.space, march)
             worst = max((float(each.max()) for each in tails), default=0)
             error = math.sqrt(sum(np.square(each).sum() for each in tails))
-            finer = (
-                present.space.refined([each / max(aim, WORST_SHARE * worst) for each in tails])
-                if tails
-                else present.space
-            )
+            finer = _refined(present.space, [each / max(aim, WORST_SHARE * worst) for each in tails])
             hopeful = not march.exhausted.all() and (march.finished.any() or self.spent < FRUITLESS)
             if hopeful and finer.size > present.space.size and within_reach(finer):
                 next_aim = min(present.aim, AHEAD * error) if AHEAD * error > 10 * aim else aim
@@ -186,7 +199,7 @@ class Batch:
             1 if march.finished.any() else float(np.mean(times < LASTED * times[-1]))
         )
 
-    def _tails(self, space: Space, march: March) -> list[Array]:
+    def _tails(self, space: Elements, march: March) -> list[Array]:
         """For each piece of each axis, the worst relative tail: at the start, or in the mean over time."""
         if not self.evolution.axes or not march.lasted.any():
             return []
@@ -199,7 +212,7 @@ class Batch:
         shares = np.diff(times)[:, None] * valid
         shares /= shares.sum(0) + 1e-300
         states = np.where(valid[..., None], march.trajectory.states(times[1:]), 0)
-        spreads, start = _spreads(march, states, shares), System(space, self.known).start()[0]
+        spreads, start = _spreads(march, states, shares), march.trajectory.start
         # A start that is small and then grows must be resolved for its own size.
         sizes = 10 * space.norms(start - space.levels(start)) + 1e-5 * space.norms(start) + 1e-150
         found = []
@@ -210,6 +223,16 @@ class Batch:
             tails = np.fmax(np.sqrt(later) / spreads[..., None], first / sizes[..., None])
             found.append(np.nan_to_num(tails).max((0, 1)).clip(max=1))
         return found
+
+
+def _refined(space: Elements, excess: list[Array]) -> Elements:
+    """Given how many times too large each layer's tail is."""
+    if not excess:
+        return space
+    most = MOST_POINTS[len(excess)]
+    return type(space)(
+        space.evolution, [m.refined(e, most) for m, e in zip(space.meshes, excess, strict=True)]
+    )
 
 
 def _spreads(march: March, states: Array, shares: Array) -> Array:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opnet.solvers.marching.survey import Detail
-from opnet.solvers.marching.system import EPSILON
-from opnet.solvers.marching.terms import Array
+from opnet.solvers.marching.terms import EPSILON, Array
 
 #: The first step and the shortest, as shares of the span.
 FIRST_STEP, SHORTEST_STEP = 1e-4, 1e-20
@@ -35,6 +34,8 @@ class Clock:
     def __init__(self, interval: list[float], detail: Detail, clocks: int) -> None:
         self.origin, self.span = interval[0], interval[1] - interval[0]
         self.now, self.fresh = np.zeros(clocks), np.ones(clocks, dtype=bool)
+        #: When each clock was last fresh, and the length of step that it would like next.
+        self.since = np.zeros(clocks)
         self.wanted = np.full(clocks, FIRST_STEP * self.span)
         self.breaks = detail.breaks - self.origin
         # The last stage is at the step's end, so a step that stops in a pulse sees it.
@@ -57,7 +58,8 @@ class Clock:
         length = np.where(arrives, stop - self.now, length)
         # Known terms are read just inside a piece, never on the kinks at its ends.
         times = np.minimum(
-            np.maximum(now + length[:, None] * nodes, after), (kink - self._margin(kink))[:, None]
+            np.maximum(now + length[:, None] * nodes, after),
+            (kink - self._margin(kink + self.span * (kink < self.span)))[:, None],
         )
         end = np.where(arrives, stop, self.now + length)
         return Step(length, end, arrives & (stop == kink), length <= 2 * shortest, self.origin + times)
@@ -70,3 +72,4 @@ class Clock:
         self.wanted = np.maximum(step.length * growth, self.wanted * (accepted & (growth >= 1)))
         self.now = np.where(accepted, step.end, self.now)
         self.fresh = np.where(accepted, step.ends_at_kink, self.fresh)
+        self.since = np.where(self.fresh, self.now, self.since)

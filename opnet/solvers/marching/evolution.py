@@ -11,7 +11,7 @@ import numpy as np
 from opnet.problem.equations import Equation
 from opnet.problem.expression import Node, Reading, Symbol, call
 from opnet.problem.problem import Problem
-from opnet.problem.structure import order, wrapped_face
+from opnet.problem.structure import order
 from opnet.solvers.solver import Unsolved
 
 
@@ -20,7 +20,7 @@ class Evolution:
     """Equations that `where` cuts into spans are joined here, so each holds on its whole range.
 
     `time` and `axes` are positions among the coordinates. `orders` has each output's highest derivative
-    along each coordinate. `periodic` says that every boundary condition only joins two opposite faces.
+    along each coordinate.
     """
 
     problem: Problem
@@ -30,7 +30,6 @@ class Evolution:
     interior: list[Equation]
     conditions: list[Equation]
     starts: list[Equation]
-    periodic: bool
 
     @property
     def intervals(self) -> list[list[float]]:
@@ -66,7 +65,6 @@ def read_evolution(problem: Problem) -> Evolution:
     interior = _joined(places.pop(None), problem)
     pinned = [equation for group in places.values() for equation in _joined(group, problem)]
     conditions = [equation for equation in pinned if equation.pinned != [time]]
-    local = all(not any(pin is not None for pin in r.pins) for e in interior for r in e.readings)
     evolution = Evolution(
         problem,
         time,
@@ -75,7 +73,6 @@ def read_evolution(problem: Problem) -> Evolution:
         interior,
         conditions,
         [equation for equation in pinned if equation.pinned == [time]],
-        bool(axes) and local and all(wrapped_face(equation, problem.domain) for equation in conditions),
     )
     _check_counts(evolution)
     return evolution

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from opnet.solvers.marching.space import Space
-from opnet.solvers.marching.system import EPSILON
-from opnet.solvers.marching.terms import Array
+from opnet.solvers.marching.terms import EPSILON, Array
 
 #: An output is followed relative to its present size, down to this share of its start or its peak.
 #: Once that has driven the steps down to nothing, the second share takes its place.
@@ -34,8 +33,8 @@ class Gauge:
         self.farthest = self.spread = space.norms(start - self.level)
         self.floor = DEPTH * np.where(self.peaks > 0, self.peaks, np.maximum(peaks, NOTHING))
         self.onset = ONSET * np.maximum(peaks - self.peaks, 0) if space.points else 0
-        #: How far rounding moves the stages of a step, and the most that it has moved an accepted one.
-        self.noise = self.loudest = np.zeros_like(self.peaks)
+        #: How far rounding moves the stages of a step, and the mean of that over the span so far.
+        self.noise = self.mean_noise = np.zeros_like(self.peaks)
 
     def observe(self, states: Array) -> None:
         """Take in the middle and the end of a step."""
@@ -63,9 +62,10 @@ class Gauge:
         """For outputs that reach zero in a finite time, which no step can follow relative to their size."""
         self.floor = np.maximum(self.floor, SHALLOW * self.peaks * cases[:, None])
 
-    def accept(self, cases: Array) -> None:
+    def accept(self, cases: Array, share: Array) -> None:
+        """For these cases, the step has been taken, and covered this share of the span."""
         chosen = cases[:, None]
         self.last = np.where(chosen, self._end, self.last)
         self.farthest = np.where(chosen, self.spread, self.farthest)
         self.peaks = np.maximum(self.peaks, np.where(chosen, self.present, 0))
-        self.loudest = np.maximum(self.loudest, np.where(chosen, self.noise, 0))
+        self.mean_noise = self.mean_noise + np.where(chosen, share[:, None] * self.noise, 0)

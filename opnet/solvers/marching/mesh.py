@@ -16,6 +16,9 @@ from opnet.solvers.marching.terms import Array
 GRADING = 4.0
 #: No element is narrower than this share of the interval: rounding would swamp its derivatives.
 NARROWEST = 1e-9
+#: Gauss points on an element, by the number of coordinates in space: at first, and at most. They are even,
+#: or the sums over opposite faces would not close an element's own problem.
+POINTS, MOST_POINTS = {1: 12, 2: 8, 3: 6}, {1: 20, 2: 16, 3: 8}
 #: Where this share of the elements is too coarse, more points on each do more than halving.
 MOST = 0.6
 #: An element at a corner that is this many times rougher than its neighbour holds a layer or a singularity.

@@ -8,8 +8,8 @@ import numpy as np
 
 from opnet.problem.expression import Reading
 from opnet.solvers.marching.clock import Step
+from opnet.solvers.marching.elements import Slopes, Solve
 from opnet.solvers.marching.gauge import Gauge
-from opnet.solvers.marching.space import Slopes, Solve
 from opnet.solvers.marching.system import System
 from opnet.solvers.marching.tableau import Tableau, mixed
 from opnet.solvers.marching.terms import Array

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from opnet.solvers.marching.elements import Slopes
 from opnet.solvers.marching.evolution import Evolution
 from opnet.solvers.marching.radau import March
-from opnet.solvers.marching.space import Slopes
 from opnet.solvers.marching.system import System
 from opnet.solvers.marching.terms import Array
 from opnet.solvers.solver import Unsolved

@@ -75,6 +75,7 @@ class Radau:
         self.in_space, self.cases = bool(evolution.axes), system.cases
         self.clock = Clock(evolution.intervals[evolution.time], detail, 1 if self.in_space else self.cases)
         self.rates = system.start()
+        self.start = self.rates[0]
         self.slopes = [np.zeros_like(rate) for rate in self.rates]
         self.gauge = Gauge(self.space, self.rates[0], peaks)
         self.newton = Newton(system, self.method, self.gauge, tolerance)
@@ -105,12 +106,18 @@ class Radau:
                     exhausted |= self.running & (2 * (lasted - before) * (REVIEWS - reviews) < 1 - lasted)
                 self.running, before = self.running & ~exhausted, lasted
             if trial and self.in_space and clock.now[0] > 0.01 * clock.span:
-                self.running &= clock.wanted > COLLAPSED * clock.now
+                self.running &= clock.wanted > COLLAPSED * (clock.now - clock.since)
                 tails = np.concatenate(self.space.tails(self.rates[0]), axis=-1).max(-1)
                 self.running &= not (shaped & (tails > UNRESOLVED * self.gauge.farthest))[self.running].any()
-        trajectory = Trajectory.of(self.space, self.steps, self.cases)
+        trajectory = Trajectory.of(self.space, self.start, self.steps)
         return March(
-            trajectory, lasted, exhausted, self.gauge.peaks, self.gauge.loudest, newton.work, newton.overhead
+            trajectory,
+            lasted,
+            exhausted,
+            self.gauge.peaks,
+            self.gauge.mean_noise,
+            newton.work,
+            newton.overhead,
         )
 
     def _worst(self, values: Array) -> Array:
@@ -201,4 +208,4 @@ class Radau:
         ]
         self.series = series if moved.all() else np.where(moved[:, None], series, self.series)
         self.length = np.where(accepted, step.length, self.length)
-        self.gauge.accept(moved)
+        self.gauge.accept(moved, step.length / self.clock.span)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import pairwise
@@ -11,11 +11,12 @@ from itertools import pairwise
 import numpy as np
 from numpy.polynomial import legendre
 
-from opnet.problem.expression import Call, Node, Reading, leaves, walk
+from opnet.problem.expression import Node
+from opnet.solvers.landmarks import landmarks
 from opnet.solvers.marching.evolution import Evolution
-from opnet.solvers.marching.terms import Array, Grid, Known, compiled, input_on, is_known
+from opnet.solvers.marching.terms import EPSILON, Array, Grid, Known, compiled, is_known
 
-#: An axis is sampled in up to 2**LEVELS pieces of SAMPLES points. Narrower detail is sought at roots.
+#: An axis is sampled in up to 2**LEVELS pieces of SAMPLES points. Narrower detail is sought at landmarks.
 LEVELS, SAMPLES = 8, 32
 #: A piece is plain if a polynomial of this degree misses each term by under this share of its range.
 DEGREE, MISS = 14, 1e-4
@@ -23,20 +24,19 @@ DEGREE, MISS = 14, 1e-4
 LINES = 7
 #: Fewer levels are taken where one term would need more values than this.
 MOST_VALUES = 2_000_000
-#: A term is narrow at a root if it makes this share of its change over a finest piece in an eighth of one.
+#: A term is narrow at a landmark if it makes this share of its change over a finest piece in an eighth.
 SHARE, NARROW = 0.3, 2.0 ** -(LEVELS + 3)
-#: Functions that are not smooth where their argument, or the difference of their two, changes sign.
-SWITCHES = ("step", "sign", "abs", "min", "max")
 
-Term = Callable[[Grid], Array]
+Sampled = Callable[[Array], Array]
+"""A term at positions on one axis, (cases or 1, n), on each of some lines: (cases or 1, lines, n)."""
 
 
 @dataclass(frozen=True, eq=False)
 class Detail:
     """What the known terms do along one coordinate.
 
-    `kinks`, and the `centres` and `widths` of narrow features, are (cases or 1, count) and padded with
-    NaN. Between consecutive `breaks` no case has detail that a few points would miss.
+    `kinks`, and the `centres` and `widths` of narrow features, are (cases or 1, count) with NaN for
+    none. Between consecutive `breaks` no case has detail that a few points would miss.
     """
 
     kinks: Array
@@ -51,123 +51,68 @@ class Detail:
 
 
 def survey(evolution: Evolution, known: Known) -> list[Detail]:
+    """For each coordinate."""
+    equations = evolution.interior + evolution.conditions + evolution.starts
     arguments: list[Node] = []
-    for equation in evolution.interior + evolution.conditions + evolution.starts:
+    for equation in equations:
         compiled(equation.residual, evolution.orders, arguments)
-    terms = [(partial(known.on, n), known.axes(n)) for n in arguments if is_known(n, evolution.orders)]
-    inner = list(_inner_terms([n for n in arguments if is_known(n, evolution.orders)], known))
-    intervals, kinks, roots, lines = evolution.intervals, [], [], []
-    for axis, (low, high) in enumerate(intervals):
-        found = [(_roots(term, axis, intervals), switch) for term, axes, switch in inner if axes == {axis}]
-        kinks.append(_packed([places for places, switch in found if switch]))
-        roots.append(_packed([places for places, _ in found] + [np.array([[low]])]))
+    terms = {term: known.axes(term) for term in arguments if is_known(term, evolution.orders)}
+    problem, marks, lines = replace(evolution.problem, equations=equations), [], []
+    for axis, (low, high) in enumerate(evolution.intervals):
+        places, switches = (found.numpy() for found in landmarks(problem, known.sample, axis))
+        marks.append((places, switches))
         even = low + (high - low) * (np.arange(LINES) + 0.382) / LINES
-        lines.append(np.append(even, np.unique(roots[-1][np.isfinite(roots[-1])])[:LINES])[None])
+        lines.append(np.append(even, np.unique(places)[:LINES])[None])
     details = []
-    for axis, (low, high) in enumerate(intervals):
+    for axis, ((low, high), (places, switches)) in enumerate(zip(evolution.intervals, marks, strict=True)):
         varying = [
-            partial(_sampled, term, axis, [x if a in axes else x[:, :1] for a, x in enumerate(lines)])
-            for term, axes in terms
+            partial(_sampled, known, term, axis, [x if a in axes else x[:, :1] for a, x in enumerate(lines)])
+            for term, axes in terms.items()
             if axis in axes
         ]
-        widths = np.full(roots[axis].shape, np.nan)
+        widths = np.full(places.shape, np.nan)
         for sampled in varying:
-            widths = np.fmin(widths, _widths(sampled, roots[axis], low, high))
-        centres = np.where(np.isfinite(widths), roots[axis], np.nan)
-        keep = np.isfinite(centres).any(0)
-        centres, widths = centres[:, keep], widths[:, keep]
-        if np.array_equal(centres, np.broadcast_to(centres[:1], centres.shape), equal_nan=True):
-            centres, widths = centres[:1], widths.min(0, keepdims=True)
-        shared = kinks[axis][0] if len(kinks[axis]) == 1 else np.zeros(0)
-        ends = np.unique([low, *shared, high])
+            widths = np.fmin(widths, _widths(sampled, places, low, high))
+        narrow = np.isfinite(widths).any(0)
+        centres = _merged(places[:, narrow], low, high)
+        widths = (
+            widths[:, narrow] if len(centres) > 1 else np.nanmin(widths[:, narrow], axis=0, keepdims=True)
+        )
+        inside = np.minimum(places - low, high - places) > 1e-13 * (high - low)
+        kinks = np.sort(np.where(inside & switches, places, np.nan))
+        kinks = _merged(kinks[:, np.isfinite(kinks).any(0)], low, high)
+        ends = np.unique([low, *(kinks[0] if len(kinks) == 1 else ()), high])
         breaks = np.unique(np.concatenate([ends, *(_breaks(sampled, ends) for sampled in varying)]))
-        details.append(Detail(kinks[axis], centres, widths, breaks))
+        details.append(Detail(kinks, centres, widths, breaks))
     return details
 
 
-def _inner_terms(terms: Sequence[Node], known: Known) -> Iterator[tuple[Term, set[int], bool]]:
-    """The arguments of nonlinear functions, also within inputs: each with its axes, and if it switches."""
-    for node, switch in _arguments(terms):
-        yield partial(known.on, node), known.axes(node), switch
-    for name in {leaf.field.name for term in terms for leaf in leaves(term) if isinstance(leaf, Reading)}:
-        functions = known.sample.functions[name]
-        for node, switch in _arguments([functions.input.expression]):
-            part = replace(functions, input=replace(functions.input, expression=node))
-            axes = set()
-            for leaf in leaves(node):
-                if isinstance(leaf, Reading):
-                    axes.update(functions.input.axes)
-                elif leaf.name in known.coordinates:
-                    axes.add(known.coordinates.index(leaf.name))
-            yield partial(input_on, part, (0,) * len(known.coordinates)), axes, switch
+def _sampled(known: Known, term: Node, axis: int, lines: Grid, positions: Array) -> Array:
+    values = known.on(term, [positions if other == axis else x for other, x in enumerate(lines)])
+    values = np.nan_to_num(np.moveaxis(values, 1 + axis, -1), posinf=0, neginf=0)
+    return values.reshape(len(values), -1, positions.shape[1])
 
 
-def _arguments(terms: Sequence[Node]) -> Iterator[tuple[Node, bool]]:
-    for node in dict.fromkeys(node for term in terms for node in walk(term) if isinstance(node, Call)):
-        if node.function in ("min", "max"):
-            yield node._replace(function="-"), True
-        elif node.function not in ("+", "-", "/"):
-            for argument in node.arguments:
-                yield argument, node.function in SWITCHES
+def _merged(rows: Array, low: float, high: float) -> Array:
+    """As one row, if the cases agree to rounding."""
+    return rows[:1] if (np.abs(rows - rows[:1]) <= EPSILON * max(abs(low), abs(high))).all() else rows
 
 
-def _sampled(term: Term, axis: int, lines: Grid, positions: Array) -> Array:
-    """A term at positions on one axis: (cases or 1, lines, positions)."""
-    values = np.moveaxis(term([positions if a == axis else x for a, x in enumerate(lines)]), 1 + axis, -1)
-    values = np.nan_to_num(values, posinf=0, neginf=0)
-    return np.broadcast_to(
-        values.reshape(len(values), -1, values.shape[-1]),
-        (len(values), values[0].size // values.shape[-1], positions.shape[1]),
-    )
-
-
-def _roots(term: Term, axis: int, intervals: Sequence[list[float]]) -> Array:
-    """Where a term of one coordinate changes sign, by bisection to the last digit."""
-    sampled = partial(_sampled, term, axis, [np.array([[low]]) for low, _ in intervals])
-    low, high = intervals[axis]
-    grid = np.linspace(low, high, SAMPLES * 2**LEVELS + 1)
-    side = sampled(grid[None])[:, 0] >= 0
-    crossed = side[:, 1:] != side[:, :-1]
-    counts = crossed.sum(1)
-    if not counts.any():
-        return np.zeros((1, 0))
-    real = np.arange(counts.max()) < counts[:, None]
-    cells = np.zeros(real.shape, dtype=int)
-    cells[real] = crossed.nonzero()[1]
-    left, right, first = grid[cells], grid[cells + 1], np.take_along_axis(side, cells, 1)
-    for _ in range(54 - LEVELS):
-        middle = (left + right) / 2
-        stays = (sampled(middle)[:, 0] >= 0) == first
-        left, right = np.where(stays, middle, left), np.where(stays, right, middle)
-    inside = np.minimum(right - low, high - right) > 1e-13 * (high - low)
-    return np.where(real & inside, right, np.nan)
-
-
-def _packed(parts: Sequence[Array]) -> Array:
-    """Rows of positions side by side, sorted, and as one row if all cases agree."""
-    cases = max(map(len, parts), default=1)
-    rows = np.sort(
-        np.hstack([np.zeros((cases, 0)), *(np.broadcast_to(p, (cases, p.shape[1])) for p in parts)])
-    )
-    rows = rows[:, np.isfinite(rows).any(0)]
-    return rows[:1] if np.array_equal(rows, np.broadcast_to(rows[:1], rows.shape), equal_nan=True) else rows
-
-
-def _widths(sampled: Callable[[Array], Array], roots: Array, low: float, high: float) -> Array:
-    """How far from each root a term makes much of its change, or NaN where that is not narrow."""
+def _widths(sampled: Sampled, places: Array, low: float, high: float) -> Array:
+    """How far from each place a term makes much of its change, or NaN where that is not narrow."""
     distances = (high - low) * 2.0 ** np.arange(-44, 1 - LEVELS)
     distances = distances[distances > 8 * np.spacing(max(abs(low), abs(high)))]
-    positions = np.nan_to_num(roots, nan=low)[..., None, None] + np.outer([-1, 1], distances)
-    values = sampled(positions.clip(low, high).reshape(len(roots), -1))
+    positions = places[..., None, None] + np.outer([-1, 1], distances)
+    values = sampled(positions.clip(low, high).reshape(len(places), -1))
     values = values.reshape(*values.shape[:2], *positions.shape[1:])
     change = np.abs(values - values[..., :1]).max((1, 3))
     largest = change.max(-1, keepdims=True)
     widths = distances[(change >= SHARE * largest).argmax(-1)]
     visible = largest[..., 0] > 1e-9 * np.abs(values).max((1, 3, 4))
-    return np.where(visible & (widths < NARROW * (high - low)) & np.isfinite(roots), widths, np.nan)
+    return np.where(visible & (widths < NARROW * (high - low)), widths, np.nan)
 
 
-def _breaks(sampled: Callable[[Array], Array], ends: Array) -> Array:
+def _breaks(sampled: Sampled, ends: Array) -> Array:
     """Halve the pieces between `ends` until polynomials follow a term on each."""
     rows = sampled(ends[None, :1]).size
     most = min(LEVELS, max(3, int(math.log2(MOST_VALUES / rows / SAMPLES))))

@@ -12,10 +12,9 @@ from opnet.fields import Field
 from opnet.problem.equations import Equation
 from opnet.problem.expression import Call, Node, Reading, walk
 from opnet.solvers.marching.condensation import inverses
-from opnet.solvers.marching.space import Slopes, Space
-from opnet.solvers.marching.terms import Array, Known, compiled, is_known
+from opnet.solvers.marching.elements import Elements, Slopes
+from opnet.solvers.marching.terms import EPSILON, Array, Known, compiled, is_known
 
-EPSILON = float(np.finfo(float).eps)
 #: Newton iterations for initial conditions. Explicit ones need one.
 START_ITERATIONS = 40
 
@@ -38,10 +37,11 @@ class Program:
 class System:
     """Arrays are (stages, cases, ...). `rates` are states followed by their derivatives in time."""
 
-    def __init__(self, space: Space, known: Known) -> None:
+    def __init__(self, space: Elements, known: Known) -> None:
         self.space, self.known, self.cases = space, known, len(known.sample)
         self.evolution = evolution = space.evolution
         self.programs = [Program(equation) for equation in evolution.interior + evolution.conditions]
+        self.readings = list(dict.fromkeys(r for program in self.programs for r in program.readings))
         start = np.array([[evolution.intervals[evolution.time][0]]])
         self.fixed = [
             [None if evolution.time in known.axes(term) else self._term(term, p, start) for term in p.terms]
@@ -54,18 +54,14 @@ class System:
         return grid
 
     def _term(self, term: Node, program: Program, times: Array) -> Array:
-        values = self.known.on(term, self._grid(self.space.points, times))
-        values = np.ascontiguousarray(
-            values.transpose(1 + self.evolution.time, 0, *(1 + a for a in self.evolution.axes))
-        )
-        if not program.pinned:
-            return self.space.arrange(values)
+        space, axes = self.space, self.evolution.axes
+        values = self.known.on(term, self._grid(space.points, times))
+        values = values.transpose(1 + self.evolution.time, 0, *(1 + axis for axis in axes))
         if values[0, 0].size > 1:
-            axes = zip(self.evolution.axes, self.space.points, strict=True)
-            values = np.broadcast_to(
-                values, (*values.shape[:2], *(1 if a in program.pinned else len(x) for a, x in axes))
-            )
-        return values.reshape(*values.shape[:2], -1)
+            sizes = [1 if a in program.pinned else len(x) for a, x in zip(axes, space.points, strict=True)]
+            values = np.broadcast_to(values, (*values.shape[:2], *sizes))
+            values = values if program.pinned else space.by_element(values)
+        return np.ascontiguousarray(values).reshape(*values.shape[:2], -1)
 
     def terms(self, times: Array) -> Values:
         """The known terms at these times, (cases or 1, stages)."""
@@ -75,11 +71,7 @@ class System:
         ]
 
     def arguments(self, terms: Values, rates: Sequence[Array]) -> Values:
-        read, found = self.space.read(rates), {}
-        for program in self.programs:
-            for reading in program.readings:
-                if reading not in found:
-                    found[reading] = read(reading)
+        found = self.space.read(rates, self.readings)
         return [[found[r] for r in p.readings] + known for p, known in zip(self.programs, terms, strict=True)]
 
     def residual(self, arguments: Values, states: Array) -> Array:

@@ -14,6 +14,8 @@ from opnet.fields import Points
 from opnet.problem.expression import FUNCTIONS, Call, Leaf, Node, Reading, evaluate, leaves, name_of
 from opnet.problem.inputs import Functions, Sample
 
+EPSILON = float(np.finfo(float).eps)
+
 Array = NDArray[Any]
 Compiled = Callable[[Sequence[Any]], Any]
 
@@ -76,7 +78,7 @@ def along(positions: Array, axis: int, dimensions: int) -> Array:
     return positions.reshape(len(positions), *(-1 if other == axis else 1 for other in range(dimensions)))
 
 
-def input_on(functions: Functions, orders: tuple[int, ...], grid: Grid) -> Array:
+def _input_on(functions: Functions, orders: tuple[int, ...], grid: Grid) -> Array:
     own = [axis for axis in functions.input.axes if len(grid[axis]) > 1]
     if not own:
         return functions.at(Points(tuple(torch.tensor(x[0]) for x in grid), grid=True), orders).numpy()
@@ -85,7 +87,7 @@ def input_on(functions: Functions, orders: tuple[int, ...], grid: Grid) -> Array
         return along(values.numpy(), own[0], len(grid))
     rows = [[x[case % len(x), None] for x in grid] for case in range(functions.count)]
     return np.concatenate(
-        [input_on(functions.take(torch.tensor([i])), orders, g) for i, g in enumerate(rows)]
+        [_input_on(functions.take(torch.tensor([i])), orders, g) for i, g in enumerate(rows)]
     )
 
 
@@ -125,7 +127,7 @@ class _Leaves(dict[Leaf, Array]):
         known, grid = self.known, self.grid
         if isinstance(leaf, Reading):
             held = [x if pin is None else np.array([[pin]]) for x, pin in zip(grid, leaf.pins, strict=True)]
-            self[leaf] = input_on(known.sample.functions[leaf.field.name], leaf.field.orders, held)
+            self[leaf] = _input_on(known.sample.functions[leaf.field.name], leaf.field.orders, held)
         elif leaf.name in known.scalars:
             self[leaf] = known.scalars[leaf.name]
         else:

@@ -39,27 +39,32 @@ class Trajectory:
     """One track for all the cases, or one for each. Times count from the start."""
 
     space: Space
+    start: Array
     tracks: list[Track]
 
     @staticmethod
-    def of(space: Space, steps: Sequence[tuple[Array, Array]], cases: int) -> Trajectory:
+    def of(space: Space, start: Array, steps: Sequence[tuple[Array, Array]]) -> Trajectory:
         """From each step's series and where it ended on each clock, which is NaN if it was rejected there."""
-        nothing = Track(np.arange(2.0), np.full((1, 9, cases, space.size), np.nan))
+        nothing = Track(np.arange(2.0), np.full((1, 5, *start.shape), np.nan))
         if not steps:
-            return Trajectory(space, [nothing])
+            return Trajectory(space, start, [nothing])
         ends = np.stack([end for end, _ in steps])
         if space.evolution.axes:
-            return Trajectory(space, [Track(np.append(0, ends), [series for _, series in steps])])
+            return Trajectory(space, start, [Track(np.append(0, ends), [series for _, series in steps])])
         series, tracks = np.stack([series for _, series in steps]), []
         for case, taken in enumerate(np.isfinite(ends).T):
             track = Track(np.append(0, ends[taken, case]), series[taken, :, case : case + 1])
             tracks.append(track if taken.any() else Track(nothing.times, nothing.series[:, :, :1]))
-        return Trajectory(space, tracks)
+        return Trajectory(space, start, tracks)
 
     def states(self, times: Array, order: int = 0) -> Array:
         """(times, cases, size)."""
         parts = [track.at(times, order) for track in self.tracks]
-        return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
+        states = np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
+        if not order:
+            # The first step's polynomial has taken on the boundary values, which the start may lack.
+            states[times == 0] = np.where(self.space.evolving, self.start, states[times == 0])
+        return states
 
     def on(self, states: Array, output: int, grid: Sequence[Array], orders: Sequence[int]) -> Array:
         """An output of such states on a grid in space: (cases, *grid), with time in its own place."""

@@ -25,7 +25,7 @@ from opnet.planning.facts import Facts
 from opnet.planning.losses import choose_loss, choose_weights
 from opnet.planning.lstsq import refuse_inexact, wants_lstsq
 from opnet.planning.model import Candidate, Contest, Model
-from opnet.planning.needs import Needs, find_needs, record_survey
+from opnet.planning.needs import Needs, find_needs, points_in_shape, record_survey
 from opnet.planning.physics import Shape, with_equations
 from opnet.planning.recipes import Schedule
 from opnet.planning.supply import Supply
@@ -36,6 +36,7 @@ BRANCHES = {"network": branches.Network, "gated": branches.Gated, "plain": branc
 PILOT_CASES = 16
 #: A run whose error cannot be measured gets only a first look, unless its user asks for more.
 UNVERIFIED_STEPS = 300
+GRID_LAYOUTS = ("gauss", "jittered")
 
 
 class Network(Model):
@@ -73,9 +74,11 @@ class Network(Model):
         choices, facts = self.choices, self.facts
         if not facts.signature.domain:
             raise UserError("Outputs without coordinates need no trunk network. Use model=pod.")
-        if facts.problem and facts.problem.needs_mesh:
-            raise UserError(f"model={self.name} takes only boxes, and here {facts.problem.needs_mesh}.")
-        exact = wants_lstsq(choices, facts, self.takes_lstsq or type(self) is Network)
+        on_shape = facts.problem and facts.problem.needs_mesh
+        if on_shape and (self.layout in GRID_LAYOUTS or choices.peek("optimizer.name") == "lstsq"):
+            setting = f"model={self.name}" if self.layout in GRID_LAYOUTS else "optimizer=lstsq"
+            raise UserError(f"{setting} takes only plain boxes, but {on_shape}. Use model=deeponet.")
+        exact = not on_shape and wants_lstsq(choices, facts, self.takes_lstsq or type(self) is Network)
         points = self._record_points()
         loss = choose_loss(choices, facts, exact, self.record_size(points) if points else 0)
         weights = choose_weights(choices, loss, facts.problem)
@@ -83,7 +86,7 @@ class Network(Model):
         if loss != "physics" or facts.stored:
             sample, train = self.record(supply, points, PILOT_CASES if pilot else None)
         inputs = sample.sensors if sample is not None else train.inputs if train else {}
-        needs = find_needs(choices, facts, weights, exact, train, inputs)
+        needs = find_needs(choices, facts, weights, exact, train, inputs, supply)
         if exact:
             refuse_inexact(needs, train)
         network = self._preferred(needs) if type(self) is Network else self
@@ -95,6 +98,8 @@ class Network(Model):
             return None
         if found := record_survey(self.choices, self.facts):
             return Points(tuple(axis.nodes()[0] for axis in found.meshes), grid=True)
+        if self.facts.problem and self.facts.problem.shape and self.facts.problem.needs_mesh:
+            return points_in_shape(self.facts)
         return self.facts.recording.points
 
     def _preferred(self, needs: Needs) -> Network:
@@ -117,7 +122,7 @@ class Network(Model):
             plan = replace(plan, data=recipes.network_data_fit(choices, needs, train, self.layout))
         if facts.problem:
             plan = replace(plan, constants=dict(facts.problem.unknowns))
-            if plan.constants and train and not pilot:
+            if plan.constants and train and not pilot and not facts.problem.needs_mesh:
                 plan = with_scanned_constants(
                     plan, facts.problem, needs.weights.equations, needs.scales, train
                 )

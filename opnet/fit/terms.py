@@ -16,6 +16,7 @@ from opnet.model.operator import Operator
 from opnet.problem import quadrature
 from opnet.problem.equations import Equation
 from opnet.problem.expression import FORGIVING, Call, leaves, walk
+from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
 from opnet.problem.symmetry import aligned
@@ -67,18 +68,18 @@ class PhysicsTerms:
             quadrature.gauss_rules(self.equations, self.meshes, like) if fit.layout == "gauss" else None
         )
 
-    def _rules(self, cases: int, generator: torch.Generator) -> list[quadrature.Quadrature]:
+    def _rules(self, sample: Sample, generator: torch.Generator) -> list[quadrature.Quadrature]:
         if self.fixed is not None:
             return self.fixed
         if self.fit.layout == "jittered":
             return quadrature.jittered_rules(
                 self.equations, self.meshes, self.fit.points, generator, self.like
             )
-        rows = cases if self.fit.layout == "per_case" else 1
+        rows = len(sample) if self.fit.layout == "per_case" else 1
         on_faces = self.fit.face_points or max(2, self.fit.points // 4)
-        counts = (on_faces if equation.pinned else self.fit.points for equation in self.equations)
+        counts = (self.fit.points if equation.kind == "residual" else on_faces for equation in self.equations)
         return [
-            quadrature.scattered_rule(e, self.meshes, (rows, n), generator, self.like)
+            quadrature.scattered_rule(e, self.meshes, (rows, n), generator, self.like, sample.sensors)
             for e, n in zip(self.equations, counts, strict=True)
         ]
 
@@ -89,7 +90,7 @@ class PhysicsTerms:
             fields = operator.unmoved(sample.sensors)
         else:
             fields = operator(sample.sensors)
-        constants, places = self.constants(), self._rules(len(sample), generator)
+        constants, places = self.constants(), self._rules(sample, generator)
         if not places[0].free.grid:
             fields = quadrature.asked_at_once(fields, self.equations, places)
         parts: dict[str, list[Tensor]] = defaultdict(list)

@@ -12,6 +12,10 @@ from torch import Tensor
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations
 from opnet.errors import UserError
+from opnet.fields import Points
+from opnet.geometry.box import Box
+from opnet.geometry.domain import Place
+from opnet.geometry.resolution import Scatter
 from opnet.model.aligned import Alignment
 from opnet.numerics.chebyshev import Partition
 from opnet.numerics.pca import principal_axes
@@ -19,8 +23,10 @@ from opnet.planning.constraints import Constraints, find_constraints
 from opnet.planning.facts import Facts
 from opnet.planning.losses import Weights
 from opnet.planning.record import Record
+from opnet.planning.supply import Supply
 from opnet.problem import structure
 from opnet.problem.equations import Equation
+from opnet.problem.problem import DOUBLE
 from opnet.problem.scales import Scales
 from opnet.problem.source import seeded
 from opnet.problem.symmetry import find_alignment
@@ -41,6 +47,8 @@ UNSOLVED_TERMS, MOST_RECORD_TERMS = 32, 96
 MOST_EXAMPLES = 2000
 #: Stored inputs add to the family's own only if this share of them lies outside it. Less is their noise.
 BEYOND_NOISE = 0.05
+#: The points of a record on a shape, and the cases that show the sizes of its outputs.
+SHAPE_POINTS, SHAPE_DRAWS = 4096, 4
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,7 @@ def find_needs(
     exact: bool,
     train: Observations | None,
     inputs: Mapping[str, Tensor],
+    supply: Supply | None = None,
 ) -> Needs:
     """`train` is the record or a part of it, and `inputs` are those of the whole record."""
     if not weights.data:
@@ -84,8 +93,10 @@ def find_needs(
     found = (
         weighted_survey(choices, facts, weights, exact) if weights.physics else record_survey(choices, facts)
     )
-    partitions, scales = _from_survey(found) if found else _from_record(facts, weights, records)
-    why = "from a collocation solve of separate draws" if found else "from the record"
+    why, shown = "from a collocation solve of separate draws" if found else "from the record", records
+    if supply and supply.problem.needs_mesh and not records:
+        why, shown = "from a solve of separate draws", _solved_draws(facts, supply)
+    partitions, scales = _from_survey(found) if found else _from_record(facts, weights, shown)
     for name, spread in scales.spreads.items():
         choices.note(f"scale of {name}", f"{scales.means[name]:.3g} +- {spread:.3g}", why)
     for name, axis in zip(facts.signature.domain, partitions, strict=True):
@@ -126,7 +137,7 @@ def survey_of(
 
 def record_survey(choices: Choices, facts: Facts) -> Survey | None:
     """The survey on whose mesh a generated record lies, unless the user has asked for other points."""
-    if facts.recording is None or facts.recording.fixed:
+    if facts.recording is None or facts.recording.fixed or (facts.problem and facts.problem.needs_mesh):
         return None
     found = survey_of(choices, facts)
     return found if found.converged else None
@@ -135,7 +146,7 @@ def record_survey(choices: Choices, facts: Facts) -> Survey | None:
 def weighted_survey(choices: Choices, facts: Facts, weights: Weights, exact: bool) -> Survey | None:
     """The survey of the equations that have weight, or None if they need the data to fix the answer."""
     problem = facts.problem
-    if problem is None or problem.unknowns:
+    if problem is None or problem.unknowns or problem.needs_mesh:
         return None
     kept = [equation for equation, weight in zip(problem.equations, weights.equations, strict=True) if weight]
     read = {reading.field.name for equation in kept for reading in equation.readings}
@@ -149,6 +160,24 @@ def weighted_survey(choices: Choices, facts: Facts, weights: Weights, exact: boo
     refuse_undetermined(found)
     refuse_contradiction(found)
     return found
+
+
+def points_in_shape(facts: Facts) -> Points:
+    """Random points in the shape, or in the box if the shape varies: a case's values are NaN outside it."""
+    assert facts.problem
+    shape, domain = facts.problem.shape, facts.problem.domain
+    everywhere = Place(tuple((low, high) for low, high in domain.values()))
+    region = (shape if shape and not shape.inputs else Box(domain)).region(everywhere)
+    axes = [Partition(ends, [1]) for ends in domain.values()]
+    return region.quadrature(Scatter(axes, (1, SHAPE_POINTS), seeded(facts.seed, "points"), DOUBLE)).points
+
+
+def _solved_draws(facts: Facts, supply: Supply) -> dict[str, Record]:
+    """What a survey is to a plain box. These cases give sizes alone, and are not trained on."""
+    solved = supply.observe(supply.draw("survey", SHAPE_DRAWS), points_in_shape(facts))[1]
+    if solved is None:
+        raise UserError(f"{supply.solver.title} could not solve the draws that give the outputs' sizes.")
+    return {name: Record(solved, name, facts.signature.domain) for name in solved.values}
 
 
 def _from_survey(found: Survey) -> tuple[list[Partition], Scales]:
@@ -172,6 +201,10 @@ def _from_record(
             raise UserError(
                 f"The data has no values of '{unmeasured[0]}', so only the equations can give it. "
                 "Use loss=hybrid."
+            )
+        if needs_mesh := facts.source.problem.needs_mesh:
+            raise UserError(
+                f"The data has no values of '{unmeasured[0]}', which are needed since {needs_mesh}."
             )
         solved = survey(facts.source, facts.seed).scales
         scales = replace(solved, means={**solved.means}, spreads={**solved.spreads}, rates={**solved.rates})
@@ -197,7 +230,7 @@ def _from_record(
 
 
 def _alignment(facts: Facts) -> Alignment | None:
-    if not (facts.source and facts.nonlinear):
+    if not (facts.source and facts.nonlinear) or facts.source.problem.needs_mesh:
         return None
     return find_alignment(facts.source.problem, facts.source.draw(16, seeded(facts.seed, "alignment")))
 

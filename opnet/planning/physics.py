@@ -46,7 +46,8 @@ def with_equations(
     """`recorded` counts the record's cases. Equations without weight get scales too, for their residual."""
     assert facts.source
     problem = facts.source.problem
-    plan = replace(plan, term_sizes=_term_sizes(needs, facts.source, plan.constants))
+    if needs.weights.physics or not problem.needs_mesh:
+        plan = replace(plan, term_sizes=_term_sizes(needs, facts.source, plan.constants))
     met = [
         equation
         for equation in problem.equations
@@ -81,6 +82,8 @@ def with_equations(
 def with_residual(plan: Plan, facts: Facts, operator: Operator, partitions: Sequence[Partition]) -> Plan:
     """For an operator that was fitted without the equations: what it takes to report their residual."""
     assert facts.source
+    if facts.source.problem.needs_mesh:
+        return plan
     problem, sample = facts.source.problem, facts.source.draw(4, seeded(0, "scales"))
     share = min(
         1.0, (RESIDUAL_POINTS / math.prod(sum(axis.terms) for axis in partitions)) ** (1 / len(partitions))
@@ -114,7 +117,9 @@ def _term_sizes(needs: Needs, source: Source, constants: Mapping[str, float]) ->
 
     found, equations = needs.survey, source.problem.equations
     fields, sample = (found.trial.fields, found.sample) if found else (typical, source.draw(16, generator))
-    rules = gauss_rules(equations, needs.partitions, DOUBLE, 1.0 if len(needs.partitions) < 3 else 0.3)
+    rules = gauss_rules(
+        equations, needs.partitions, DOUBLE, 1.0 if len(needs.partitions) < 3 else 0.3, sample.sensors
+    )
     return [
         scales.of_terms(e, rule, fields, sample, constants) for e, rule in zip(equations, rules, strict=True)
     ]

@@ -83,7 +83,7 @@ def _sketch(node: Call, found: Sequence[list[Leaf]], coordinates: Sequence[str])
 def _linear_form(equation: Equation, domain: Bounds) -> tuple[dict[Face, float], float] | None:
     """The equation as `sum(factor * face) + constant = 0`, if it is that and holds on whole faces."""
     intervals = list(domain.values())
-    if len(equation.pinned) != 1 or len(equation.leaves) != len(equation.readings):
+    if equation.part or len(equation.pinned) != 1 or len(equation.leaves) != len(equation.readings):
         return None
     axis, factors = equation.pinned[0], {}
     if nonlinear_term([equation], equation.outputs):

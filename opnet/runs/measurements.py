@@ -73,8 +73,8 @@ def _neighbours_correlation(misfits: Tensor, places: Tensor) -> float:
 
 def _determined(run: StoredRun, problem: Problem, cases: Cases) -> bool:
     """Each constant must leave a clear mark on the residual, which no other can leave."""
-    constants, rules = run.training["constants"], rules_of(run, problem)
     sample = unseen(run, problem, cases, "validation").take(torch.arange(4))
+    constants, rules = run.training["constants"], rules_of(run, problem, sample)
     base, *moved = (
         scaled_residuals(run, problem, sample, rules, constants | changed).flatten().double()
         for changed in [{}, *({name: 1.1 * value} for name, value in constants.items())]

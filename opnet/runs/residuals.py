@@ -27,9 +27,9 @@ def problem_of(run: StoredRun) -> Problem | None:
     return read_problem(run.config["problem"]) if "equations" in run.config["problem"] else None
 
 
-def rules_of(run: StoredRun, problem: Problem) -> list[Quadrature]:
+def rules_of(run: StoredRun, problem: Problem, sample: Sample) -> list[Quadrature]:
     meshes = Plan.read(run.plan).resolution
-    return gauss_rules(problem.equations, meshes, run.operator.like, DENSITY[len(meshes)])
+    return gauss_rules(problem.equations, meshes, run.operator.like, DENSITY[len(meshes)], sample.sensors)
 
 
 @torch.no_grad()
@@ -47,13 +47,15 @@ def scaled_residuals(
 
 def sample_residuals(run: StoredRun, problem: Problem, sample: Sample) -> Tensor:
     """Each case's root mean square residual, summed over the equations."""
-    rules, constants = rules_of(run, problem), run.training.get("constants", {})
+    first = sample.take(torch.arange(1))
+    rules, constants = rules_of(run, problem, first), run.training.get("constants", {})
     moving = not all(trunk.fixed_basis for trunk in run.operator.trunk_of.values())
     size = max(1, (2**14 if moving else 2**18) // max(rule.free.count for rule in rules))
     chunks = torch.arange(len(sample), device=run.operator.like.device).split(size)
-    norms = [
-        scaled_residuals(run, problem, sample.take(cases), rules, constants).norm(dim=1) for cases in chunks
-    ]
+    norms = []
+    for cases in map(sample.take, chunks):
+        own = rules_of(run, problem, cases) if problem.shape and problem.shape.inputs else rules
+        norms.append(scaled_residuals(run, problem, cases, own, constants).norm(dim=1))
     return torch.cat(norms).cpu().double()
 
 

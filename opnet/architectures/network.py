@@ -42,7 +42,7 @@ GRID_LAYOUTS = ("gauss", "jittered")
 class Network(Model):
     """A subclass gives the `trunk`, and overrides whichever other choice differs for it."""
 
-    name, rank, floor = "network", 90, 1e-4
+    name, rank, floor = "network", 90, 2e-3
 
     #: The points on which its equations are cheapest to check: gauss, jittered, shared or per_case.
     layout: ClassVar[str] = "shared"
@@ -78,6 +78,10 @@ class Network(Model):
         if on_shape and (self.layout in GRID_LAYOUTS or choices.peek("optimizer.name") == "lstsq"):
             setting = f"model={self.name}" if self.layout in GRID_LAYOUTS else "optimizer=lstsq"
             raise UserError(f"{setting} takes only plain boxes, but {on_shape}. Use model=deeponet.")
+        if on_shape and facts.problem and facts.problem.unknowns:
+            raise UserError(
+                f"Constants can be fitted only on plain boxes, but {on_shape}. Give their values."
+            )
         exact = not on_shape and wants_lstsq(choices, facts, self.takes_lstsq or type(self) is Network)
         points = self._record_points()
         loss = choose_loss(choices, facts, exact, self.record_size(points) if points else 0)
@@ -122,7 +126,7 @@ class Network(Model):
             plan = replace(plan, data=recipes.network_data_fit(choices, needs, train, self.layout))
         if facts.problem:
             plan = replace(plan, constants=dict(facts.problem.unknowns))
-            if plan.constants and train and not pilot and not facts.problem.needs_mesh:
+            if plan.constants and train and not pilot:
                 plan = with_scanned_constants(
                     plan, facts.problem, needs.weights.equations, needs.scales, train
                 )

@@ -96,7 +96,7 @@ class Pod(Model):
         assert supply
         search = Adaptive(supply.solver, supply.solve, affine, self.choices.peek("tolerance"), self.modes)
         for branch, operator in search.fits():
-            self._note(operator.double().to(self.dtype), branch)
+            self._note(operator.to(self.dtype), branch)
             self.choices.note("data.cases", search.solved, "added in rounds, until more were of little use")
             partitions = search.snapshots.resolution.partitions
             plan = with_residual(replace(self.plan, affine=affine), self.facts, operator, partitions)

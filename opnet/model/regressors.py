@@ -39,7 +39,7 @@ class PolynomialBranch(Part):
     highs: Tensor
     owners: Tensor
     weights: Tensor
-    columns: Tensor
+    factors: Tensor
     reaches: Tensor
 
     def __init__(self, lows: Tensor, highs: Tensor, owners: Tensor, degrees: Tensor, weights: Tensor) -> None:
@@ -47,10 +47,10 @@ class PolynomialBranch(Part):
         self.terms = int(degrees.max()) + 1
         highest = torch.stack([degrees[owners == cell].amax(0) for cell in range(len(lows))]).clamp(min=1)
         self.keep("reaches", torch.cosh(math.acosh(MOST_AMPLIFIED) / highest.to(lows)))
-        # Each term's factors, as columns of the features' tables side by side. Most factors of many are one.
-        factors = max(1, int((degrees > 0).sum(1).max()))
-        columns = degrees + self.terms * torch.arange(degrees.shape[1])
-        self.keep("columns", columns.gather(1, degrees.topk(factors).indices).T.contiguous())
+        # Each term's factors, as places in the features' tables end to end. Factors of degree 0 are skipped.
+        most = max(1, int((degrees > 0).sum(1).max()))
+        places = degrees + self.terms * torch.arange(degrees.shape[1])
+        self.keep("factors", places.gather(1, degrees.topk(most).indices).T.contiguous())
         for name, fixed in {"lows": lows, "highs": highs, "owners": owners, "weights": weights}.items():
             self.keep(name, fixed)
 
@@ -59,11 +59,12 @@ class PolynomialBranch(Part):
         cell = beyond.clamp(min=0).sum(2).argmin(1)
         low, high, reach = self.lows[cell], self.highs[cell], self.reaches[cell]
         local = (2 * (features - low) / (high - low) - 1).maximum(-reach).minimum(reach)
-        table = chebyshev_table(local, self.terms).flatten(1)
-        terms = (cell[:, None] == self.owners).to(table.dtype)
-        for columns in self.columns.unbind():
-            terms = terms * table.index_select(1, columns)
-        return terms @ self.weights
+        # Terms run along the rows, since whole rows are the fastest to gather.
+        table = chebyshev_table(local, self.terms).flatten(1).T.contiguous()
+        terms = (self.owners[:, None] == cell).to(table.dtype)
+        for rows in self.factors.unbind():
+            terms = terms * table.index_select(0, rows)
+        return terms.T @ self.weights
 
 
 class KernelBranch(Part):

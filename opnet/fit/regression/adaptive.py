@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -36,6 +37,8 @@ FINER = 10
 NEGLIGIBLE = 100
 #: What the solver may spend, in floating-point operations; and limits on the rounds and on the cases.
 BUDGET, MOST_ROUNDS, FEWEST_CASES, MOST_CASES = 1.5e11, 20, 16, 4000
+#: After so many cases a polynomial gives way to other models, unless it is on course for this error.
+FAIR_TRIAL, USEFUL = 500, 1e-2
 #: A kernel starts with so many cases, and stops if it is this wrong, or if twice as many gain less than this.
 FIRST_KERNEL_CASES, HOPELESS, KERNEL_GAIN = 256, 0.05, 1.3
 #: What the polynomial fits of all rounds may spend.
@@ -134,7 +137,7 @@ class Adaptive:
     def _gain(self) -> float:
         """The factor by which the last round divided the error."""
         errors = [error for _, error in self.history[-2:]]
-        return errors[0] / errors[1] if len(errors) > 1 and errors[1] else float("inf")
+        return errors[0] / errors[1] if len(errors) > 1 and errors[1] else math.inf
 
     def _converged(self) -> bool:
         error, noise = self.history[-1][1], max(self.solver.error, self.snapshots.resolution.error)
@@ -142,6 +145,14 @@ class Adaptive:
 
     def _spent(self) -> bool:
         return self.attempted >= self.most_cases or self.work_left <= 0
+
+    def _hopeless(self) -> bool:
+        """Whether all the cases left would miss, at the pace since a quarter of these. One range never is."""
+        cases, error = self.history[-1]
+        if len(self.problem.ranges) < 2 or cases < FAIR_TRIAL:
+            return False
+        then, before = max((own for own in self.history if 4 * own[0] <= cases), default=(1, math.inf))
+        return error * (error / before) ** math.log(self.most_cases / cases, cases / then) > USEFUL
 
     def _one_case(self) -> Iterator[Fit]:
         if self._add(Sample({})).all():
@@ -195,7 +206,7 @@ class Adaptive:
                 return
             basis, cells = self._polynomial(places)
             # Cases must crowd the ends of fresh cells too, or a kink could hide in the gap between two.
-            if self._spent() or (self._converged() and (len(cells) == 1 or checking)):
+            if self._spent() or self._hopeless() or (self._converged() and (len(cells) == 1 or checking)):
                 break
             checking, room = self._converged(), self.most_cases - self.attempted
             added = self.design.refined(cells, places, unsolved, self.goal, fewest, room)

@@ -44,7 +44,7 @@ class Basis:
     sizes: list[Tensor]
 
     def operator(self, encoder: Part, branch: Part) -> Operator:
-        return Operator(encoder, branch, self.trunks, self.offsets, self.scales)
+        return Operator(encoder, branch, self.trunks, self.offsets, self.scales).double()
 
 
 def fixed_basis(cases: Observations, encoding: Encoding, modes: int | None) -> Basis:

@@ -24,8 +24,12 @@ TERMS, TAIL = 32, 4
 CHOP = 0.03
 #: An error that splitting does not halve is the solver's noise, if it is within this many tolerances.
 NOISE = 100
-#: No case counts as smaller than this share of the largest, and nothing is resolved below its rounding.
-SMALLEST_CASE, ROUNDING = 1e-6, 1e-13
+#: Nothing is resolved below this share of its level.
+ROUNDING = 1e-13
+#: No case counts as smaller than this share of the usual one, or than the next if its level is as large.
+SMALLEST_CASE, FLATTEST_CASE = 1e-10, 1e-2
+#: Shares below which the cases vary only as a whole, and below which one case is flat but for rounding.
+FLAT, ZERO = 1e-3, 1e-14
 #: Each axis is examined along some lines of the others, as many as fit in so many values.
 FEWEST_LINES, MOST_LINES, MOST_PROBED, MOST_SEEDS = 9, 64, 2**21, 4096
 #: Splitting stops at these sizes, of the grid and of one axis, and at this share of the axis.
@@ -58,6 +62,18 @@ def values_on(fields: Fields, outputs: Sequence[str], points: Points) -> Tensor:
     found = fields(points, wanted)
     shape = (max(len(values) for values in found.values()), *points.shape)
     return torch.stack([found[field].expand(shape) for field in wanted])
+
+
+def case_sizes(spreads: Tensor, means: Tensor, smallest: float = SMALLEST_CASE) -> Tensor:
+    """What each case's error is measured against: its spread about its own mean, unless that is negligible.
+
+    A flat case is measured against the usual spread, and where all are flat, against that of their means.
+    """
+    usual, between = float(spreads.square().mean().sqrt()), float(means.std(correction=0))
+    if usual <= FLAT * between or not usual:
+        return torch.full_like(spreads, between or 1.0)
+    least = (FLATTEST_CASE * means.abs().clamp(max=usual)).clamp(min=smallest * usual)
+    return torch.where(spreads > ZERO * usual, spreads.maximum(least), usual)
 
 
 def resolve(
@@ -127,10 +143,9 @@ class _Axis:
         self.seeds, self.tolerance = grid[index], tolerance
         self.pieces: list[_Piece] = []
         values = self._read(self.seeds)
-        spread = values.std((0, 3), correction=0, keepdim=True)
-        sizes = spread.maximum(SMALLEST_CASE * spread.amax(2, keepdim=True))
-        sizes = sizes.maximum(ROUNDING / tolerance * values.abs().amax((0, 3), keepdim=True))
-        self.sizes = torch.where(sizes > 0, sizes, 1)
+        spreads, means = torch.std_mean(values, (0, 3), correction=0)
+        sizes = torch.stack([case_sizes(*output) for output in zip(spreads, means, strict=True)])
+        self.sizes = sizes.maximum(ROUNDING / tolerance * means.abs())[..., None]
         self.at_seeds = (values / self.sizes).flatten(1)
 
     def _read(self, positions: Tensor) -> Tensor:

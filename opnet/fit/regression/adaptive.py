@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opnet.fit.regression.design import Design
+from opnet.fit.regression.design import Design, frontier
 from opnet.fit.regression.encoding import encode
 from opnet.fit.regression.polynomial import Cell, Regression, branch_of
 from opnet.fit.regression.ridge import MOST_CENTRES, RidgePath, Targets, fit_linear, tuned_kernel
@@ -120,19 +120,19 @@ class Adaptive:
         basis = self.snapshots.basis(max(left_out, self.snapshots.tolerance), self.modes)
         return basis, Targets(basis.coefficients, basis.sizes, EPS)
 
-    def _polynomial(self, features: Tensor) -> tuple[Basis, list[Cell]]:
+    def _polynomial(self, places: Tensor) -> tuple[Operator, list[Cell]]:
         """On the modes that matter beside the last round's error, or on more if the error falls far."""
         error = self.history[-1][1] if self.history else 0.0
         while True:
             left_out = error / NEGLIGIBLE
             basis, targets = self._basis(left_out)
-            regression = Regression(features, targets, self.goal)
+            regression = Regression(places, targets, self.goal)
             cells = regression.cells()
             self.work_left -= regression.work
             error = float(torch.cat([cell.errors for cell in cells]).mean())
             if left_out <= max(error, self.snapshots.tolerance):
-                self.history.append((len(features), error))
-                return basis, cells
+                self.history.append((len(places), error))
+                return basis.operator(_to_unit_box(self.problem), branch_of(cells)), cells
 
     def _gain(self) -> float:
         """The factor by which the last round divided the error."""
@@ -204,13 +204,17 @@ class Adaptive:
             places, unsolved = torch.cat([places, added[solved]]), torch.cat([unsolved, added[~solved]])
             if len(places) < 3:
                 return
-            basis, cells = self._polynomial(places)
+            operator, cells = self._polynomial(places)
+            added, room = frontier(places, unsolved), self.most_cases - self.attempted
             # Cases must crowd the ends of fresh cells too, or a kink could hide in the gap between two.
-            if self._spent() or self._hopeless() or (self._converged() and (len(cells) == 1 or checking)):
+            settled, checking = self._converged() and (len(cells) == 1 or checking), self._converged()
+            if self._spent() or self._hopeless() or (settled and not len(added)):
                 break
-            checking, room = self._converged(), self.most_cases - self.attempted
-            added = self.design.refined(cells, places, unsolved, self.goal, fewest, room)
-        yield Fit("polynomial", basis.operator(_to_unit_box(self.problem), branch_of(cells)))
+            if not settled:
+                added = torch.cat(
+                    [added, self.design.refined(cells, places, unsolved, self.goal, fewest, room)]
+                )
+        yield Fit("polynomial", operator)
         # A kernel makes more of a few cases, unless the answer changes sharply.
         if self.history[-1][1] > self.goal and len(cells) <= 2 and len(places) <= MOST_CENTRES // 2:
             yield self._kernel()[0]

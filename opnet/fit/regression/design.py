@@ -13,6 +13,8 @@ from opnet.problem.ranges import Range, unit_corners
 
 #: A range is answered this far beyond each end, so it is learned there too.
 MARGIN = 0.02
+#: The edge of what can be solved is found to this share of the ranges.
+NARROWEST_GAP = 1e-3
 #: Each new case is the best of this many random ones.
 CANDIDATES = 12
 #: A cell that misses the goal gains this share of its cases, if it is within this factor of the worst cell.
@@ -85,6 +87,16 @@ class Design:
             chosen.append(int((distances * worth).argmax()))
             distances = distances.minimum((scaled - scaled[chosen[-1]]).norm(dim=1))
         return low + (high - low) * (1 - angles[list(dict.fromkeys(chosen))].cos()) / 2
+
+
+def frontier(places: Tensor, unsolved: Tensor) -> Tensor:
+    """The midpoints of the solved and unsolved places that are each other's nearest, as at a fold."""
+    if not len(unsolved):
+        return unsolved
+    distances = torch.cdist(unsolved, places)
+    gaps, nearest = distances.min(1)
+    mutual = distances.argmin(0)[nearest] == torch.arange(len(unsolved))
+    return unsolved.lerp(places[nearest], 0.5)[mutual & (gaps > NARROWEST_GAP)]
 
 
 def _learned_span(span: Range) -> list[float]:

@@ -26,14 +26,14 @@ FREE_TERMS, CASES_A_TERM, TRIAL_TERMS = 50, 1.7, 100
 RANKINGS = 3
 #: Each degree counts as at least this much decay, so that ties go to the lower total degree.
 SLOWEST_DECAY = 0.3
-#: So many nested sets of terms are compared.
-NESTED_SETS = 24
 #: A cell also fits the cases this far beyond it, as a share of its width, so that it never extrapolates.
 OVERLAP = 0.05
 #: Bisection pays in few dimensions, and for halves that have this many cases for each dimension and one more.
 MOST_BISECTED, FEWEST_CASES = 4, 3
 #: Halves are split further unless they are this much worse than the whole, and kept if they are this good.
 HOPELESS, GAIN = 10, 0.7
+#: The passes over a design matrix in memory, as operations on each entry.
+PASSES = 500
 #: A term is a combination of the earlier ones if no more than this share of it is new.
 DEPENDENT = 1e-9
 
@@ -150,7 +150,7 @@ class Regression:
             degrees, (span, triangle) = degrees[new], torch.linalg.qr(design[:, new])
         wanted = self.wanted[fitted] * importance
         parts = span.T @ wanted
-        self.work += 4 * span.numel() * (len(degrees) + wanted.shape[1]) + 16 * NESTED_SETS * wanted.numel()
+        self.work += span.numel() * (6 * sum(span.shape[1] + width for width in self.widths) + PASSES)
         count, errors = self._best_set(span[own], parts, wanted[own], cases)
         weights = torch.linalg.solve_triangular(triangle[:count, :count], parts[:count], upper=True)
         blocks = zip(parts.split(self.widths, dim=1), self.sizes[:, cases].mean(1), strict=True)
@@ -159,18 +159,19 @@ class Regression:
 
     def _best_set(self, span: Tensor, parts: Tensor, wanted: Tensor, cases: Tensor) -> tuple[int, Tensor]:
         """How many of the orthonormal terms to keep, and each case's error then, in its worst output."""
-        counts = torch.linspace(1, len(parts) ** 0.5, NESTED_SETS).square().round().long()
-        counts = torch.cat([counts, torch.arange(1, min(len(parts), 2 * NESTED_SETS) + 1)]).unique()
+        residuals = wanted.addmm_(span, parts, alpha=-1).split(self.widths, dim=1)
+        worst = span.new_zeros(())
+        for residual, own, sizes in zip(residuals, parts.split(self.widths, dim=1), self.sizes, strict=True):
+            # What dropping each term adds to the squared error. Summed from the last, nothing cancels.
+            products = own @ own.T
+            added = span * (2 * residual @ own.T + span @ (products.tril() + products.tril(-1)))
+            squares = torch.cat([added[:, 1:], residual.square().sum(1, keepdim=True)], dim=1)
+            worst = worst.maximum(squares.flip(1).cumsum(1).flip(1) / sizes[cases, None].square())
         unexplained = (1 - span.square().cumsum(1)).clamp(min=1e-14)
-        units, done, tried = self.sizes[:, cases] * self.importance[cases], 0, []
-        for count in counts.tolist():
-            wanted.addmm_(span[:, done:count], parts[done:count], alpha=-1)
-            missed = torch.stack([block.norm(dim=1) for block in wanted.split(self.widths, dim=1)])
-            tried.append((missed / units).amax(0) / unexplained[:, count - 1])
-            done = count
-        means = torch.stack(tried).mean(1)
+        errors = worst.sqrt() / unexplained / self.importance[cases, None]
+        means = errors.mean(0)
         best = int((means <= 1.02 * means.min() + 1e-14).nonzero()[0])
-        return int(counts[best]), tried[best]
+        return best + 1, errors[:, best].clone()
 
 
 def _leading_terms(decay: Tensor, count: int) -> Tensor:

@@ -21,13 +21,12 @@ from opnet.model.part import Part
 from opnet.model.pod import MovingTrunk, PodTrunk
 from opnet.numerics.gaps import fill_gaps
 from opnet.numerics.pca import Table, blocks, leading_modes, moments
+from opnet.numerics.resolution import case_sizes
 
 #: Modes weaker than this part of the strongest are the rounding of single precision.
 CUT = 2e-7
 #: Stored cases may be noisy, so none counts as smaller than this share of the usual.
 SMALLEST_CASE = 0.05
-#: Shares below which the cases vary only as a whole, and below which one case is flat but for rounding.
-FLAT, ZERO = 1e-3, 1e-12
 
 
 @dataclass(frozen=True)
@@ -108,18 +107,6 @@ def _decompose(basis: Basis, name: str, table: Table, count: int | None) -> Tens
     basis.coefficients.append(coefficients)
     basis.sizes.append(case_sizes(spreads, means, SMALLEST_CASE))
     return vectors.mul_(root)
-
-
-def case_sizes(spreads: Tensor, means: Tensor, smallest: float) -> Tensor:
-    """What each case's error is measured against: its spread about its own mean, which no offset changes.
-
-    None counts as under the share `smallest` of the usual. A flat case is measured against the usual spread,
-    and where all are flat, against that of their means.
-    """
-    usual, between = float(spreads.square().mean().sqrt()), float(means.std(correction=0))
-    if usual <= FLAT * between or not usual:
-        return torch.full_like(spreads, between or 1.0)
-    return torch.where(spreads > ZERO * usual, spreads.clamp(min=smallest * usual), usual)
 
 
 def _predict_absent(basis: Basis, present: Tensor, encoding: Encoding) -> None:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opnet.fit.regression.snapshots import Basis, case_sizes
+from opnet.fit.regression.snapshots import Basis
 from opnet.model.series import series_trunk
 from opnet.numerics.chebyshev import Partition
 from opnet.numerics.pca import leading_modes
-from opnet.numerics.resolution import SMALLEST_CASE, Resolution, resolve, values_on
+from opnet.numerics.resolution import Resolution, case_sizes, resolve, values_on
 from opnet.solvers.solver import Solution
 
 
@@ -50,7 +50,9 @@ class Snapshots:
         """With the fewest modes that leave out no more than `error` of any case, or the first `most`."""
         basis = Basis({}, {}, {}, [], [])
         for name, table in self.tables.items():
-            offset, scale = float(table.means.mean()), float(table.sizes.square().mean().sqrt())
+            # The level to which the small cases shrink, so that their coefficients are small too.
+            offset = float(table.means @ torch.softmax(-2 * table.sizes.log(), dim=0))
+            scale = float(table.sizes.square().mean().sqrt())
             strengths = table.functions.flatten(1).square().mean(1).sqrt().clamp(min=1e-300)
             relative = table.weights * strengths
             left_out = relative.flip(1).square().cumsum(1).sqrt().amax(0)
@@ -83,7 +85,7 @@ class _Table:
         rows, known = values.flatten(1), len(self.functions)
         spreads, means = torch.std_mean(rows, 1, correction=0)
         self.spreads, self.means = torch.cat([self.spreads, spreads]), torch.cat([self.means, means])
-        sizes = case_sizes(self.spreads, self.means, SMALLEST_CASE)[-len(rows) :]
+        sizes = case_sizes(self.spreads, self.means)[-len(rows) :]
         self.sizes = torch.cat([self.sizes, sizes])
         rows = torch.cat([self.functions.flatten(1), (rows - means[:, None]) / sizes[:, None]])
         # The strongest mode may hold all the cases, and the weakest only one.

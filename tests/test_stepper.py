@@ -110,7 +110,7 @@ def test_later_times_are_answered_as_far_as_their_error_was_measured(pendulum):
     assert "up to t = 24" in " ".join(pendulum.metrics["notes"])
     with pytest.raises(Outside, match="measured"):
         op.predict(SWINGS, grid={"t": [40.0]})
-    anyway = op.predict(SWINGS, grid={"t": [40.0]}, allow_outside=True)["y"]
+    anyway = op.predict(SWINGS, points={"t": [[40.0], [40.0]]}, allow_outside=True)["y"]
     assert anyway == pytest.approx(swung([40.0])[:, 0], abs=1e-3)
 
 

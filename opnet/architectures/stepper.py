@@ -97,7 +97,8 @@ class Stepper(Model):
             operator, notes = self._extended(operator, error, contest.validation.points)
         operator.to(getattr(torch, self.choices.pick("dtype", "float64", "errors add up over the windows")))
         whole_family = not self.facts.recording.cases  # type: ignore[union-attr]
-        yield Candidate(self.name, operator, replace(plan, notes=notes), train, whole_family=whole_family)
+        plan, curve = replace(plan, notes=notes), [(len(cases), error)]
+        yield Candidate(self.name, operator, plan, train, whole_family=whole_family, curve=curve)
 
     def _solved(self, supply: Supply) -> tuple[Trajectories, Observations]:
         """The training cases, and the same on a plain grid for the run's record."""

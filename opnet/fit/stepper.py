@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -155,7 +156,7 @@ def fit_stepper(
     partitions = cases.with_time(cases.space, Partition([0.0, width], [NODES]))
     functions = (root * vectors.T).reshape(-1, *course.shape[1:])
     trunks = {
-        name: WindowTrunk(series_trunk(partitions, own), dynamics.time, cases.start, width)
+        name: WindowTrunk(series_trunk(partitions, own), dynamics.time, cases.start, width, windows)
         for name, own in zip(problem.outputs, functions.unbind(1), strict=True)
     }
     offsets, scales = (dict(zip(problem.outputs, own.tolist(), strict=True)) for own in (offset, scale))
@@ -166,13 +167,17 @@ def fit_stepper(
 
 def until(operator: SteppedOperator, horizon: float) -> SteppedOperator:
     """The same steps, for as many windows as reach this time."""
-    starts = operator.start + operator.width * torch.arange(
-        operator.windows_until(horizon), dtype=torch.float64
-    )
-    encoder = operator.arguments["encoder"]
-    forcing = Forcing(**encoder.forcing.arguments | {"starts": starts})
-    encoder = WindowEncoder(**encoder.arguments | {"forcing": forcing})
-    return SteppedOperator(**operator.arguments | {"encoder": encoder, "horizon": horizon}).double()
+    windows, encoder = operator.windows_until(horizon), operator.encoder
+    starts = operator.start + operator.width * torch.arange(windows, dtype=torch.float64)
+    forcing = _changed(encoder.arguments["forcing"], starts=starts)
+    trunks = {name: _changed(trunk, windows=windows) for name, trunk in operator.trunk_of.items()}
+    return _changed(
+        operator, encoder=_changed(encoder, forcing=forcing), trunks=trunks, horizon=horizon
+    ).double()
+
+
+def _changed(part: Part, **arguments: Any) -> Any:
+    return type(part)(**part.arguments | arguments)
 
 
 def _starts(cases: Trajectories, windows: int) -> Tensor:

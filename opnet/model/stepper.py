@@ -57,15 +57,15 @@ class Rollout(Part):
 class WindowTrunk(Trunk):
     """The basis `window`, which spans 0 to `width` on axis `time`, repeated from `start` on.
 
-    It takes the coefficients of as many windows as a rollout gives, so `size` is only the most.
+    `size` counts so many `windows`, but it takes the coefficients of as many as a rollout gives.
     """
 
     ends: Tensor
 
-    def __init__(self, window: PodTrunk, time: int, start: float, width: float) -> None:
+    def __init__(self, window: PodTrunk, time: int, start: float, width: float, windows: int) -> None:
         super().__init__()
         self.window, self.time, self.start, self.width = window, time, start, width
-        self.size = MOST_WINDOWS * window.size
+        self.size = windows * window.size
         self.keep("ends", torch.tensor([start, width], dtype=torch.float64))
 
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:

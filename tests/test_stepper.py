@@ -158,6 +158,14 @@ def test_a_short_record_teaches_a_rod_its_later_times_and_its_slopes(tmp_path):
     assert found["u_xt"][0] == pytest.approx(-1.12 * np.outer(np.cos(1.6 * t), np.sin(x)), abs=5e-3)
 
 
+def test_a_plucked_string_is_followed_to_twice_its_record_by_a_linear_step(tmp_path):
+    run = train(tmp_path / "run", "problem=wave", "model=stepper", "data.test_cases=4")
+    op, t = opnet.load(run.path), np.linspace(0.3, 0.5, 5)
+    x = op.sensors["a"]["x"]
+    found = op.predict({"a": 0.1 * np.sin(3 * np.pi * x)[None]}, grid={"x": x, "t": t})["u"][0]
+    assert found == pytest.approx(0.1 * np.outer(np.sin(3 * np.pi * x), np.cos(3 * np.pi * t)), abs=1e-6)
+
+
 def test_no_solved_value_past_the_record_enters_the_fit(tmp_path, monkeypatch):
     solve, latest = Supply.solve, []
 

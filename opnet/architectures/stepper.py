@@ -11,10 +11,10 @@ import torch
 
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations
-from opnet.errors import UserError
+from opnet.errors import RunFailed, UserError
 from opnet.fields import Points, midpoints
 from opnet.fit.plan import Plan
-from opnet.fit.stepper import Trajectories, fit_stepper, until
+from opnet.fit.stepper import Trajectories, changed, fit_stepper, until
 from opnet.fit.stepper_forcing import NODES, Dynamics, read_dynamics
 from opnet.model.stepper import SteppedOperator
 from opnet.numerics.chebyshev import Partition
@@ -42,8 +42,8 @@ PHASE, FEWEST_WINDOWS, MOST_WINDOWS = 1.0, 8, 4096
 GAIN, FAILED = 0.5, 0.3
 #: Two fits that are this many times worse than an earlier model's will not be followed by a winner.
 HOPELESS = 1e3
-#: A step must damp errors in the state of this share of the last fit's error, or at first of the goal.
-NOISE_SHARE, MOST_NOISE = 0.3, 1e-3
+#: Noise in the states is this share of the last fit's error in a step, taken between the goal and this limit.
+NOISE_SHARE, ROUGH = 0.1, 1e-3
 #: A tolerance allows this many times the cases.
 EFFORT = 3
 #: The error past the domain is measured up to these multiples of its span, on so many cases and times.
@@ -81,20 +81,23 @@ class Stepper(Model):
     def candidates(self, contest: Contest) -> Iterator[Candidate]:
         assert contest.supply
         cases, train = self._solved(contest.supply)
-        if not contest.validation:
-            raise UserError("model=stepper is chosen on validation cases, and none could be solved.")
-        operator, error = self._best_fit(cases, [contest.validation, train], contest.best)
-        if math.isinf(error) and not self.choices.peek("model.name"):
-            print("model=stepper was passed over: its rollouts blow up.", flush=True)
+        checks = [own for own in (contest.validation, train) if own]
+        operator, error = self._best_fit(cases, checks, contest.best)
+        if not error < 1:
+            cause = f"with {operator.windows} windows its rollouts blow up or stray, and more did not help"
+            if self.choices.peek("model.name"):
+                raise RunFailed(f"model=stepper cannot follow this problem: {cause}. Use model=auto.")
+            print(f"model=stepper was passed over: {cause}.", flush=True)
             return
         self.choices.note("windows", operator.windows, "the best on whole validation cases")
         operator, notes = until(operator, cases.problem.domain["t"][1]), []
         plan = Plan(self.facts.record_end)
-        if error < contest.best or not contest.errors:
+        if error < contest.best:
             breaks = [operator.start + operator.width * number for number in range(operator.windows)]
             in_time = Partition([*breaks, operator.horizon], [NODES] * operator.windows)
-            plan = with_residual(plan, self.facts, operator, cases.with_time(cases.space, in_time))
-            operator, notes = self._extended(operator, error, contest.validation.points)
+            finite = changed(operator, branch=changed(operator.branch, reach=math.inf)).double()
+            plan = with_residual(plan, self.facts, finite, cases.with_time(cases.space, in_time))
+            operator, notes = self._extended(operator, error, checks[0].points)
         operator.to(getattr(torch, self.choices.pick("dtype", "float64", "errors add up over the windows")))
         whole_family = not self.facts.recording.cases  # type: ignore[union-attr]
         plan, curve = replace(plan, notes=notes), [(len(cases), error)]
@@ -138,19 +141,24 @@ class Stepper(Model):
         """
         phase = cases.pace() * (cases.end - cases.start)
         windows = min(MOST_WINDOWS, max(FEWEST_WINDOWS, math.ceil(phase / PHASE)))
-        cut, noise = WINDOW_SHARE * self.goal, NOISE_SHARE * self.goal
-        best, least, earlier = None, math.inf, math.inf
+        # A field's weak modes always need noise. Other states get it once good steps make a bad rollout.
+        in_space = bool(cases.space) and not self.dynamics.linear
+        best, least, earlier, noise = None, math.inf, math.inf, NOISE_SHARE * self.goal if in_space else 0.0
         while windows <= MOST_WINDOWS:
-            operator, step_error = fit_stepper(cases, windows, cut, noise, not self.facts.nonlinear)
+            operator, step_error = fit_stepper(cases, windows, WINDOW_SHARE * self.goal, noise)
             error = max(self._error(operator, own) for own in checks)
-            gained = error < GAIN * least or (least > FAILED and cut < step_error < GAIN * earlier)
+            gained = error < GAIN * least or (least > FAILED and step_error < GAIN * earlier)
             hopeless = best is not None and min(error, least, 1.0) > HOPELESS * to_beat
             if best is None or error < least:
                 best, least = operator, error
             if least <= self.goal or hopeless or not gained:
                 break
-            windows *= 4 if error > FAILED and step_error > MOST_NOISE else 2
-            earlier, noise = step_error, min(NOISE_SHARE * step_error, MOST_NOISE)
+            windows *= 4 if error > FAILED and step_error > ROUGH else 2
+            unstable = in_space or (error > FAILED and step_error <= ROUGH)
+            earlier, noise = (
+                step_error,
+                NOISE_SHARE * min(max(step_error, self.goal), ROUGH) if unstable else 0.0,
+            )
         assert best
         return best, least
 

@@ -9,35 +9,37 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from opnet.data.cases import Signature
 from opnet.fields import Field, Points, midpoints
 from opnet.fit.regression.encoding import Encoding, encode, over_decades
-from opnet.fit.regression.polynomial import MOST_CASES, Regression, branch_of
+from opnet.fit.regression.polynomial import DEPENDENT, MOST_CASES, Regression, branch_of
 from opnet.fit.regression.ridge import Targets
 from opnet.fit.stepper_forcing import NODES, Dynamics, Forcing, WindowEncoder, by_window
 from opnet.model.branches import Encoder
 from opnet.model.part import Part
+from opnet.model.regressors import LinearBranch
 from opnet.model.series import SeriesAxis, series_trunk
 from opnet.model.stepper import Rollout, SteppedOperator, WindowTrunk
 from opnet.numerics.chebyshev import Partition, chebyshev_points, interpolation_matrix
 from opnet.numerics.pca import leading_modes
 from opnet.numerics.resolution import resolve, unsplit, values_on
 from opnet.numerics.subsample import subsample
-from opnet.problem.expression import to_plain
+from opnet.problem.expression import name_of, to_plain
 from opnet.problem.problem import Problem
+from opnet.problem.source import seeded
 from opnet.problem.structure import kinks
 from opnet.solvers.solver import Solution
 
 #: The most values that are read from the solved cases for one fit, and the most nodes in space.
 MOST_VALUES, MOST_NODES = 2**24, 1024
-#: Space is resolved at this many times, and the pace of the solution is measured at this many, each time
-#: over this share of the span.
-SNAPSHOTS, PACE_TIMES, INSTANT = 4, 128, 1e-5
+#: Space is resolved at these shares of the span of time. They crowd the start, where fine detail dies fast.
+SNAPSHOTS = (0.0, 0.02, 0.15, 0.4, 0.7, 1.0)
+#: The pace of a solution is measured at so many times, each time over this share of the span.
+PACE_TIMES, INSTANT = 128, 1e-5
 #: A rollout may go this much farther from the mean state than any solved case did.
 REACH = 1.5
-#: A mode of a state is weak below this share of the state's variation.
-WEAK = 0.1
 #: No case counts as smaller than this share of the typical one.
 SMALLEST_CASE = 1e-3
 
@@ -95,10 +97,12 @@ class Trajectories:
         axes = {name: ends for name, ends in self.problem.domain.items() if name != "t"}
         if not axes:
             return self
-        times, terms = (
-            midpoints([self.start, self.end], SNAPSHOTS),
-            [e.residual for e in self.problem.equations],
-        )
+        # A uniform start has no detail, except where it clashes with a boundary, for an instant.
+        initial = {name_of(leaf) for e in self.problem.equations if e.kind == "initial" for leaf in e.leaves}
+        varying = {*axes, *(name for name, item in self.problem.inputs.items() if item.axes)}
+        shares = torch.tensor(SNAPSHOTS if initial & varying else SNAPSHOTS[1:], dtype=torch.float64)
+        times = self.start + (self.end - self.start) * shares
+        terms = [equation.residual for equation in self.problem.equations]
 
         def snapshots(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
             return dict(zip(wanted, self.read(times, points.coords).flatten(0, 1).unbind(1), strict=True))
@@ -116,67 +120,56 @@ class Trajectories:
         return float((slopes / now.var(1).flatten(1).mean(1)).nan_to_num(0, 0).max().sqrt())
 
 
-def fit_stepper(
-    cases: Trajectories, windows: int, cut: float, noise: float, affine: bool
-) -> tuple[SteppedOperator, float]:
-    """The operator with so many windows up to the cases' end, and the leave-one-out error of one step.
+def fit_stepper(cases: Trajectories, windows: int, cut: float, noise: float) -> tuple[SteppedOperator, float]:
+    """The operator with so many windows up to the cases' end, and the relative error of one step.
 
-    Modes are kept down to `cut` of the largest. A step would lean on a state's weak modes, which in a rollout
-    hold mostly its own errors. So they are given `noise`, as by Sanchez-Gonzalez et al. (2020).
+    Modes are kept down to `cut` of the largest. Solved states lie on a thin set, which a rollout leaves by
+    its own errors. `noise` in the states teaches the step to return (Sanchez-Gonzalez et al., 2020).
     """
     problem, dynamics, count = cases.problem, cases.dynamics, len(cases)
-    width = (cases.end - cases.start) / windows
-    starts = _starts(cases, windows)
-    places = {name: [] for name in problem.domain if name != "t"}
-
+    width, starts = (cases.end - cases.start) / windows, _starts(cases, windows)
     course, before, after = cases.windows(starts, width)
-    state = _encoded(before, places, noise)
+    state = _encoded(before, [name for name in problem.domain if name != "t"], max(cut, noise))
     reached = state.encoder()(after)
-    initial, steady = (_of_inputs(cases, names, cut) for names in (dynamics.initial, dynamics.steady))
-    first, _ = _polynomial(initial(cases.inputs).expand(count, -1), [state.features[:count]], None)
-    forcing = _forcing(cases, starts, width)
-    terms = by_window(forcing(cases.inputs, len(starts)), count)
-    varying = _encoded(terms, {"t": [], "place": []}, cut).encoder() if terms else _nothing()
-    encoder = WindowEncoder(initial, first, steady, forcing, varying)
-    features = torch.cat([state.features, encoder(cases.inputs, len(starts))[1].flatten(0, 1)], dim=1)
+    encoder = _encoder(cases, starts, width, state.features[:count], cut)
+    known = encoder(cases.inputs, len(starts))[1].flatten(0, 1)
+    rows = _telling_rows(torch.cat([state.features, known], dim=1), count)
 
-    rows = _telling_rows(features, count)
-    spreads = course.reshape(len(starts), count, len(problem.outputs), -1).std((0, 3))
     scale, offset = torch.std_mean(course.flatten(2), (0, 2))
     scale = torch.where(scale > 0, scale, 1)
-    course = ((course[rows].movedim(1, -1) - offset) / scale).movedim(-1, 1)
+    spreads = course.reshape(len(starts), count, len(problem.outputs), -1).std((0, 3))
+    sizes = (spreads / scale).mean(1).clamp(min=SMALLEST_CASE)[rows % count]
+    course = ((course[rows].movedim(1, -1) - offset) / scale).movedim(-1, 1).contiguous()
     root = math.sqrt(course[0, 0].numel())
-    vectors, modes = leading_modes(course.contiguous(), 0.0, root, cut)
-
-    size = (spreads / scale).mean(1).clamp(min=SMALLEST_CASE)[rows % count]
-    features, weak = features[rows], (state.features.std(0) < WEAK).nonzero()[:, 0]
-    features[:, weak] += noise * torch.randn(len(rows), len(weak), generator=torch.Generator().manual_seed(0))
-    step, error = _polynomial(features, [reached[rows], modes], size)
-    farthest = float(torch.cat([state.features, reached]).norm(dim=1).max())
-    partitions = cases.with_time(cases.space, Partition([0.0, width], [NODES]))
+    vectors, modes = leading_modes(course, 0.0, root, cut)
     functions = (root * vectors.T).reshape(-1, *course.shape[1:])
+    partitions = cases.with_time(cases.space, Partition([0.0, width], [NODES]))
     trunks = {
         name: WindowTrunk(series_trunk(partitions, own), dynamics.time, cases.start, width, windows)
         for name, own in zip(problem.outputs, functions.unbind(1), strict=True)
     }
+
+    shaken = torch.normal(state.features[rows], noise, generator=seeded(0, "noise"))
+    features = torch.cat([shaken, known[rows]], dim=1)
+    step, error = _regression(features, [reached[rows], modes], sizes, dynamics.linear)
+    farthest = float(torch.cat([state.features, reached]).norm(dim=1).max())
+    rollout = Rollout(step, math.inf if dynamics.linear else REACH * farthest)
     offsets, scales = (dict(zip(problem.outputs, own.tolist(), strict=True)) for own in (offset, scale))
-    rollout = Rollout(step, math.inf if affine else REACH * farthest)
-    operator = SteppedOperator(encoder, rollout, trunks, offsets, scales, cases.end)
-    return until(operator, cases.end), error
+    return until(SteppedOperator(encoder, rollout, trunks, offsets, scales, cases.end), cases.end), error
 
 
 def until(operator: SteppedOperator, horizon: float) -> SteppedOperator:
     """The same steps, for as many windows as reach this time."""
     windows, encoder = operator.windows_until(horizon), operator.encoder
     starts = operator.start + operator.width * torch.arange(windows, dtype=torch.float64)
-    forcing = _changed(encoder.arguments["forcing"], starts=starts)
-    trunks = {name: _changed(trunk, windows=windows) for name, trunk in operator.trunk_of.items()}
-    return _changed(
-        operator, encoder=_changed(encoder, forcing=forcing), trunks=trunks, horizon=horizon
+    forcing = changed(encoder.arguments["forcing"], starts=starts)
+    trunks = {name: changed(trunk, windows=windows) for name, trunk in operator.trunk_of.items()}
+    return changed(
+        operator, encoder=changed(encoder, forcing=forcing), trunks=trunks, horizon=horizon
     ).double()
 
 
-def _changed(part: Part, **arguments: Any) -> Any:
+def changed(part: Part, **arguments: Any) -> Any:
     return type(part)(**part.arguments | arguments)
 
 
@@ -189,23 +182,29 @@ def _starts(cases: Trajectories, windows: int) -> Tensor:
     return cases.start + steps[subsample(len(steps), most)] * (cases.end - cases.start) / windows
 
 
-def _forcing(cases: Trajectories, starts: Tensor, width: float) -> Forcing:
-    sensors = {name: own for name, own in cases.problem.signature.sensors.items() if "t" in own}
-    return Forcing(list(map(to_plain, cases.dynamics.forcing)), sensors, cases.dynamics.time, starts, width)
+def _encoder(cases: Trajectories, starts: Tensor, width: float, first: Tensor, cut: float) -> WindowEncoder:
+    """From the inputs to the cases' `first` states, and to the features of the windows at `starts`."""
+    dynamics, signature, nothing = cases.dynamics, cases.problem.signature, Encoder({}, {}).double()
+
+    def of_inputs(names: Sequence[str]) -> Encoder:
+        inputs = {name: cases.inputs[name] for name in names}
+        logarithmic = {} if dynamics.linear else over_decades(inputs, signature)
+        return encode(inputs, signature, logarithmic, cut).encoder() if names else nothing
+
+    initial = of_inputs(dynamics.initial)
+    features = initial(cases.inputs).expand(len(first), -1)
+    start, _ = _regression(features, [first], first.new_ones(len(first)), dynamics.linear)
+    sensors = {name: own for name, own in signature.sensors.items() if "t" in own}
+    forcing = Forcing(list(map(to_plain, dynamics.forcing)), sensors, dynamics.time, starts, width)
+    terms = by_window(forcing(cases.inputs, len(starts)), len(first))
+    varying = _encoded(terms, ["t", "place"], cut).encoder() if terms else nothing
+    return WindowEncoder(initial, start, of_inputs(dynamics.steady), forcing, varying)
 
 
-def _encoded(values: Mapping[str, Tensor], axes: dict[str, list[float]], cut: float) -> Encoding:
-    """Each of `values` as its principal components, where it is a function on these axes."""
+def _encoded(values: Mapping[str, Tensor], coordinates: Sequence[str], cut: float) -> Encoding:
+    """Each of `values` as its principal components, where it is a function of these coordinates."""
+    axes: dict[str, list[float]] = {name: [] for name in coordinates}
     return encode(values, Signature(axes, dict.fromkeys(values, axes), []), cut=cut)
-
-
-def _nothing() -> Encoder:
-    return Encoder({}, {}).double()
-
-
-def _of_inputs(cases: Trajectories, names: Sequence[str], cut: float) -> Encoder:
-    inputs, signature = {name: cases.inputs[name] for name in names}, cases.problem.signature
-    return encode(inputs, signature, over_decades(inputs, signature), cut).encoder() if names else _nothing()
 
 
 def _telling_rows(features: Tensor, first: int) -> Tensor:
@@ -216,13 +215,18 @@ def _telling_rows(features: Tensor, first: int) -> Tensor:
     standard = (features - features.mean(0)) / features.std(0).clamp(min=1e-300)
     chances = 1 + standard.square().mean(1) ** 2
     chances[:first] += len(features) / MOST_CASES
-    count, generator = min(MOST_CASES, len(features)), torch.Generator().manual_seed(0)
+    count, generator = min(MOST_CASES, len(features)), seeded(0, "windows")
     return torch.multinomial(chances, count, generator=generator).sort().values
 
 
-def _polynomial(features: Tensor, wanted: list[Tensor], size: Tensor | None) -> tuple[Part, float]:
-    size = features.new_ones(len(features)) if size is None else size
-    targets = Targets(wanted, [size] * len(wanted), torch.finfo(features.dtype).eps)
+def _regression(features: Tensor, wanted: list[Tensor], sizes: Tensor, linear: bool) -> tuple[Part, float]:
+    """A linear map or a polynomial, and its mean error relative to the rows' `sizes`."""
+    if linear:
+        design, values = pad(features, (0, 1), value=1), torch.cat(wanted, dim=1)
+        weights = torch.linalg.lstsq(design, values, rcond=DEPENDENT, driver="gelsd").solution
+        error = ((design @ weights - values).norm(dim=1) / sizes).mean()
+        return LinearBranch(weights[:-1], weights[-1]), float(error)
+    targets = Targets(wanted, [sizes] * len(wanted), torch.finfo(features.dtype).eps)
     # With this goal the box is not bisected: shorter windows do the same for less.
     cells = Regression(features, targets, math.inf).cells()
     return branch_of(cells), float(cells[0].errors.mean())

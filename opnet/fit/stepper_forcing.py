@@ -40,7 +40,8 @@ TIME = Symbol("t")
 class Dynamics:
     """`orders` has each output's highest derivative in time, and `forcing` the known terms that vary in time.
 
-    The inputs in `initial` set the first state, and those in `steady` act alike on every window.
+    The inputs in `initial` set the first state, and those in `steady` act alike on every window. Where
+    the equations are `linear`, with coefficients that stay the same, so is a step.
     """
 
     time: int
@@ -48,6 +49,7 @@ class Dynamics:
     forcing: list[Node]
     initial: list[str]
     steady: list[str]
+    linear: bool
 
 
 def read_dynamics(problem: Problem) -> Dynamics | None:
@@ -57,6 +59,7 @@ def read_dynamics(problem: Problem) -> Dynamics | None:
     time, (start, end) = list(problem.domain).index("t"), problem.domain["t"]
     orders = {name: structure.order(problem.equations, name, time) for name in problem.outputs}
     forcing: list[Node] = []
+    switched: list[Node] = []
     initial, steady = set(), set()
     for equation in problem.equations:
         pins = {reading.pins[time] for reading in equation.readings}
@@ -71,11 +74,14 @@ def read_dynamics(problem: Problem) -> Dynamics | None:
             else:
                 steady |= set(map(name_of, leaves(part)))
         switches = [at for at in equation.spans.get(time, ()) if start < at < end]
-        forcing += [call("step", call("-", TIME, at)) for at in switches]
+        switched += [call("step", call("-", TIME, at)) for at in switches]
     if not any(orders.values()):
         return None
     names = [[name for name in problem.inputs if name in own] for own in (initial, steady)]
-    return Dynamics(time, orders, list(dict.fromkeys(forcing)), *names)
+    slopes = [slope for equation in problem.equations for slope in equation.slopes.values()]
+    linear = not structure.nonlinear_term(problem.equations, [*problem.outputs, *problem.inputs])
+    linear &= not switched and not any(_varies(slope, problem, time) for slope in slopes)
+    return Dynamics(time, orders, list(dict.fromkeys(forcing + switched)), names[0], names[1], linear)
 
 
 def _parts(node: Node, problem: Problem, time: int) -> Iterator[Node]:

@@ -90,17 +90,17 @@ class Stepper(Model):
             print(f"model=stepper was passed over: {cause}.", flush=True)
             return
         self.choices.note("windows", operator.windows, "the best on whole validation cases")
-        operator, notes = until(operator, cases.problem.domain["t"][1]), []
-        plan = Plan(self.facts.record_end)
+        operator, plan = until(operator, cases.problem.domain["t"][1]), Plan(self.facts.record_end)
         if error < contest.best:
             breaks = [operator.start + operator.width * number for number in range(operator.windows)]
             in_time = Partition([*breaks, operator.horizon], [NODES] * operator.windows)
             finite = changed(operator, branch=changed(operator.branch, reach=math.inf)).double()
             plan = with_residual(plan, self.facts, finite, cases.with_time(cases.space, in_time))
             operator, notes = self._extended(operator, error, checks[0].points)
+            plan = replace(plan, notes=notes)
         operator.to(getattr(torch, self.choices.pick("dtype", "float64", "errors add up over the windows")))
         whole_family = not self.facts.recording.cases  # type: ignore[union-attr]
-        plan, curve = replace(plan, notes=notes), [(len(cases), error)]
+        curve = [(len(cases), error)]
         yield Candidate(self.name, operator, plan, train, whole_family=whole_family, curve=curve)
 
     def _solved(self, supply: Supply) -> tuple[Trajectories, Observations]:

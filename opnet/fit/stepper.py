@@ -38,6 +38,8 @@ MOST_VALUES, MOST_NODES = 2**24, 1024
 SNAPSHOTS = (0.0, 0.02, 0.15, 0.4, 0.7, 1.0)
 #: The pace of a solution is measured at so many times, each time over this share of the span.
 PACE_TIMES, INSTANT = 128, 1e-5
+#: Windows that overlap more are near copies, so leaving one out no longer shows how unseen cases fare.
+MOST_OVERLAP = 3
 #: A rollout may go this much farther from the mean state than any solved case did.
 REACH = 1.5
 #: No case counts as smaller than this share of the typical one.
@@ -176,6 +178,8 @@ def changed(part: Part, **arguments: Any) -> Any:
 def _starts(cases: Trajectories, windows: int) -> Tensor:
     """Where the windows to learn from begin. They overlap if that is needed for enough of them."""
     overlap = math.ceil(MOST_CASES / (len(cases) * windows))
+    if cases.inputs:
+        overlap = min(overlap, MOST_OVERLAP)
     steps = torch.arange((windows - 1) * overlap + 1, dtype=torch.float64) / overlap
     nodes = math.prod(sum(partition.terms) for partition in cases.space)
     most = max(2, MOST_VALUES // (len(cases) * NODES * nodes))

@@ -13,7 +13,7 @@ from opnet.config.choices import Choices
 from opnet.data.cases import Observations
 from opnet.errors import UserError
 from opnet.fit.plan import Plan
-from opnet.fit.projected import hardest, project, with_fewest_steps
+from opnet.fit.projected import branch_of, hardest, project, scheduled
 from opnet.fit.regression.adaptive import MORE_EFFORT, SAFETY
 from opnet.fit.regression.solved import Snapshots
 from opnet.model.operator import Operator
@@ -40,18 +40,21 @@ FIRST_CASES, MOST_CASES, BUDGET = 32, 256, 1e12
 MOST_MODES, MOST_NODES = 160, 2**14
 #: Cases are solved so many at a time.
 BATCH = 128
-#: While a round multiplies the modes by more than this, a rare case may need one that none has shown yet.
-SATURATED = 1.2
+#: Validation cases can miss a narrow resonance, so this many of the hardest draws must be within this factor
+#: of the goal too.
+HARD_CASES, HARD_FACTOR = 8, 10
 #: A round must divide the error by this much.
 WORTHWHILE = 1.5
 #: `auto` gives up on an error that will stay above this, since a network then does about as well.
 HOPELESS = 1e-2
 #: This share of the modes is tried again and again, for as long as it raises the error by less than this.
 SHRINK, HARMLESS = 0.75, 1.2
+#: While cases are added, the steps stop at this share of the error so far.
+STEP_SHARE = 0.03
 #: So few modes cost no more than fewer would.
 FEW_MODES = 32
-#: The draws, and the corners, on which the steps must converge.
-CONVERGENCE_CASES = 32
+#: The draws, and the corners, that show how many steps a case takes.
+SCHEDULING_CASES = 48
 
 
 class Fit(NamedTuple):
@@ -114,15 +117,13 @@ class Projected(Model):
             return
         plan = Plan(self.facts.record_end)
         if self.insisted or fit.error < min(contest.best, HOPELESS):
-            fit = self._tuned(fit, contest.supply, contest.validation)
+            fit = self._scheduled(self._resized(fit, contest.validation), contest.supply)
         if fit.error < contest.best or not contest.errors:
             plan = with_residual(plan, self.facts, fit.operator, self.snapshots.resolution.partitions)
-        branch = fit.operator.branch.arguments
+        schedule = branch_of(fit.operator).schedule
         self.choices.note("p", fit.size, "as set" if self.choices.peek("p") else "by the validation cases")
         self.choices.note("data.cases", sum(map(len, self.samples)), "as set, or while more were of use")
-        self.choices.note(
-            "Gauss-Newton steps", branch["steps"], f"{len(branch['fresh'])} with a new Jacobian"
-        )
+        self.choices.note("Gauss-Newton steps", len(schedule), f"{sum(schedule)} with a new Jacobian")
         yield Candidate(self.name, fit.operator, plan, None, whole_family=True, curve=self.curve)
 
     def _rounds(self, contest: Contest, supply: Supply, validation: Observations) -> Fit | None:
@@ -138,7 +139,12 @@ class Projected(Model):
             count = min(attempted, self.most_cases - attempted)
             each = DRAWS_WITH_FEW_MODES if fit.size < FEW_MODES else DRAWS_A_CASE
             draws = supply.draw(f"basis {attempted}", each * count)
-            self._add(supply, draws.take(hardest(fit.operator, draws.sensors, count)))
+            hard = draws.take(hardest(fit.operator, draws.sensors, count))
+            if fit.error <= self.goal:
+                _, cases = supply.observe(hard.take(torch.arange(count)[:HARD_CASES]), validation.points)
+                if not cases or self._error(fit.operator, cases) <= HARD_FACTOR * self.goal:
+                    break
+            self._add(supply, hard)
             attempted += count
             before, fit = fit, self._fit(self.most_modes, validation)
             self.curve.append((attempted, fit.error))
@@ -147,9 +153,7 @@ class Projected(Model):
         return fit
 
     def _goes_on(self, before: Fit, fit: Fit, rounds_left: float, to_beat: float) -> bool:
-        if fit.error <= self.goal:
-            return fit.size > SATURATED * before.size
-        if self.insisted and fit.error > HOPELESS:
+        if fit.error <= self.goal or (self.insisted and fit.error > HOPELESS):
             return True
         gain = before.error / fit.error
         return gain > WORTHWHILE and fit.error / gain**rounds_left < min(HOPELESS, to_beat)
@@ -165,15 +169,17 @@ class Projected(Model):
                 self.samples.append(batch.take(solved.nonzero()[:, 0]))
 
     def _fit(self, size: int, validation: Observations, oversampled: bool = False) -> Fit:
-        operator = project(self.problem, self.snapshots, Sample.join(self.samples).sensors, size, oversampled)
+        inputs = Sample.join(self.samples).sensors
+        tolerance = max(self.goal, STEP_SHARE * min([HOPELESS, *(error for _, error in self.curve)]))
+        operator = project(self.problem, self.snapshots, inputs, size, tolerance, oversampled)
         return Fit(operator, self._error(operator, validation), oversampled)
 
     def _error(self, operator: Operator, validation: Observations) -> float:
         error = largest_error(errors(operator, self.facts.signature, validation, None)["outputs"])[1]
         return error if error is not None and math.isfinite(error) else math.inf
 
-    def _tuned(self, fit: Fit, supply: Supply, validation: Observations) -> Fit:
-        """With more tests if those help, and with as few modes and steps as cost no accuracy."""
+    def _resized(self, fit: Fit, validation: Observations) -> Fit:
+        """With more tests if those help, and with as few modes as cost no accuracy."""
         if fit.error > self.goal:
             steadier = self._fit(fit.size, validation, oversampled=True)
             fit = steadier if HARMLESS * steadier.error < fit.error else fit
@@ -183,11 +189,13 @@ class Projected(Model):
             if not smaller.error < enough:
                 break
             fit = smaller
-        corners = self.problem.corners(seeded(supply.seed, "steps"), CONVERGENCE_CASES)
-        trials = Sample.join([corners, supply.draw("steps", CONVERGENCE_CASES)])
-        operator = with_fewest_steps(fit.operator, trials.sensors, enough)
-        quicker = Fit(operator, self._error(operator, validation), fit.oversampled)
-        return quicker if quicker.error <= enough else fit
+        return fit
+
+    def _scheduled(self, fit: Fit, supply: Supply) -> Fit:
+        corners = self.problem.corners(seeded(supply.seed, "steps"), SCHEDULING_CASES)
+        trials = Sample.join([corners, supply.draw("steps", SCHEDULING_CASES)])
+        tolerance = max(self.goal, min(fit.error, HOPELESS))
+        return fit._replace(operator=scheduled(fit.operator, trials.sensors, tolerance))
 
 
 def _check(choices: Choices, facts: Facts) -> None:

@@ -29,10 +29,9 @@ from opnet.problem.equations import Equation
 from opnet.problem.expression import Leaf, Reading, name_of, to_plain
 from opnet.problem.problem import DOUBLE, Problem
 from opnet.problem.quadrature import Quadrature, grid_rules
-from opnet.problem.structure import nonlinear_term
 
 #: An equation's points for each mode, and at least. More did not help in two coordinates.
-POINTS_A_MODE, FEWEST_POINTS = 8, 1024
+POINTS_A_MODE, FEWEST_POINTS = 4, 640
 #: A mode, and a test function or a residual, is rounding if it is this much weaker than the strongest.
 WEAKEST_MODE, ROUNDING = 1e-13, 1e-9
 #: Oversampled tests are so many times the modes. This share of their mean variance is added to each.
@@ -44,13 +43,13 @@ WEIGHING_CASES, JACOBIAN_CASES = 256, 8
 #: A Jacobian is a sum of at most so many fixed matrices, if they leave out no more than this share of any
 #: case's terms. An inexact one only slows the steps. Patterns that are too weak to matter are dropped.
 MOST_PATTERNS, MOST_LEFT_OUT, WEAKEST_PATTERN = 48, 1e-2, 1e-6
-#: Gauss-Newton steps, where the equations are linear in the outputs and where not. The second of a linear
-#: problem is iterative refinement.
-LINEAR_STEPS, NONLINEAR_STEPS = 3, 7
-#: Steps with an old Jacobian must converge this fast, so that they do for the rarest inputs too.
-MOST_STALE_STEPS = 4
-#: The first new Jacobian is taken at the guess, or after cheap steps have brought that nearer.
-FIRST_JACOBIAN = (0, 2)
+#: Every case takes the steps that this share of them need.
+SERVED = 0.9
+#: A schedule has up to so many new Jacobians, from the guess on or once cheap steps have improved on that,
+#: and then up to so many steps with the last one.
+MOST_JACOBIANS, FIRST_JACOBIAN, MOST_STALE_STEPS = 5, (0, 2), 5
+#: An answer whose last step is so many times the tolerance is no answer.
+UNCONVERGED = 100
 
 
 class _Cases(NamedTuple):
@@ -69,11 +68,16 @@ class _Tests(NamedTuple):
 
 
 def project(
-    problem: Problem, snapshots: Snapshots, inputs: Mapping[str, Tensor], size: int, oversampled: bool = False
+    problem: Problem,
+    snapshots: Snapshots,
+    inputs: Mapping[str, Tensor],
+    size: int,
+    tolerance: float,
+    oversampled: bool = False,
 ) -> Operator:
     """On at most `size` modes of the `snapshots`, which are the cases that have these `inputs`.
 
-    If `oversampled`, the equations are tested by more modes than that, which steadies waves.
+    Its steps stop at `tolerance`. If `oversampled`, more modes test the equations, which steadies waves.
     """
     whole, partitions = snapshots.basis(snapshots.tolerance), snapshots.resolution.partitions
     basis = _joint(whole, size)
@@ -89,32 +93,43 @@ def project(
     trunks = {name: PodTrunk(trunk.nodes, trunk.modes @ turn) for name, trunk in basis.trunks.items()}
     encoding = encode(inputs, problem.signature, over_decades(inputs, problem.signature))
     guess = fit_linear(encoding, Targets([coefficients @ turn], [sizes], torch.finfo(sizes.dtype).eps))
-    steps = NONLINEAR_STEPS if nonlinear_term(problem.equations, problem.outputs) else LINEAR_STEPS
     tested, typical = [_tested(own, turn) for own in found], torch.linalg.pinv(jacobian @ turn)
-    branch = ProjectedBranch(tested, encoding.encoder(), guess, typical, steps, list(range(steps)))
+    branch = ProjectedBranch(
+        tested, encoding.encoder(), guess, typical, [True, False], tolerance, MOST_JACOBIANS
+    )
     return Operator(Identity(), branch, trunks, basis.offsets, basis.scales).double()
 
 
-def with_fewest_steps(operator: Operator, inputs: Mapping[str, Tensor], error: float) -> Operator:
-    """The same to a relative `error` for all these inputs, with the fewest Jacobians and then steps."""
-    full, converged = operator.branch.arguments, operator.branch(inputs)
-    allowed = error * converged.norm(dim=1)
-    for count, first in itertools.product(range(full["steps"]), FIRST_JACOBIAN):
-        steps, fresh = first + count + MOST_STALE_STEPS, list(range(first, first + count))
-        branch = ProjectedBranch(**full | {"steps": steps, "fresh": fresh})
-        # A case that the full steps leave as NaN compares as false here, and so asks for none.
-        missed = ((branch.iterates(inputs) - converged).norm(dim=2).nan_to_num(math.inf) > allowed).any(1)
-        if not missed[-1]:
-            # One more step than these inputs need is kept for rarer ones.
-            branch = ProjectedBranch(**full | {"steps": int(missed.sum()) + 2, "fresh": fresh})
-            return Operator(**operator.arguments | {"branch": branch}).double()
-    return operator
+def scheduled(operator: Operator, inputs: Mapping[str, Tensor], tolerance: float) -> Operator:
+    """With the fewest Jacobians, and then the fewest steps, that bring most of these cases to `tolerance`."""
+    plain = branch_of(operator)
+    start, converged = plain.start(inputs), plain(inputs)
+    for count, first in itertools.product(range(MOST_JACOBIANS + 1), FIRST_JACOBIAN):
+        schedule = [False] * first + [True] * count + [False] * MOST_STALE_STEPS
+        ends, moves = plain.steps(inputs, start, schedule)
+        # With an old Jacobian the steps end elsewhere, if there are more tests than modes.
+        near = (ends - converged).norm(dim=1) <= tolerance * converged.norm(dim=1)
+        served = ((moves <= tolerance) & near[:, None]).double().mean(0) >= SERVED
+        if served.any():
+            schedule = schedule[: int(served.nonzero()[0]) + 1]
+            break
+    else:
+        schedule = [True] * MOST_JACOBIANS
+    settings = plain.arguments | {"schedule": schedule, "tolerance": tolerance}
+    exported = ProjectedBranch(**settings).solve(inputs)[2]
+    branch = ProjectedBranch(**settings | {"exported": exported, "limit": UNCONVERGED * tolerance})
+    return Operator(**operator.arguments | {"branch": branch}).double()
+
+
+def branch_of(operator: Operator) -> ProjectedBranch:
+    assert isinstance(operator.branch, ProjectedBranch)
+    return operator.branch
 
 
 def hardest(operator: Operator, inputs: Mapping[str, Tensor], count: int) -> Tensor:
     """The cases whose answers leave the largest residuals, for a greedy basis (Veroy et al., 2003)."""
     coefficients, shares = operator.branch(inputs), []
-    for tested in operator.branch.arguments["equations"]:
+    for tested in branch_of(operator).equations:
         residual = tested.equation(tested.equation.read(tested.equation.known(inputs), coefficients))
         relative = (residual.norm(dim=1) / coefficients.norm(dim=1)).nan_to_num(math.inf)
         shares.append(relative / relative.median().clamp(min=1e-300))

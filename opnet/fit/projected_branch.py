@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from opnet.fields import contract
 from opnet.model.part import Part
@@ -15,10 +17,12 @@ from opnet.problem.expression import FORGIVING, Leaf, evaluate, from_plain, leav
 
 #: Cases are solved a few at a time, so that no Jacobian holds more values than this.
 BLOCK = 2**20
-#: Added to the normal matrix's unit diagonal, so that it is positive definite in spite of rounding.
+#: The normal matrix's diagonal grows by this share, so that it is positive definite in spite of rounding.
 RIDGE = 1e-14
-#: Each step of the Newton-Schulz iteration doubles the smallest eigenvalue, from `RIDGE` over the size.
-INVERSION_STEPS = 60
+#: The Newton-Schulz iteration takes a step for each factor of two in the condition number, and a few more.
+INVERSION_STEPS = 50
+#: Newton's method comes down an exponential by only a factor of e a step.
+MOST_EXTRA_STEPS = 30
 
 
 class InputAtPoints(Part):
@@ -143,8 +147,11 @@ class TestedEquation(Part):
 class ProjectedBranch(Part):
     """From the inputs by name to the coefficients that minimise the tested residuals of all `equations`.
 
-    It takes a fixed number of Gauss-Newton `steps` from `guess(encoder(inputs))`. Those numbered in `fresh`
-    take a new Jacobian. Until then the pseudo-inverse of a `typical` one serves: (size, tests).
+    Every case takes one Gauss-Newton step from `guess(encoder(inputs))` for each entry of `schedule`, which
+    says whether that step takes a new Jacobian. Until one does, the pseudo-inverse of a `typical` one serves:
+    (size, tests). A case whose last step is over `tolerance` of its size starts again, with a new Jacobian at
+    every step. An exported file cannot tell cases apart, so there all take `exported` such steps, unless that
+    is zero. A last step over `limit` gives NaN.
     """
 
     typical: Tensor
@@ -155,52 +162,76 @@ class ProjectedBranch(Part):
         encoder: Part,
         guess: Part,
         typical: Tensor,
-        steps: int,
-        fresh: Sequence[int],
+        schedule: Sequence[bool],
+        tolerance: float,
+        exported: int = 0,
+        limit: float = math.inf,
     ) -> None:
         super().__init__()
         self.equations, self.parts = list(equations), nn.ModuleList(equations)
-        self.encoder, self.guess, self.steps, self.fresh = encoder, guess, steps, fresh
+        self.encoder, self.guess = encoder, guess
+        self.schedule, self.tolerance, self.exported, self.limit = list(schedule), tolerance, exported, limit
         self.keep("typical", typical)
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        return self.iterates(inputs)[-1]
-
-    def iterates(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """The coefficients after each step, (steps, cases, size)."""
         if torch.compiler.is_exporting():
-            return self._iterates(inputs)
-        size = max(1, BLOCK // max(tested.values_a_case(bool(self.fresh)) for tested in self.equations))
-        blocks = zip(*(values.split(size) for values in inputs.values()), strict=True)
-        return torch.cat([self._iterates(dict(zip(inputs, own, strict=True))) for own in blocks], dim=1)
+            schedule = [True] * self.exported if self.exported else self.schedule
+            coefficients, moves = self._steps(inputs, self.start(inputs), schedule)
+            last = moves[:, -1]
+        else:
+            coefficients, last, _ = self.solve(inputs)
+        return coefficients.masked_fill(last[:, None] > self.limit, math.nan)
 
-    def _iterates(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        coefficients, solve, found = self.guess(self.encoder(inputs)), self._typical_step, []
+    def start(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        return self.guess(self.encoder(inputs))
+
+    def solve(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, int]:
+        """The coefficients, the size of each case's last step, and the most steps after starting again."""
+        start = self.start(inputs)
+        coefficients, moves = self.steps(inputs, start, self.schedule)
+        last, extra = moves[:, -1], 0
+        coefficients = torch.where(last[:, None] > self.tolerance, start, coefficients)
+        while extra < MOST_EXTRA_STEPS and (late := last > self.tolerance).any():
+            own = {name: values[late] for name, values in inputs.items()}
+            better, moves = self.steps(own, coefficients[late], [True])
+            coefficients, last = coefficients.index_put((late,), better), last.index_put((late,), moves[:, 0])
+            extra += 1
+        return coefficients, last, extra
+
+    def steps(
+        self, inputs: Mapping[str, Tensor], start: Tensor, schedule: list[bool]
+    ) -> tuple[Tensor, Tensor]:
+        """Where the steps end, and the size of each relative to that, (cases, steps)."""
+        size = max(1, BLOCK // max(tested.values_a_case(any(schedule)) for tested in self.equations))
+        blocks = zip(start.split(size), *(values.split(size) for values in inputs.values()), strict=True)
+        found = [self._steps(dict(zip(inputs, own, strict=True)), first, schedule) for first, *own in blocks]
+        return torch.cat([ends for ends, _ in found]), torch.cat([moves for _, moves in found])
+
+    def _steps(
+        self, inputs: Mapping[str, Tensor], coefficients: Tensor, schedule: list[bool]
+    ) -> tuple[Tensor, Tensor]:
         known = [(tested, tested.equation.known(inputs)) for tested in self.equations]
-        for step in range(self.steps):
-            leaves = [(tested, tested.equation.read(own, coefficients)) for tested, own in known]
-            if step in self.fresh:
-                solve = least_squares(torch.cat([tested.jacobian(own) for tested, own in leaves], dim=1))
-            coefficients = coefficients - solve(torch.cat([tested(own) for tested, own in leaves], dim=1))
-            found.append(coefficients)
-        return torch.stack(found)
-
-    def _typical_step(self, residual: Tensor) -> Tensor:
-        return residual @ self.typical.T
+        solve: Callable[[Tensor], Tensor] = functools.partial(linear, weight=self.typical)
+        moves = []
+        for fresh in schedule:
+            read = [(tested, tested.equation.read(own, coefficients)) for tested, own in known]
+            if fresh:
+                solve = least_squares(torch.cat([tested.jacobian(own) for tested, own in read], dim=1))
+            step = solve(torch.cat([tested(own) for tested, own in read], dim=1))
+            coefficients = coefficients - step
+            moves.append(step.norm(dim=1) / coefficients.norm(dim=1).clamp(min=1e-30))
+        return coefficients, torch.stack(moves, dim=1).detach().nan_to_num(math.inf)
 
 
 def least_squares(matrix: Tensor) -> Callable[[Tensor], Tensor]:
-    """Solves with (cases, rows, size) for any (cases, rows), by the normal equations with a unit diagonal."""
-    normal = matrix.mT @ matrix
-    identity = torch.eye(normal.shape[-1], dtype=normal.dtype, device=normal.device)
-    scale = (normal * identity).sum(2, keepdim=True).clamp(min=1e-30).rsqrt()
-    normal = normal * scale * scale.mT + RIDGE * identity
-    if torch.compiler.is_exporting():
-        # ONNX has no factorisation, and an elimination takes nodes for every row. This is Schulz's (1933).
-        inverse = identity / len(identity)
-        for _ in range(INVERSION_STEPS):
-            inverse = inverse @ (2 * identity - normal @ inverse)
-        solve = inverse.matmul
-    else:
-        solve = functools.partial(torch.cholesky_solve, input2=torch.linalg.cholesky_ex(normal).L)
-    return lambda right: (scale * solve(scale * (right[:, None] @ matrix).mT))[..., 0]
+    """Solves with (cases, rows, size) for any (cases, rows), by the normal equations."""
+    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    normal = matrix.mT @ matrix * (1 + RIDGE * identity)
+    if not torch.compiler.is_exporting():
+        factor = torch.linalg.cholesky_ex(normal).L
+        return lambda right: torch.cholesky_solve((right[:, None] @ matrix).mT, factor)[..., 0]
+    # ONNX has no factorisation, and an elimination takes nodes for every row. So iterate (Schulz, 1933).
+    inverse, twice = identity / (len(identity) * (normal * identity).sum(2, keepdim=True)), 2 * identity
+    for _ in range(INVERSION_STEPS):
+        inverse = inverse @ (twice - normal @ inverse)
+    return lambda right: (right[:, None] @ matrix @ inverse)[:, 0]

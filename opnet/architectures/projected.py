@@ -36,7 +36,8 @@ A_DERIVATIVE, BELOW_SOLVER = 30, 10
 DRAWS_A_CASE, DRAWS_WITH_FEW_MODES = 2, 16
 #: The solved cases double from the first count, up to the second and within so many operations.
 FIRST_CASES, MOST_CASES, BUDGET = 32, 256, 1e12
-#: The most modes, since a case costs their cube, and the most nodes that hold them. A tolerance doubles both.
+#: The most modes, since a case costs their cube, and nodes to hold them. A tolerance doubles these and the
+#: most cases.
 MOST_MODES, MOST_NODES = 160, 2**14
 #: Cases are solved so many at a time.
 BATCH = 128
@@ -47,7 +48,7 @@ HARD_CASES, HARD_FACTOR = 8, 10
 WORTHWHILE = 1.5
 #: `auto` gives up on an error that will stay above this, since a network then does about as well.
 HOPELESS = 1e-2
-#: This share of the modes is tried again and again, for as long as it raises the error by less than this.
+#: The modes shrink by this factor again and again, until the error has grown by the second.
 SHRINK, HARMLESS = 0.75, 1.2
 #: While cases are added, the steps stop at this share of the error so far.
 STEP_SHARE = 0.03
@@ -85,9 +86,7 @@ class Projected(Model):
         choices.read.add("data.cases")
         self.fixed_cases = facts.recording.cases if isinstance(facts.recording.cases, int) else None
         self.most_cases = self.fixed_cases or affordable
-        choices.note(
-            "data.cases", self.most_cases, "as set" if self.fixed_cases else "at most, added in rounds"
-        )
+        choices.note("data.cases", self.most_cases, "as set" if self.fixed_cases else "at most, in rounds")
 
         spans = dict(self.problem.domain)
         if facts.record_end is not None:
@@ -104,7 +103,7 @@ class Projected(Model):
     def suits(cls, choices: Choices, facts: Facts) -> str | None:
         if not (facts.signature.sensors and facts.nonlinear and any_fit_will_do(choices, facts)):
             return None
-        if choices.peek("dtype") == "float32":
+        if choices.peek("dtype") == "float32" or (facts.problem and facts.problem.needs_mesh):
             return None
         return "the equations may find a case's coefficients where a regression cannot"
 
@@ -203,10 +202,10 @@ def _check(choices: Choices, facts: Facts) -> None:
     basis = "model=projected takes its basis from cases that it solves"
     if facts.stored or not facts.problem:
         raise UserError(f"{basis}, so it cannot use stored data. Leave out data.train, or use model=pod.")
-    if (loss := choices.peek("loss.name") or facts.loss) == "physics" or choices.peek(
-        "loss.name"
-    ) == "hybrid":
-        raise UserError(f"{basis}, so it cannot train with loss={loss}. Use loss=data.")
+    if facts.loss == "physics" or choices.peek("loss.name") == "hybrid":
+        raise UserError(f"{basis}, so it cannot train with loss={facts.loss}. Use loss=data.")
+    if facts.problem.needs_mesh:
+        raise UserError(f"model=projected takes only plain boxes, but {facts.problem.needs_mesh}.")
     if not facts.solver:
         raise UserError(f"{basis}, and there are none: {facts.unsolved}.")
     if not facts.problem.inputs:

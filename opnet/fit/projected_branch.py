@@ -38,7 +38,8 @@ class InputAtPoints(Part):
         """(cases, points), or (cases, 1) for a scalar, which has no tables."""
         if not self.shape:
             return inputs[self.name][:, None]
-        return contract(inputs[self.name].reshape(-1, *self.shape), list(self.buffers()), True).flatten(1)
+        tables = [self.get_buffer(f"table{axis}") for axis in range(len(self.shape))]
+        return contract(inputs[self.name].reshape(-1, *self.shape), tables, grid=True).flatten(1)
 
 
 class EquationAtPoints(Part):

@@ -19,8 +19,8 @@ from opnet.solvers.marching.evolution import Evolution, read_evolution
 from opnet.solvers.marching.terms import Array, Known
 from opnet.solvers.solver import Solution, Solver, Unsolved
 
-#: The resolution is found on this many draws, and up to this many corners of the inputs' ranges.
-DRAWS, CORNERS = 4, 4
+#: The resolution is found on this many draws and as many corners of the ranges; half that in a plane or box.
+DRAWS = 4
 #: Cases marched together: enough to share the interpreter's work, and in space few enough to stay in cache.
 BATCH, BATCH_IN_SPACE = 256, 32
 #: Where kinks or narrow sources lie elsewhere in each case, every case adds elements to its batch.
@@ -53,9 +53,10 @@ class Marching(Solver):
         super().__init__(source, seed, tolerance)
         self.evolution = read_evolution(self.problem)
         generator = seeded(seed, "marching")
-        sample = source.draw(DRAWS, generator)
+        count = DRAWS if len(self.evolution.axes) < 2 else DRAWS // 2
+        sample = source.draw(count, generator)
         if self.problem.ranges and not source.recorded:
-            sample = Sample.join([sample, self.problem.corners(generator, CORNERS)])
+            sample = Sample.join([sample, self.problem.corners(generator, count)])
         self.budget = Budget(SINGLE_BUDGET, 1)
         if self.problem.inputs:
             self.budget = Budget(FAMILY_BUDGET, BATCH_IN_SPACE if self.evolution.axes else BATCH)
@@ -64,7 +65,7 @@ class Marching(Solver):
             self.own_meshes = any(batch.details[axis].moves for axis in self.evolution.axes)
             if self.own_meshes:
                 self.budget = Budget(BATCH_IN_SPACE / BATCH_OF_OWN_MESH * FAMILY_BUDGET, BATCH_OF_OWN_MESH)
-                batch = self._batch(sample.take(torch.arange(BATCH_OF_OWN_MESH)), probing=True)
+                batch = self._batch(sample.take(torch.arange(len(sample))[:BATCH_OF_OWN_MESH]), probing=True)
             self.probe = self._from_scratch(batch)
             self._judge(self.probe)
         self.error = float(self.probe.errors[self.probe.errors <= ACCEPTED].max())

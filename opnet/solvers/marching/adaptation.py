@@ -9,7 +9,7 @@ import numpy as np
 
 from opnet.solvers.marching.elements import Elements
 from opnet.solvers.marching.evolution import Evolution
-from opnet.solvers.marching.mesh import MOST_POINTS, POINTS, Mesh
+from opnet.solvers.marching.mesh import POINTS, Mesh
 from opnet.solvers.marching.posedness import check_posedness
 from opnet.solvers.marching.radau import March, Radau
 from opnet.solvers.marching.separable import Separable, pairing
@@ -35,7 +35,7 @@ LASTED = 0.9
 #: Times at which two solutions are compared.
 TIMES = 64
 #: Past this error a case may cost more than is usual, by the root of the excess and at most so many times.
-FAIR, AMPLE = 1e-5, 15.0
+FAIR, AMPLE = 1e-5, 30.0
 #: The most operations in one march of a batch, and in one factorisation.
 MARCH_LIMIT, FACTOR_LIMIT = 2e10, 1e9
 #: The most unknowns in a case, whose every step is kept in memory.
@@ -118,7 +118,7 @@ class Batch:
         radau = Radau(system, detail, stages, STEP_SLACK * resolution.aim, resolution.peaks)
         # A batch in space may always take what its cases could one by one.
         march = radau.march(
-            max(MARCH_LIMIT, 3 * AMPLE * self.budget.usual * system.cases * bool(self.evolution.axes)), trial
+            max(MARCH_LIMIT, 2 * AMPLE * self.budget.usual * system.cases * bool(self.evolution.axes)), trial
         )
         self.spent += march.overhead + system.cases * march.work
         return march
@@ -145,8 +145,8 @@ class Batch:
 
     def converged(self, resolution: Resolution, goal: float) -> Result:
         """Refine until the check is within `goal`, the budget is spent, or refining no longer helps."""
-        best = self._resolved(replace(resolution, aim=max(ROUGH, resolution.aim)), resolution.aim)
         aim = resolution.aim
+        best = self._resolved(replace(resolution, aim=max(ROUGH, aim) if self.evolution.axes else aim), aim)
         while best.error > goal and best.resolution.aim <= aim:
             aim = max(aim * float(np.clip(0.3 * goal / best.error, 1e-6, 0.3)), TIGHTEST)
             cost = self.budget.cost(best.march) * (best.resolution.aim / aim) ** (1 / self.stages)
@@ -184,6 +184,8 @@ class Batch:
                     # Tails may overstate the error, so measure it before spending more than is usual.
                     result = self.checked(present, march)
                     error = min(error, result.errors.max())
+                    if error <= 3 * aim:
+                        return result
                 if self.budget.allows(cost, error):
                     present, trial = Resolution(finer, next_aim, present.peaks), next_aim > aim
                     continue
@@ -227,12 +229,8 @@ class Batch:
 
 def _refined(space: Elements, excess: list[Array]) -> Elements:
     """Given how many times too large each layer's tail is."""
-    if not excess:
-        return space
-    most = MOST_POINTS[len(excess)]
-    return type(space)(
-        space.evolution, [m.refined(e, most) for m, e in zip(space.meshes, excess, strict=True)]
-    )
+    meshes = [mesh.refined(each, len(excess)) for mesh, each in zip(space.meshes, excess, strict=False)]
+    return type(space)(space.evolution, meshes) if meshes else space
 
 
 def _spreads(march: March, states: Array, shares: Array) -> Array:

@@ -75,6 +75,8 @@ def read_evolution(problem: Problem) -> Evolution:
         [equation for equation in pinned if equation.pinned == [time]],
     )
     _check_counts(evolution)
+    if len(axes) > 1:
+        _check_corners(evolution)
     return evolution
 
 
@@ -171,3 +173,16 @@ def _check_counts(evolution: Evolution) -> None:
         most = -1 if equation.pinned == [time] else 0
         if any(r.field.orders[time] - orders[r.field.name][time] > most for r in equation.readings):
             raise Unsolved(f"equation '{equation.name}' sets a derivative in t that the equations give")
+
+
+def _check_corners(evolution: Evolution) -> None:
+    """Refuse what collocation on elements gets wrong where the faces of a box meet."""
+    for name, orders in evolution.orders.items():
+        if max(orders[axis] for axis in evolution.axes) > 2:
+            raise Unsolved(f"{name} has derivatives above the second in several coordinates in space")
+        held = [e.pinned[0] for e in evolution.conditions if {r.field.name for r in e.readings} == {name}]
+        # The fluxes then have a checkerboard mode that no equation sees.
+        if sum(held.count(axis) > orders[axis] for axis in evolution.axes) > 1:
+            raise Unsolved(
+                f"{name} is fixed on opposite faces in two coordinates, with its flux as an output"
+            )

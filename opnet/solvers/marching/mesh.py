@@ -79,13 +79,17 @@ class Mesh:
         mesh = Mesh(self.breaks, self.count, np.union1d(self.corners, kinks))
         return mesh.cut(kinks).cut(detail.breaks).cut(around.ravel())
 
-    def refined(self, excess: Array, most_points: int) -> Mesh:
+    def refined(self, excess: Array, dimensions: int) -> Mesh:
         """hp-refinement (Babuska and Guo, 1986): geometric at corners, and else by degree or by halving."""
-        rough = excess > 1
+        rough, most_points = excess > 1, MOST_POINTS[dimensions]
         if not rough.any():
             return self
         if rough.mean() > MOST and self.count < most_points:
             return Mesh(self.breaks, min(self.count + 4, most_points), self.corners)
+        if rough.all() and dimensions > 1:
+            # Twice the points on every axis would be too long a leap in cost.
+            halved = self.cut(self.breaks[:-1] + self.widths / 2)
+            return Mesh(halved.breaks, 2 * round(3 * self.count / 8), self.corners)
         cuts = [self.breaks[:-1][rough] + self.widths[rough] / 2]
         near = np.abs(self.breaks[:, None] - self.corners).min(1) <= NARROWEST * np.ptp(self.breaks)
         beside = np.pad(excess, 1, constant_values=np.inf)

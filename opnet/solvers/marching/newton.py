@@ -20,9 +20,11 @@ SHARE = 1e-3
 STAGNANT = 30.0
 #: Further iterations in a step that must also find the algebraic outputs: an ODE's, and in space.
 FIRST_ITERATIONS = (250, 25)
+#: For this many of them, an iterate outside the range of a function is drawn back.
+BACKTRACKS = 30
 #: About how far an iteration has to reduce its first error.
 REDUCTION = 1e-6
-#: Contraction slower than this renews the Jacobian.
+#: Contraction faster than this is never worth a new factorisation.
 SLOW = 0.1
 #: Each case gets its own Jacobian once a common one has held this many steps back.
 PATIENCE = 12
@@ -49,6 +51,11 @@ class Newton:
     def slowest(self) -> float:
         """The slowest contraction that converges in time."""
         return REDUCTION ** (1 / self.iterations)
+
+    @property
+    def slow(self) -> float:
+        """Contraction slower than this renews the Jacobian. A model of it is expected to be slower."""
+        return max(SLOW, self.slowest - 0.3)
 
     def rates(self, start: list[Array], increments: Array, length: Array) -> list[Array]:
         """The stages and their derivatives in time."""
@@ -80,13 +87,9 @@ class Newton:
             rates = self.rates(start, increments, step.length)
             arguments = system.arguments(terms, rates)
             residual = system.residual(arguments, rates[0])
-            if (
-                fresh
-                and 0 < iteration < 30
-                and (outside := ~lost & ~np.isfinite(residual).all((0, 2)) & ~solved).any()
-            ):
+            if fresh and 0 < iteration < BACKTRACKS and not np.isfinite(residual[:, ~(solved | lost)]).all():
                 # The iteration has left a function's range: go half of the way back.
-                change *= 0.5 * outside[:, None]
+                change *= 0.5 * ~np.isfinite(residual.sum((0, 2)))[:, None]
                 increments += change
                 self.solve = None
                 continue
@@ -105,10 +108,9 @@ class Newton:
             if iteration:
                 # Once rounding is reached, the ratio says nothing about the contraction.
                 rate = np.where(solved | lost | (size < STAGNANT), rate, np.maximum(ratio, 0.5 * rate))
-                solved |= ~lost & (
-                    (size * (3 * ratio).clip(0.01, 1) <= 1) | ((ratio > 0.7) & (size < STAGNANT))
-                )
-            if fresh and (ratio[~(solved | lost)] > max(SLOW, self.slowest - 0.3)).any():
+                close = size * (3 * ratio).clip(0.01, 1) <= 1
+                solved |= ~lost & (close | ((ratio > 0.7) & (size < STAGNANT)))
+            if fresh and (ratio[~(solved | lost)] > self.slow).any():
                 self.solve = None
             elif not fresh and iteration > 2:
                 lost |= ~solved & (size * ratio ** max(self.iterations - 1 - iteration, 0) > STAGNANT)
@@ -121,7 +123,7 @@ class Newton:
         if self.renewed and (failed or rate > 0.7 * self.slowest):
             self.held += 1
             self.pooled &= self.held < PATIENCE
-        if failed or rate > max(SLOW, self.slowest - 0.3):
+        if failed or rate > self.slow:
             self.solve = None
 
     def _listen(self, times: Array, rates: list[Array], residual: Array) -> None:
@@ -138,10 +140,8 @@ class Newton:
         work = len(self.method.eigenvalues) * self.space.factor_work
         if self.pooled:
             slopes = self._pooled(slopes, running, work)
-        self.solve, self.factored = (
-            self.space.factor(slopes, self.method.eigenvalues[:, None] / length),
-            length,
-        )
+        self.solve = self.space.factor(slopes, self.method.eigenvalues[:, None] / length)
+        self.factored = length
         self.overhead += 2 * OVERHEAD + (work if self.pooled else 0)
         self.work += 0 if self.pooled else work
 

@@ -32,7 +32,7 @@ def check_posedness(system: System, march: March) -> None:
     times = march.lasted.max() * (end - origin) * (np.arange(PLACES) + 0.5) / PLACES
     rates = [trajectory.states(times, order) for order in range(evolution.time_order + 1)]
     arguments = system.arguments(system.terms(origin + times[None]), rates)
-    count = np.prod([len(points) for points in space.points])
+    count = space.elements * space.inner
     places = (count * (np.arange(PLACES) + 0.382) / PLACES).astype(int)
     each_time = [system.slopes(arguments, stage)[: len(evolution.interior)] for stage in range(PLACES)]
     frozen = [
@@ -93,7 +93,7 @@ def _roots(evolution: Evolution, slopes: Slopes, along: int, other: int, value: 
     regular = np.linalg.slogdet(highest).logabsdet > -np.inf
     solved = -np.linalg.solve(highest[regular], lower[regular])
     companion = np.tile(np.eye(size, k=1, dtype=complex), (len(solved), 1, 1))
-    for output in np.flatnonzero(orders):
+    for output in np.flatnonzero(orders).tolist():
         companion[:, first[output + 1] - 1] = solved[:, output]
     roots[regular] = np.linalg.eigvals(np.nan_to_num(companion))
     return roots

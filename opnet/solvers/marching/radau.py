@@ -79,7 +79,7 @@ class Radau:
         self.slopes = [np.zeros_like(rate) for rate in self.rates]
         self.gauge = Gauge(self.space, self.rates[0], peaks)
         self.newton = Newton(system, self.method, self.gauge, tolerance)
-        self.running = np.isfinite(self.rates).all((0, 2))
+        self.running = np.isfinite(np.hstack(self.rates).sum(1))
         #: The last accepted step of each clock: its series and its length.
         self.series, self.length = np.zeros((stages + 1, *self.rates[0].shape)), self.clock.wanted
         self.time_orders = np.array([orders[evolution.time] for orders in evolution.orders.values()])
@@ -97,7 +97,7 @@ class Radau:
         for attempt in count():
             if not self.running.any():
                 break
-            self._try_step(listen=self.rejected.any() or not attempt % LISTEN)
+            self._try_step(listen=bool(self.rejected.any()) or not attempt % LISTEN)
             lasted = np.where(self.running, clock.now / clock.span, lasted)
             self.running &= lasted < 1
             if newton.overhead + self.cases * newton.work > budget * (reviews + 1) / REVIEWS:

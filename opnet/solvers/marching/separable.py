@@ -166,12 +166,12 @@ class Separable(Elements):
     def factor(self, slopes: Slopes, shifts: Array) -> Solve:
         if not (models := self._models(slopes)):
             return partial(np.full_like, fill_value=np.nan)
-        symbols = []
+        symbols: list[Array] = []
         for model in models:
             symbol = sum(self._on_grid(shifts[..., None]) ** order * f for order, f in model.factors.items())
             for axis, (line, strength, _, _) in model.diffusions.items():
                 symbol = symbol + strength * line.eigenvalues.reshape(-1, *(1 for _ in self.grid[axis + 1 :]))
-            symbols.append(1 / symbol)
+            symbols.append(np.reciprocal(symbol))
         return partial(self._solve, models, symbols)
 
     def _solve(self, models: Sequence[Model], symbols: Sequence[Array], residuals: Array) -> Array:

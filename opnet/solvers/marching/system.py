@@ -132,8 +132,8 @@ class System:
         )
         for column, ((name, orders), _) in enumerate(unknowns):
             rates[orders[time], :, list(evolution.orders).index(name)] = values[..., column].squeeze(1 + time)
-        for output, (name, orders) in enumerate(evolution.orders.items()):
-            if not orders[time]:
+        for output, name in enumerate(evolution.orders):
+            if not evolution.orders[name][time]:
                 guess = self.known.on(evolution.problem.guess.get(name, self._neutral(name)), grid)
                 rates[0, :, output] = guess.squeeze(1 + time)
         return [self.space.interpolate(rate) for rate in rates]

@@ -45,16 +45,16 @@ class Trajectory:
     @staticmethod
     def of(space: Space, start: Array, steps: Sequence[tuple[Array, Array]]) -> Trajectory:
         """From each step's series and where it ended on each clock, which is NaN if it was rejected there."""
-        nothing = Track(np.arange(2.0), np.full((1, 5, *start.shape), np.nan))
+        nothing = np.full((1, 5, *start.shape), np.nan)
         if not steps:
-            return Trajectory(space, start, [nothing])
+            return Trajectory(space, start, [Track(np.arange(2.0), nothing)])
         ends = np.stack([end for end, _ in steps])
         if space.evolution.axes:
             return Trajectory(space, start, [Track(np.append(0, ends), [series for _, series in steps])])
         series, tracks = np.stack([series for _, series in steps]), []
         for case, taken in enumerate(np.isfinite(ends).T):
             track = Track(np.append(0, ends[taken, case]), series[taken, :, case : case + 1])
-            tracks.append(track if taken.any() else Track(nothing.times, nothing.series[:, :, :1]))
+            tracks.append(track if taken.any() else Track(np.arange(2.0), nothing[:, :, :1]))
         return Trajectory(space, start, tracks)
 
     def states(self, times: Array, order: int = 0) -> Array:

@@ -116,7 +116,8 @@ class Family:
 
     def _refined(self, mesh: Mesh, sample: Sample) -> Trial:
         effort, affordable = self.effort, _affordable(self.problem)
-        goal, trial = effort.slack * self.tolerance, Trial(self.conditions, mesh, effort.degree, self.scales)
+        goal = min(effort.slack * self.tolerance, ACCEPTED / 2)
+        trial = Trial(self.conditions, mesh, effort.degree, self.scales)
         for rounds in range(1, MOST_ROUNDS + 1):
             if trial.equations.size > 2 * LARGEST:
                 raise Unsolved(

@@ -115,6 +115,6 @@ def test_other_units_give_the_same_choices_refusals_and_centered_error(plain, ch
     fit, metrics, answers = plain
     found, changed = outcome(fit, tmp_path, CHANGES[change])
     assert (found["status"], found["settings"]) == (metrics["status"], metrics["settings"])
-    # Rounding moves where the tuning of a kernel ends, and with it the leading digits of a small error.
-    assert found["centered"] == pytest.approx(metrics["centered"], rel=0.5, abs=1e-6)
+    # A kernel's matrix is nearly singular, so rounding alone moves its error by a few millionths.
+    assert found["centered"] == pytest.approx(metrics["centered"], rel=0.1, abs=3e-6)
     np.testing.assert_allclose(changed, answers, atol=1e-4)

@@ -58,7 +58,7 @@ class Pod(Model):
 
     @classmethod
     def suits(cls, choices: Choices, facts: Facts) -> str | None:
-        if any_fit_will_do(choices, facts):
+        if any_fit_will_do(choices, facts) and facts.solver and not facts.solver.takes_shapes:
             return "a closed-form fit to well-placed solved cases costs the least"
         train = facts.stored.train if facts.stored else None
         if not (train and facts.signature.sensors) or choices.peek("features.name"):

@@ -23,14 +23,12 @@ JUMP = 1.5
 class Encoding:
     """Each function has a total variance of one, and so has each parameter.
 
-    `features` is (cases, count). `natural` undoes the scaling of parameters against each other, for those
-    that were in one unit after all.
+    `features` is (cases, count). `logarithmic` marks the parameters that are read as their logarithms.
     """
 
     means: dict[str, Tensor]
     axes: dict[str, Tensor]
     features: Tensor
-    natural: Tensor
     logarithmic: dict[str, Tensor]
 
     def take(self, cases: Tensor) -> Encoding:
@@ -70,7 +68,7 @@ def encode(
     logarithmic: Mapping[str, Tensor] | None = None,
     cut: float = CUT,
 ) -> Encoding:
-    means, axes, features, spreads, marks = {}, {}, [], [], dict(logarithmic or {})
+    means, axes, features, marks = {}, {}, [], dict(logarithmic or {})
     for name, values in as_learned(inputs, (), marks).items():
         means[name], variance = moments(values)
         sensors = signature.sensors[name]
@@ -88,16 +86,12 @@ def encode(
         if len(scale) <= MOST_PARAMETERS and not any(along):
             axes[name] = torch.diag(1 / scale)
             features.append((values.reshape(len(values), -1) - means[name]) / scale)
-            spreads.append(pooled.sqrt())
             continue
         scale *= float((variance.flatten() / scale.square()).sum().sqrt()) or 1.0
         vectors, coefficients = leading_modes(values, means[name], scale, cut)
         axes[name] = vectors.div_(scale[:, None])
         features.append(coefficients)
-        spreads.append(scale.new_zeros(vectors.shape[1]))
-    natural = torch.cat(spreads)
-    natural = torch.where(natural > 0, natural / natural.max(), 1).clamp(min=1e-6)
-    return Encoding(means, axes, torch.cat(features, dim=1), natural, marks)
+    return Encoding(means, axes, torch.cat(features, dim=1), marks)
 
 
 def _is_a_list(variance: Tensor) -> bool:

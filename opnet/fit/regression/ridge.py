@@ -29,6 +29,8 @@ TUNED_KERNELS, TUNING_STEPS, FIRST_STRIDE, RIDGE_PACE = 2, 20, 0.4, 4
 CASES_A_LENGTH, MOST_LEVELLED = 8, 12
 #: The weakest ridge, in rounding errors of the matrix's trace.
 FLOOR = 10
+#: While tuning it is stronger, or rounding would steer the steps.
+TUNING_FLOOR = 300
 
 
 @dataclass(frozen=True)
@@ -120,18 +122,17 @@ def tuned_kernel(encoding: Encoding, targets: Targets) -> tuple[KernelBranch, fl
     """The branch, and its mean leave-one-out error."""
     features = encoding.features
     some = subsample(len(features), TUNING_CASES)
-    lengths, smoothness = _tune(encoding.take(some), targets.take(some))
+    lengths, smoothness = _tune(features[some], targets.take(some))
     kernel = partial(matern, smoothness=smoothness)
     centres, weights, bias, error = _solve(kernel, features / lengths, targets)
     return KernelBranch(centres * lengths, lengths, smoothness, LinearBranch(weights, bias)), error
 
 
-def _tune(encoding: Encoding, targets: Targets) -> tuple[Tensor, float]:
+def _tune(features: Tensor, targets: Targets) -> tuple[Tensor, float]:
     """Each feature's length, and the smoothness: a scan of common lengths, and then gradient steps."""
-    features = encoding.features
     size = float(features.var(0).sum().sqrt()) or 1.0
     missed = partial(_leave_one_out, targets=targets, levels=_levels(features))
-    least = FLOOR * targets.eps * len(features)
+    least = TUNING_FLOOR * targets.eps * len(features)
     starts = []
     for smoothness in SMOOTHNESS:
         trials = []
@@ -140,7 +141,7 @@ def _tune(encoding: Encoding, targets: Targets) -> tuple[Tensor, float]:
             trials += [(float(missed(matrix, least + ridge)), length, ridge, smoothness) for ridge in RIDGES]
         starts.append(min(trials))
 
-    directions, tried = _directions(encoding), []
+    directions, tried = _directions(features), []
     for _, length, ridge, smoothness in sorted(starts)[:TUNED_KERNELS]:
         moves = features.new_zeros(directions.shape[1] + 1, requires_grad=True)
         strides, signs = torch.full_like(moves, FIRST_STRIDE), torch.zeros_like(moves)
@@ -159,16 +160,16 @@ def _tune(encoding: Encoding, targets: Targets) -> tuple[Tensor, float]:
     return min(tried, key=attrgetter("error"))[1:]
 
 
-def _directions(encoding: Encoding) -> Tensor:
+def _directions(features: Tensor) -> Tensor:
     """(features, count): the ways in which the lengths' logarithms may move.
 
-    They move together, with each feature's spread or unit, and singly for the strongest features. With few
+    They move together, with each feature's spread, and singly for the strongest features. With few
     cases for each, more single lengths would fit the leave-one-out error and not the data.
     """
-    spreads = encoding.features.std(0)
+    spreads = features.std(0)
     spreads = (spreads / spreads.max()).nan_to_num(1).clamp(min=1e-6)
-    single = spreads.argsort(descending=True, stable=True)[: len(encoding.features) // CASES_A_LENGTH]
-    trends = [torch.ones_like(spreads), spreads.log() / 4, encoding.natural.log() / 4]
+    single = spreads.argsort(descending=True, stable=True)[: len(features) // CASES_A_LENGTH]
+    trends = [torch.ones_like(spreads), spreads.log() / 4]
     return torch.cat([torch.stack(trends, dim=1), torch.eye(len(spreads)).to(spreads)[:, single]], dim=1)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opnet.fit.regression.snapshots import Basis
+from opnet.model.operator import Trunk
 from opnet.model.series import series_trunk
 from opnet.numerics.chebyshev import Partition
 from opnet.numerics.pca import leading_modes
@@ -24,7 +25,7 @@ class Snapshots:
     ) -> None:
         self.outputs, self.tolerance, self.most_nodes = list(outputs), tolerance, most_nodes
         self.resolution = Resolution(start, 0.0)
-        self.tables = {name: _Table(self.resolution.points.shape) for name in outputs}
+        self.tables = {name: Table(self.resolution.points.shape) for name in outputs}
 
     def add(self, solution: Solution) -> Tensor:
         """Take in the cases that were solved, and say which those are."""
@@ -61,14 +62,17 @@ class Snapshots:
             # The first mode is the constant.
             modes = torch.cat([torch.ones_like(table.functions[:1]), modes])
             columns = [table.means[:, None] - offset, relative[:, :count] * table.sizes[:, None]]
-            basis.trunks[name] = series_trunk(self.resolution.partitions, modes)
+            basis.trunks[name] = self._trunk(modes)
             basis.offsets[name], basis.scales[name] = offset, scale
             basis.coefficients.append(torch.cat(columns, dim=1) / scale)
             basis.sizes.append(table.sizes / scale)
         return basis
 
+    def _trunk(self, modes: Tensor) -> Trunk:
+        return series_trunk(self.resolution.partitions, modes)
 
-class _Table:
+
+class Table:
     """One output's cases, as `means + sizes * (weights @ functions)`: an incremental SVD (Brand, 2002)."""
 
     def __init__(self, shape: Sequence[int]) -> None:

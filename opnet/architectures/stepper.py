@@ -69,7 +69,7 @@ class Stepper(Model):
         problem = facts.problem
         if not (problem and problem.inputs and facts.nonlinear and any_fit_will_do(choices, facts)):
             return None
-        if not (dynamics := read_dynamics(problem)):
+        if problem.needs_mesh or not (dynamics := read_dynamics(problem)):
             return None
         # A polynomial has room for the few modes that a forcing stirs, and not for those of a random field.
         if any(set(item.sensors) - {"t"} for item in problem.inputs.values()):
@@ -219,6 +219,8 @@ def _checked(choices: Choices, facts: Facts) -> Dynamics:
     """The problem's dynamics, unless it or the settings ask for something that a stepper cannot do."""
     if facts.stored or not facts.problem:
         raise UserError("model=stepper cannot learn from stored data (data.train) yet. Use model=auto.")
+    if cause := facts.problem.needs_mesh:
+        raise UserError(f"model=stepper works on a plain box, and not on this problem: {cause}.")
     if not (dynamics := read_dynamics(facts.problem)):
         raise UserError(
             "model=stepper needs an evolution: a derivative in t, and conditions in time at its start alone."

@@ -93,13 +93,12 @@ def test_gradients_in_the_inputs_are_those_of_the_solution(rod):
     assert torch.allclose(torch.stack(gradients), torch.stack(exact), rtol=1e-4)
 
 
-def test_an_onnx_file_solves_the_same_equations(rod, tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    assert cli("export", rod.path, "-o", tmp_path / "rod.onnx").exit_code == 0
+def test_an_exported_file_solves_the_same_equations_without_a_factorisation(rod, tmp_path):
+    assert cli("export", rod.path, "-o", tmp_path / "rod.pt2").exit_code == 0
+    program = torch.export.load(tmp_path / "rod.pt2")
     k, x = layers(7), torch.linspace(0, 1, 9, dtype=torch.float64)
-    given = {name: own.numpy() for name, own in k.items()} | {"points": x[:, None].numpy()}
-    (found,) = onnxruntime.InferenceSession(tmp_path / "rod.onnx").run(["T"], given)
-    assert np.abs(found - rod_temperature(k, x).numpy()).max() < 1e-6
+    assert (program.module()(**k, points=x[:, None])["T"] - rod_temperature(k, x)).abs().max() < 1e-6
+    assert not [node for node in program.graph.nodes if "cholesky" in str(node.target)]
 
 
 def test_a_lightly_damped_bar_is_right_on_its_resonances(tmp_path):

@@ -65,7 +65,7 @@ class Fit(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.operator.trunks[0].size
+        return len(branch_of(self.operator).typical)
 
 
 class Projected(Model):
@@ -92,7 +92,7 @@ class Projected(Model):
         if facts.record_end is not None:
             spans["t"] = [spans["t"][0], facts.record_end]
         residuals = [equation.residual for equation in self.problem.equations]
-        start = [unsplit(ends, kinks(residuals, name, *ends)) for name, ends in spans.items()]
+        start = [unsplit(ends, sorted(kinks(residuals, name, *ends))) for name, ends in spans.items()]
         order = max(2, *(sum(own.field.orders) for e in self.problem.equations for own in e.readings))
         accuracy = max(self.goal / A_DERIVATIVE**order, facts.solver.error / BELOW_SOLVER)
         self.snapshots = Snapshots(self.problem.outputs, start, accuracy, larger * MOST_NODES)

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from opnet.fit.regression.snapshots import Basis
 from opnet.fit.regression.solved import Snapshots
 from opnet.model.branches import Identity
 from opnet.model.operator import Operator
+from opnet.model.part import Part
 from opnet.model.pod import PodTrunk
 from opnet.model.waves import Spline
 from opnet.numerics.chebyshev import Partition
@@ -50,6 +51,8 @@ SERVED = 0.9
 MOST_JACOBIANS, FIRST_JACOBIAN, MOST_STALE_STEPS = 5, (0, 2), 5
 #: An answer whose last step is so many times the tolerance is no answer.
 UNCONVERGED = 100
+
+AnyPart = TypeVar("AnyPart", bound=Part)
 
 
 class _Cases(NamedTuple):
@@ -94,9 +97,8 @@ def project(
     encoding = encode(inputs, problem.signature, over_decades(inputs, problem.signature))
     guess = fit_linear(encoding, Targets([coefficients @ turn], [sizes], torch.finfo(sizes.dtype).eps))
     tested, typical = [_tested(own, turn) for own in found], torch.linalg.pinv(jacobian @ turn)
-    branch = ProjectedBranch(
-        tested, encoding.encoder(), guess, typical, [True, False], tolerance, MOST_JACOBIANS
-    )
+    schedule = [True, False]  # for linear equations: a solve, and a step of iterative refinement
+    branch = ProjectedBranch(tested, encoding.encoder(), guess, typical, schedule, tolerance, MOST_JACOBIANS)
     return Operator(Identity(), branch, trunks, basis.offsets, basis.scales).double()
 
 
@@ -115,10 +117,13 @@ def scheduled(operator: Operator, inputs: Mapping[str, Tensor], tolerance: float
             break
     else:
         schedule = [True] * MOST_JACOBIANS
-    settings = plain.arguments | {"schedule": schedule, "tolerance": tolerance}
-    exported = ProjectedBranch(**settings).solve(inputs)[2]
-    branch = ProjectedBranch(**settings | {"exported": exported, "limit": UNCONVERGED * tolerance})
-    return Operator(**operator.arguments | {"branch": branch}).double()
+    branch = _rebuilt(plain, schedule=schedule, tolerance=tolerance)
+    branch = _rebuilt(branch, exported=branch.solve(inputs)[2], limit=UNCONVERGED * tolerance)
+    return _rebuilt(operator, branch=branch).double()
+
+
+def _rebuilt(part: AnyPart, **changes: Any) -> AnyPart:
+    return type(part)(**part.arguments | changes)
 
 
 def branch_of(operator: Operator) -> ProjectedBranch:
@@ -189,7 +194,7 @@ def _tests(
 def _tested(found: _Tests, turn: Tensor) -> TestedEquation:
     """In the turned basis, and with an affine decomposition if the slopes have a short one."""
     tables, slopes = found.equation.tables @ turn, found.slopes
-    equation = EquationAtPoints(**found.equation.arguments | {"tables": tables})
+    equation = _rebuilt(found.equation, tables=tables)
     weights = tables.norm(dim=(1, 2)).clamp(min=1e-30).repeat_interleave(slopes.shape[2])
     rows = normalize(slopes.flatten(1) * weights, eps=1e-300)
     # Half of the cases find the patterns, and all of them check.

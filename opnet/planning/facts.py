@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +16,8 @@ from opnet.data.cases import Cases, Signature
 from opnet.errors import UserError, suggest
 from opnet.planning.recording import Recording, read_recording
 from opnet.problem import structure
+from opnet.problem.entries import blaming, mapping
+from opnet.problem.parts import shape_file
 from opnet.problem.problem import Problem, read_problem
 from opnet.problem.source import Source, seeded
 from opnet.solvers.solver import Solver, Unsolved
@@ -50,6 +55,9 @@ class Facts:
 def analyse(choices: Choices) -> Facts:
     """Read the problem and the data. Where cases are to be generated, find a solver, on a few draws."""
     file, seed, loss = choices.config["problem"], choices.given("data.seed"), choices.peek("loss.name")
+    if path := shape_file(file):
+        # The settings keep the whole domain, so that the trained run needs the file no more.
+        file["domain"] = _whole_domain(path, file.get("domain"))
     problem = None if file == {"name": "dataset"} else read_problem(file)
     if problem is None:
         signature, stored = read_stored(choices, None)
@@ -88,6 +96,18 @@ def analyse(choices: Choices) -> Facts:
         solver=solver,
         unsolved=unsolved,
     )
+
+
+def _whole_domain(path: Path, given: Any) -> dict[str, Any]:
+    if not find_spec("ngsolve"):
+        raise UserError(
+            f"Reading {path} takes NGSolve (pip install ngsolve; it has no wheel for Linux on ARM)."
+        )
+    from opnet.solvers.elements.files import whole_domain
+
+    with blaming("'domain'"):
+        given = mapping(given)
+    return whole_domain(path, given)
 
 
 def read_stored(choices: Choices, signature: Signature | None) -> tuple[Signature, Cases]:

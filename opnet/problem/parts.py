@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from opnet.fields import Points
 from opnet.geometry.domain import REST, WHOLE, Bounds, Place
 from opnet.geometry.primitives import KINDS
 from opnet.geometry.solids import Combination, Primitive, Solid, Solids, primitives
-from opnet.problem.entries import blaming
+from opnet.problem.entries import blaming, listed, mapping
 from opnet.problem.expression import Node, Reading, leaves
 from opnet.problem.parser import Reader, Scope
 from opnet.problem.shape import Shape
@@ -22,11 +24,42 @@ from opnet.problem.shape import Shape
 OPERATIONS = {ast.Add: "+", ast.Sub: "-", ast.BitAnd: "&"}
 MAX_PRIMITIVES = 200
 MAX_PARTS = 100
+SUFFIXES = [".msh", ".step", ".stp"]
+INSIDE = re.compile(r"\binside\s*\(\s*(\w+)")
 
 
-def read_shape(entry: Any, parts: Mapping[str, Any], bounds: Bounds, scope: Scope) -> Shape | None:
+def shape_file(file: Mapping[str, Any]) -> Path | None:
+    """The mesh or solid that a problem file names."""
+    if not isinstance(entry := file.get("shape"), dict):
+        return None
+    with blaming("'shape'"):
+        path = Path(str(file.get("folder") or "."), str(mapping(entry, ["file"], ["file"])["file"]))
+        if path.suffix.lower() not in SUFFIXES:
+            raise UserError(f"The file's name must end in one of {', '.join(SUFFIXES)}; found {path.name}.")
+        if file.get("parts"):
+            raise UserError("With a file there can be no 'parts': name them as groups in the file.")
+    return path
+
+
+def _mentioned(entry: Any) -> Iterator[str]:
+    """The names that are used as parts, so that a trained run can be read without its shape's file."""
+    if isinstance(entry, dict):
+        for key, value in entry.items():
+            if key in ("boundary", "region") and isinstance(value, str | list) and "=" not in value:
+                yield from map(str, listed(value))
+            yield from _mentioned(value)
+    elif isinstance(entry, list):
+        for item in entry:
+            yield from _mentioned(item)
+    else:
+        yield from INSIDE.findall(str(entry))
+
+
+def read_shape(
+    file: Mapping[str, Any], parts: Mapping[str, Any], bounds: Bounds, scope: Scope
+) -> Shape | None:
     """`scope` has the constants and the scalar inputs. A plain box without parts has no `Shape`."""
-    if entry in (None, WHOLE) and not parts:
+    if (entry := file.get("shape")) in (None, WHOLE) and not parts:
         return None
     ends = [interval for name, interval in bounds.items() if name != "t"]
     if len(ends) not in (2, 3):
@@ -35,14 +68,16 @@ def read_shape(entry: Any, parts: Mapping[str, Any], bounds: Bounds, scope: Scop
         raise UserError(f"There are {len(parts)} parts; the limit is {MAX_PARTS}.")
     corners = tuple(interval[end] for end in (0, 1) for interval in ends)
     solids: dict[str, Solid] = {WHOLE: Primitive("rectangle" if len(ends) == 2 else "block", corners)}
+    if path := shape_file(file):
+        names = _mentioned([file.get(key) for key in ("define", "equations", "quantities")])
+        groups = {name: Primitive("file", (name,)) for name in names if name != REST}
+        return Shape(bounds, Primitive("file", ()), groups | solids, path)
     for name, text in parts.items():
         with blaming(f"part '{name}'"):
             if name in (WHOLE, REST):
                 raise UserError(f"'{name}' has a meaning of its own. Choose a different name.")
             solids[name] = _SolidReader(scope, text, solids, len(ends)).solid()
     with blaming("'shape'"):
-        if isinstance(entry, dict):
-            raise UserError("A shape cannot be read from a file. Build it from parts.")
         return Shape(bounds, _SolidReader(scope, entry or WHOLE, solids, len(ends)).solid(), solids)
 
 

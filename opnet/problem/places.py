@@ -23,7 +23,7 @@ def read_place(entry: Mapping[str, Any], scope: Scope) -> tuple[tuple[str, ...],
     for key, own in (("boundary", [WHOLE, REST]), ("region", [WHOLE])):
         if key not in entry:
             continue
-        names, known = [str(name) for name in listed(entry[key])], [*scope.parts, *own]
+        names, known = [str(name) for name in listed(entry[key])], list(dict.fromkeys([*scope.parts, *own]))
         with blaming(f"'{key}'"):
             if not spatial_axes(scope.domain):
                 raise UserError("The domain has no coordinate but time.")

@@ -219,8 +219,10 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
     guess = _read_guess(file.get("guess"), guess_scope, outputs, constants.guesses)
     axes_of = axes_of | dict.fromkeys(outputs, tuple(range(len(domain))))
     fixed = dict.fromkeys(withheld, "cannot be used here: a shape has only known constants and scalar inputs")
-    shape = read_shape(file.get("shape"), sections["parts"], domain, Scope(known | scalars, withheld=fixed))
-    scope = Scope({**values, **scalars}, domain, axes_of, outputs=outputs, parts=list(sections["parts"]))
+    shape = read_shape(file, sections["parts"], domain, Scope(known | scalars, withheld=fixed))
+    scope = Scope(
+        {**values, **scalars}, domain, axes_of, outputs=outputs, parts=list(shape.parts) if shape else []
+    )
     scope = _with_definitions(scope, sections["define"])
     is_box = shape is None or shape.is_box
     equations = read_equations(file["equations"], scope, shape or Box(domain))
@@ -245,7 +247,7 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
         scope,
     )
     _check_use(problem)
-    if shape:
+    if shape and not shape.file:
         _check_places(problem, shape)
     return problem
 

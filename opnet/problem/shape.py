@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -33,12 +34,14 @@ GRID_POINTS = 1024
 class Shape(Domain):
     """`solid` is where the problem is posed. `parts` has the named solids, and the box as `domain`.
 
-    A part may reach outside the shape, and may only mark a material.
+    A part may reach outside the shape, and may only mark a material. With a `file`, which only the finite
+    elements read, each is a primitive of the kind "file" whose argument, if it has one, names a group.
     """
 
     bounds: Bounds
     solid: Solid
     parts: Mapping[str, Solid]
+    file: Path | None = None
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -62,6 +65,10 @@ class Shape(Domain):
 
     def at(self, inputs: Mapping[str, Tensor] | None = None) -> Solids:
         """The shape and its parts for the cases that have these scalar inputs."""
+        if self.file:
+            raise UserError(
+                "A shape from a file can be learned only on its mesh. Leave model and loss at auto."
+            )
         if self.inputs and inputs is None:
             raise UserError(f"The shape varies with '{self.inputs[0]}', so its cases share no points.")
         scalars = {name: (inputs or {})[name].detach().cpu().double().flatten() for name in self.inputs}

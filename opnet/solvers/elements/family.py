@@ -18,6 +18,7 @@ from opnet.solvers.elements.answers import Answers
 from opnet.solvers.elements.coefficients import probe, resolving
 from opnet.solvers.elements.conditions import Conditions
 from opnet.solvers.elements.divergence import System
+from opnet.solvers.elements.files import first_mesh
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.refinement import Trial
 from opnet.solvers.elements.scales import Scales
@@ -88,7 +89,8 @@ class Family:
         if self.problem.ranges and not source.recorded:
             sample = Sample.join([sample, self.problem.corners(self.generator, CORNERS)])
 
-        mesh = Mesh.of(Geometry(self.problem, self._middle()))
+        from_file = self.problem.shape and self.problem.shape.file
+        mesh = first_mesh(self.problem) if from_file else Mesh.of(Geometry(self.problem, self._middle()))
         system = System(self.problem, partial(probe, mesh=mesh, case=sample.take(torch.tensor([0]))))
         self.conditions, self.scales = Conditions(system, mesh), Scales(system, mesh.geometry.length)
         self.effort = _effort(self.problem)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import ngsolve
 import numpy as np
@@ -22,6 +22,13 @@ GRADING = 0.5
 FITTING_DEGREE, FIT = 4, 1e-3
 
 
+class Labels(NamedTuple):
+    """The cells in each part, and the pieces on its surface."""
+
+    inner: dict[str, list[int]]
+    outer: dict[str, list[int]]
+
+
 class Mesh:
     """Elements are rows of `vertices`, each in one of the geometry's `cells`.
 
@@ -29,7 +36,7 @@ class Mesh:
     `seams` and `seam_pieces` are the same, with the edges of materials too.
     """
 
-    def __init__(self, geometry: Geometry, netgen: Any, coarser: Mesh | None = None) -> None:
+    def __init__(self, geometry: Geometry, netgen: Any, coarser: Mesh | Labels | None = None) -> None:
         self.geometry, self.netgen, self.dimensions = geometry, netgen, geometry.dimensions
         size = self.dimensions + 1
         tables = {1: netgen.Elements1D, 2: netgen.Elements2D, 3: netgen.Elements3D}

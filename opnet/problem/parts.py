@@ -36,8 +36,8 @@ def shape_file(file: Mapping[str, Any]) -> Path | None:
         path = Path(str(file.get("folder") or "."), str(mapping(entry, ["file"], ["file"])["file"]))
         if path.suffix.lower() not in SUFFIXES:
             raise UserError(f"The file's name must end in one of {', '.join(SUFFIXES)}; found {path.name}.")
-        if file.get("parts"):
-            raise UserError("With a file there can be no 'parts': name them as groups in the file.")
+        if file.get("parts") and path.suffix.lower() == ".msh":
+            raise UserError("With a mesh there can be no 'parts': name them as its physical groups.")
     return path
 
 
@@ -68,15 +68,17 @@ def read_shape(
         raise UserError(f"There are {len(parts)} parts; the limit is {MAX_PARTS}.")
     corners = tuple(interval[end] for end in (0, 1) for interval in ends)
     solids: dict[str, Solid] = {WHOLE: Primitive("rectangle" if len(ends) == 2 else "block", corners)}
-    if path := shape_file(file):
-        names = _mentioned([file.get(key) for key in ("define", "equations", "quantities")])
-        groups = {name: Primitive("file", (name,)) for name in names if name != REST}
-        return Shape(bounds, Primitive("file", ()), groups | solids, path)
     for name, text in parts.items():
         with blaming(f"part '{name}'"):
             if name in (WHOLE, REST):
                 raise UserError(f"'{name}' has a meaning of its own. Choose a different name.")
             solids[name] = _SolidReader(scope, text, solids, len(ends)).solid()
+    if path := shape_file(file):
+        names = _mentioned([file.get(key) for key in ("define", "equations", "quantities")])
+        groups = {name: Primitive("file", (name,)) for name in names if name != REST}
+        if (shape := Shape(bounds, Primitive("file", ()), groups | solids, path)).inputs:
+            raise UserError(f"The shape comes from a file, so no part can depend on '{shape.inputs[0]}'.")
+        return shape
     with blaming("'shape'"):
         return Shape(bounds, _SolidReader(scope, entry or WHOLE, solids, len(ends)).solid(), solids)
 

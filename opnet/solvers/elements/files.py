@@ -10,7 +10,7 @@ import numpy as np
 from netgen import meshing, occ
 
 from opnet.errors import UserError, suggest
-from opnet.geometry.domain import REST, WHOLE
+from opnet.geometry.domain import REST
 from opnet.problem.expression import leaves, part_of
 from opnet.problem.problem import Problem
 from opnet.problem.shape import Primitive, Solid
@@ -100,8 +100,8 @@ def first_mesh(problem: Problem) -> Mesh:
         raise UserError(f"{path} has {len(ends)} dimensions, and the domain has {len(box)}.")
     if (np.abs(ends - ends.clip(box[:, :1], box[:, 1:])) > SLACK * np.ptp(box, axis=1).max()).any():
         raise UserError(f"{path} spans {ends.tolist()}, which is outside the domain. Check its units.")
-    for name in problem.shape.parts:
-        if name != WHOLE and name not in groups:
+    for name, part in problem.shape.parts.items():
+        if part == Primitive("file", (name,)) and name not in groups:
             raise UserError(f"{path} has no group '{name}'. {suggest(name, groups)}")
     if isinstance(content, gmsh.GmshMesh):
         for equation in problem.equations:

@@ -42,7 +42,9 @@ def read_gmsh(path: Path) -> GmshMesh:
             rows = [block.data[own] for block, own in blocks if block.type == SIMPLICES[dimension]]
             groups[name] = np.concatenate([np.zeros((0, dimension + 1), dtype=int), *rows])
     except Exception as error:  # meshio raises whatever a damaged file runs into
-        raise UserError(f"{path} is not a Gmsh mesh, or is damaged ({type(error).__name__}).") from None
+        raise UserError(
+            f"{path} is damaged, or is not in Gmsh's format 2.2 or 4.1 (gmsh -format msh41)."
+        ) from error
     if others := [block.type for block in file.cells if block.type not in SIMPLICES]:
         raise UserError(
             f"{path} has elements of the kind '{others[0]}'. Only straight triangles and tetrahedra are "

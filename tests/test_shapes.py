@@ -2,9 +2,12 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
+import yaml
 
+import opnet
 from opnet.errors import UserError
 from opnet.fields import Points
 from opnet.geometry.domain import Place
@@ -71,6 +74,14 @@ def test_the_rest_leaves_out_what_is_named_and_no_more():
     assert faces(rod) == [(2, (0, 1))]
 
 
+def test_a_definition_in_a_condition_is_read_on_its_face():
+    short = read(LAPLACE, "k * T_x(2, y) = 1", COLD, define={"k": "1 + x"}).equations[1]
+    assert (short.residual, short.spans) == (
+        read(LAPLACE, "3 * T_x(2, y) = 1").equations[1].residual,
+        {1: (0, 1)},
+    )
+
+
 def test_declared_names_come_before_normals():
     problem = read("T_xx + T_yy = nx + T_n + inside", COLD, constants={"nx": 1, "T_n": 2, "inside": 4})
     assert problem.equations[0].residual == read("T_xx + T_yy = 7", COLD).equations[0].residual
@@ -117,10 +128,11 @@ def test_points_and_normals_obey_the_divergence_theorem(shape, volume, surface):
     problem = read(shape=shape, domain=CUBE if "ball" in shape or "cylinder" in shape else SQUARE)
     inner, edge = (nodes(equation, problem) for equation in problem.equations)
     assert problem.shape.contains(inner.points).all() and problem.shape.contains(edge.points).all()
-    flux = sum(x * n for x, n in zip(edge.points.coords, edge.normals, strict=True))
+    from_centre = [x - own.mean() for x, own in zip(edge.points.coords, inner.points.coords, strict=True)]
+    flux = sum(x * n for x, n in zip(from_centre, edge.normals, strict=True))
     assert float(flux.mean()) * surface == pytest.approx(len(problem.domain) * volume, rel=0.03)
-    moment = (edge.points.coords[0] ** 2 * edge.normals[0]).mean() * surface
-    assert float(moment) == pytest.approx(2 * float(inner.points.coords[0].mean()) * volume, rel=0.03)
+    moment = (from_centre[0] ** 2 * edge.normals[0]).mean() * surface
+    assert abs(moment) < 0.04 * volume
 
 
 def test_each_condition_gets_its_own_piece_of_the_boundary():
@@ -182,6 +194,58 @@ def test_a_grid_on_a_shape_is_always_the_same_points_in_it():
     )
     assert torch.equal(first.points.coords[0], second.points.coords[0])
     assert problem.shape.contains(first.points).all()
+
+
+def trained(folder, file, *settings):
+    (folder / "problem.yaml").write_text(yaml.safe_dump(file, sort_keys=False))
+    run = opnet.train([f"problem={folder / 'problem.yaml'}", f"hydra.run.dir={folder / 'run'}", *settings])
+    return opnet.load(run.path)
+
+
+WALL = {
+    "domain": {"x": [0, 2]},
+    "inputs": {"c": {"range": [2, 5]}},
+    "outputs": ["T"],
+    "define": {"k": "1 + (c - 1) * step(x - 1)"},
+    "equations": ["diff(k * T_x, x) = 0", "T(0) = 0", {"eq": "k * T_n = 1", "boundary": "rest"}],
+}
+
+
+def test_the_flux_is_continuous_across_a_step(tmp_path):
+    x = np.linspace(0, 2, 9)
+    answer = trained(tmp_path, WALL).predict({"c": [4.0]}, grid={"x": x})
+    assert list(answer) == ["T"]
+    np.testing.assert_allclose(answer["T"][0], np.minimum(x, 1 + (x - 1) / 4), atol=1e-5)
+
+
+RING = {
+    "domain": {"x": [-1, 1], "y": [-1, 1]},
+    "parts": {"bore": "disk(0, 0, 0.5)"},
+    "shape": "disk(0, 0, 1) - bore",
+    "outputs": ["T"],
+    "equations": [LAPLACE, {"eq": "T_n = nx", "boundary": "bore"}, {"eq": "T = x", "boundary": "rest"}],
+}
+
+
+def test_a_network_learns_a_shape_from_its_equations_alone(tmp_path):
+    pytest.importorskip("ngsolve")
+    r, angle = np.linspace(0.5, 1, 20), np.linspace(0, 6, 20)
+    op = trained(tmp_path, RING, "loss=physics", "steps=200", "features=identity", "optimizer.gamma=0.7")
+    answer = op.predict({}, points={"x": r * np.cos(angle), "y": r * np.sin(angle)})["T"][0]
+    np.testing.assert_allclose(answer, r * np.cos(angle), atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("file", "setting", "message"),
+    [
+        (RING, "solver=collocation", "needs finite elements, since it is posed on a shape"),
+        (WALL, "loss=physics", "differentiates across a jump"),
+        (WALL, "model=spectral", "model=spectral takes only plain boxes"),
+    ],
+)
+def test_a_method_for_plain_boxes_refuses_other_problems(tmp_path, file, setting, message):
+    with pytest.raises(UserError, match=message):
+        trained(tmp_path, file, setting)
 
 
 DOUBLING = {"a0": "disk(1, 0.5, 0.2)"} | {f"a{n + 1}": f"a{n} + a{n}" for n in range(40)}

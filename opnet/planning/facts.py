@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from opnet import plugins
 from opnet.config.choices import Choices
 from opnet.data.cases import Cases, Signature
 from opnet.errors import UserError, suggest
+from opnet.planning.fluxes import Mixed, is_layered
 from opnet.planning.recording import Recording, read_recording
 from opnet.problem import structure
 from opnet.problem.entries import blaming, mapping
@@ -128,22 +130,23 @@ def find_solver(choices: Choices, source: Source) -> tuple[Solver | None, str]:
     kinds = plugins.implementations("opnet.solvers", Solver)
     wanted = plugins.chosen("solver", choices.given("solver.name"), choices.given("solver._target_"), kinds)
     tolerance = min(SOLVER_TOLERANCE, (choices.given("tolerance") or 1.0) / SOLVER_MARGIN)
-    causes, needs_mesh = [], source.problem.needs_mesh
+    causes, layered = [], is_layered(source.problem)
+    needs_mesh = None if layered else source.problem.needs_mesh
     for kind in [wanted] if wanted else kinds:
         if needs_mesh and not kind.takes_shapes:
             continue
         try:
-            solver = kind(source, choices.given("data.seed"), tolerance)
+            solver = (partial(Mixed, kind) if layered else kind)(
+                source, choices.given("data.seed"), tolerance
+            )
         except Unsolved as cause:
             causes.append(str(cause))
         else:
-            choices.note("solver", solver.name, "as set" if wanted else "the first that passes its checks")
+            choices.note("solver", kind.name, "as set" if wanted else "the first that passes its checks")
             return solver, ""
     if needs_mesh:
-        cause = (
-            "; ".join(causes) or f"{f'solver={wanted.name}' if wanted else 'each solver'} takes only boxes"
-        )
-        raise UserError(f"This problem needs finite elements, since {needs_mesh}, but {cause}.")
+        why = "; ".join(causes) or "the solver that is set takes only plain boxes"
+        raise UserError(f"This problem needs finite elements, since {needs_mesh}, but {why}.")
     if wanted:
         raise UserError(f"solver={wanted.name} cannot solve this problem: {causes[0]}. Use solver=auto.")
     return None, "; ".join(causes)

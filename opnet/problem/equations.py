@@ -157,6 +157,8 @@ def _read_equation(name: str, entry: Mapping[str, Any], scope: Scope, domain: Do
         raise UserError(f"An equation has exactly one '='; this has {text.count('=')}.")
     written = call("-", *map(scope.as_written, text.split("=")))
     residual = scope.expanded(written)
+    if scope.definitions or scope.parts:
+        written, residual = _at_its_face(written, residual, scope)
     coordinates = list(scope.domain)
     free: set[int] = set()
     for leaf in leaves(residual):
@@ -187,6 +189,16 @@ def _read_equation(name: str, entry: Mapping[str, Any], scope: Scope, domain: Do
     pins = equation.readings[0].pins
     residual = substitute(residual, {leaf: scope.held(leaf, pins) for leaf in normals})
     return _checked(replace(equation, residual=residual, written=residual))
+
+
+def _at_its_face(written: Node, residual: Node, scope: Scope) -> tuple[Node, Node]:
+    """In `k * T_x(0, y)`, where the definition of k has an x, that x is 0 too."""
+    readings = [
+        leaf for leaf in leaves(residual) if isinstance(leaf, Reading) and leaf.field.name in scope.outputs
+    ]
+    by_axis = [{reading.pins[axis] for reading in readings} for axis in range(len(scope.domain))]
+    held = scope.held(residual, tuple(pins.pop() if len(pins) == 1 else None for pins in by_axis))
+    return (written, residual) if held == residual else (held, held)
 
 
 def _checked(equation: Equation) -> Equation:

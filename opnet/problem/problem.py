@@ -219,7 +219,7 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
     guess = _read_guess(file.get("guess"), guess_scope, outputs, constants.guesses)
     axes_of = axes_of | dict.fromkeys(outputs, tuple(range(len(domain))))
     fixed = dict.fromkeys(withheld, "cannot be used here: a shape has only known constants and scalar inputs")
-    shape = read_shape(file, sections["parts"], domain, Scope(known | scalars, withheld=fixed))
+    shape = read_shape(file, sections["parts"], domain, Scope({**known, **scalars}, withheld=fixed))
     scope = Scope(
         {**values, **scalars}, domain, axes_of, outputs=outputs, parts=list(shape.parts) if shape else []
     )

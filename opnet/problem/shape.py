@@ -18,7 +18,7 @@ from opnet.geometry.primitives import Surface
 from opnet.geometry.resolution import Grid, Resolution, Scatter
 from opnet.geometry.solids import Combination, Primitive, Solid, Solids, even, primitives
 from opnet.numerics.chebyshev import Partition
-from opnet.problem.expression import Symbol, evaluate, leaves, name_of
+from opnet.problem.expression import Leaf, Symbol, evaluate, leaves, name_of
 
 __all__ = ["Combination", "Primitive", "Shape", "Solid", "primitives"]
 
@@ -72,7 +72,7 @@ class Shape(Domain):
         if self.inputs and inputs is None:
             raise UserError(f"The shape varies with '{self.inputs[0]}', so its cases share no points.")
         scalars = {name: (inputs or {})[name].detach().cpu().double().flatten() for name in self.inputs}
-        values = {Symbol(name): numbers for name, numbers in scalars.items()}
+        values: dict[Leaf, Tensor] = {Symbol(name): numbers for name, numbers in scalars.items()}
         zero = torch.zeros(max(map(len, scalars.values()), default=1), dtype=torch.float64)
         items = dict.fromkeys(
             item for solid in (self.solid, *self.parts.values()) for item in primitives(solid)

@@ -1,0 +1,121 @@
+"""A POD-DeepONet whose trunk is held on finite elements, which may move with the inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opnet.fields import Fields, Orders, Points
+from opnet.model.operator import Operator, Trunk
+from opnet.model.part import Part
+from opnet.numerics.curved import Stencil, fields_of, locate, slopes
+from opnet.numerics.simplices import ElementValues, Simplices
+
+
+class ElementMesh(Part):
+    """`joints` has the fields of `Simplices`. The nodes lie at `rest + coefficients @ motions`.
+
+    `rest` is (nodes, dimensions), and `motions` is (modes, nodes * dimensions), with no modes if it is fixed.
+    """
+
+    elements: Tensor
+    rest: Tensor
+    motions: Tensor
+
+    def __init__(self, joints: Mapping[str, Any], rest: Tensor, motions: Tensor) -> None:
+        super().__init__()
+        self.joints = dict(joints)
+        for name, fixed in {"elements": joints["elements"], "rest": rest, "motions": motions}.items():
+            self.keep(name, fixed)
+        self.remembered: tuple[Points, Stencil] | None = None
+        slopes(rest.shape[1], joints["degree"])  # It is cached, so it must not first be made in a trace.
+
+    @property
+    def simplices(self) -> Simplices:
+        return Simplices(**self.joints | {"elements": self.elements})
+
+    def positions(self, coefficients: Tensor) -> Tensor:
+        """The last coefficients of any output are those of the motions."""
+        if not len(self.motions):
+            return self.rest[None]
+        return self.rest + (coefficients[:, -len(self.motions) :] @ self.motions).unflatten(1, self.rest.shape)
+
+    def stencil(self, coefficients: Tensor, points: Points) -> Stencil:
+        """On a fixed mesh the last one is kept, since each output and derivative asks for the same."""
+        if len(self.motions) or torch.compiler.is_exporting():
+            return locate(self.simplices, self.positions(coefficients), points)
+        if self.remembered is None or not _same(self.remembered[0], points):
+            with torch.inference_mode(False):
+                self.remembered = points, locate(self.simplices, self.rest[None], points)
+        return self.remembered[1]
+
+
+def _same(first: Points, second: Points) -> bool:
+    pairs = zip(first.coords, second.coords, strict=True)
+    return first.grid == second.grid and all(a.device == b.device and torch.equal(a, b) for a, b in pairs)
+
+
+class ElementTrunk(Trunk):
+    """`modes` is (modes, nodes)."""
+
+    modes: Tensor
+
+    def __init__(self, mesh: ElementMesh, modes: Tensor) -> None:
+        super().__init__()
+        self.mesh, self.size, self.fixed_basis = mesh, len(modes) + len(mesh.motions), not len(mesh.motions)
+        self.keep("modes", modes)
+
+    def at_nodes(self, coefficients: Tensor) -> Tensor:
+        return coefficients[:, : len(self.modes)] @ self.modes
+
+    def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
+        stencil = self.mesh.stencil(coefficients, points)
+        if self.fixed_basis and points.shared and not torch.compiler.is_exporting():
+            numbers, table = stencil.numbers[0], self.modes.T.contiguous()
+            bases = (
+                torch.nn.functional.embedding_bag(
+                    numbers, table, mode="sum", per_sample_weights=stencil.weights(order)[0, :, 0]
+                )
+                for order in orders
+            )
+            return [(coefficients @ basis.T).view(-1, *points.shape) for basis in bases]
+        values = self.at_nodes(coefficients)
+        return [stencil.of(values, order).reshape(-1, *points.shape) for order in orders]
+
+
+class MeshOperator(Operator):
+    """The branch gives the coefficients of each output's `modes`, and then those of the mesh's motions."""
+
+    def __init__(
+        self,
+        encoder: Part,
+        branch: Part,
+        mesh: ElementMesh,
+        modes: Mapping[str, Tensor],
+        offsets: Mapping[str, float],
+        scales: Mapping[str, float],
+    ) -> None:
+        trunks = {name: ElementTrunk(mesh, own) for name, own in modes.items()}
+        super().__init__(encoder, branch, trunks, offsets, scales)
+        self.mesh, self.element_trunks = mesh, trunks
+
+    def coefficients(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        sizes = [len(trunk.modes) for trunk in self.element_trunks.values()]
+        *parts, motion = self.branch(self.encoder(inputs)).split([*sizes, len(self.mesh.motions)], dim=1)
+        if len(self.mesh.motions):
+            parts = [torch.cat([own, motion], dim=1) for own in parts]
+        return dict(zip(self.trunk_of, parts, strict=True))
+
+    def fields(self, coefficients: Mapping[str, Tensor]) -> Fields:
+        """Where the mesh moves, the outputs share one search for the points."""
+        return fields_of(self.on_mesh(coefficients)) if len(self.mesh.motions) else super().fields(coefficients)
+
+    def on_mesh(self, coefficients: Mapping[str, Tensor]) -> ElementValues:
+        values = {
+            name: self.offsets[name] + self.scales[name] * trunk.at_nodes(coefficients[name])
+            for name, trunk in self.element_trunks.items()
+        }
+        return ElementValues(self.mesh.simplices, self.mesh.positions(next(iter(coefficients.values()))), values)

@@ -70,6 +70,9 @@ class Cases:
     #: The inputs of drawn cases that the solver could not solve, and of those that it did.
     unsolved: dict[str, Tensor] = field(default_factory=dict)
     solved: dict[str, Tensor] = field(default_factory=dict)
+    #: The solver's value of each quantity for the test cases, at `quantity_times` if there is time.
+    quantities: dict[str, Tensor] = field(default_factory=dict)
+    quantity_times: list[float] | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -78,12 +78,13 @@ class Stencil:
         self.along_edges = torch.einsum("bcqi,kij->bcqkj", self.polynomials, self.slopes)
         #: `inverse[..., a, k]` is the slope of barycentric coordinate k + 1 along axis a.
         self.inverse, self.determinant = _inverse(
-            (self.along_edges.flatten(2, 3) @ self.nodes).unflatten(2, self.along_edges.shape[2:4])
+            torch.einsum("bcqkn,bcna->bcqka", self.along_edges, self.nodes)
         )
+        self.positions = torch.einsum("bcqn,bcna->bcqa", self.polynomials, self.nodes)
 
-    @cached_property
-    def positions(self) -> Tensor:
-        return self.polynomials @ self.nodes
+    def gradient(self, vertex: int) -> Tensor:
+        """That of the vertex's barycentric coordinate, which points inwards from the opposite side."""
+        return _with_first(self.inverse, 0.0)[..., vertex]
 
     def step_to(self, targets: Tensor) -> Tensor:
         """Newton's change in the barycentric coordinates."""
@@ -96,12 +97,14 @@ class Stencil:
             raise UserError("On finite elements there are derivatives only up to order 2.")
         if not axes:
             return self.polynomials
-        first = (self.inverse[..., axes[0], :, None] * self.along_edges).sum(-2)
+        first = torch.einsum("bcqk,bcqkn->bcqn", self.inverse[..., axes[0], :], self.along_edges)
         if len(axes) == 1:
             return first
         second = torch.einsum("bcqi,kij,bcqk->bcqj", first, self.slopes, self.inverse[..., axes[1], :])
         # The element's own curvature is no part of the field's.
-        return second - torch.einsum("bcqa,bcqak,bcqkj->bcqj", second @ self.nodes, self.inverse, self.along_edges)
+        return second - torch.einsum(
+            "bcqa,bcqak,bcqkj->bcqj", second @ self.nodes, self.inverse, self.along_edges
+        )
 
     def of(self, values: Tensor, orders: Orders) -> Tensor:
         """From (cases, nodes)."""
@@ -137,7 +140,9 @@ def _search(simplices: Simplices, positions: Tensor, targets: Tensor, count: int
     elements = _candidates(corners, targets, count)
     own, targets = _gathered(corners, elements), targets[:, :, None]
     inverse = _inverse(own[..., 1:, :] - own[..., :1, :])[0]
-    moved = _with_first(((targets - own[..., 0, :])[..., None] * inverse).sum(-2), 1.0).flatten(1, 2)[:, :, None]
+    moved = _with_first(((targets - own[..., 0, :])[..., None] * inverse).sum(-2), 1.0).flatten(1, 2)[
+        :, :, None
+    ]
     targets, elements = targets.expand(-1, -1, count, -1).flatten(1, 2)[:, :, None], elements.flatten(1)
     for _ in range(MOST_STEPS):
         before, moved = moved, _within_reach(moved)

@@ -14,8 +14,16 @@ from torch import Tensor
 from opnet.data.cases import Observations
 from opnet.errors import UserError
 from opnet.fields import Field, Points
+from opnet.fit.regression.solved import Snapshots
+from opnet.model.part import Part
+from opnet.numerics.curved import fields_of
+from opnet.numerics.resolution import MOST_NODES, unsplit
+from opnet.numerics.simplices import ElementValues
+from opnet.problem.answers import Answers
 from opnet.problem.inputs import Sample
+from opnet.problem.reductions import measure
 from opnet.problem.source import seeded
+from opnet.problem.structure import kinks
 from opnet.solvers.solver import Solution, Solver
 
 #: Cases solved at a time. Fewer would waste a batched solver, and more would hide its progress.
@@ -23,6 +31,8 @@ BATCH = 256
 MOST_VALUES = 500_000_000
 #: Solves that take this many seconds are reported, and kept for a run that is resumed.
 SLOW = 2.0
+#: Solved cases on a box are differentiated and integrated as series of this error.
+SERIES_ERROR = 1e-9
 
 
 class Supply:
@@ -36,6 +46,9 @@ class Supply:
         #: The time of one test case, and the solver's mean estimate of their error.
         self.seconds_a_case: float | None = None
         self.error = 0.0
+        #: The test cases' quantities, at these times.
+        self.quantities: dict[str, Tensor] = {}
+        self.quantity_times: list[float] | None = None
         self._unreported = 0.0
         self._only: Solution | None = None
 
@@ -63,18 +76,25 @@ class Supply:
         return solution
 
     def observe(
-        self, sample: Sample, points: Points, timed: bool = False
+        self, sample: Sample, points: Points, tests: bool = False
     ) -> tuple[Sample, Observations | None]:
-        """Those of the cases that can be solved, and their outputs on a grid."""
+        """Those of the cases that can be solved, and their outputs, which are NaN outside a case's shape.
+
+        `tests` are timed, and their quantities are kept.
+        """
         if (size := len(sample) * points.count * len(self.problem.outputs)) > MOST_VALUES:
             raise UserError(f"These cases would hold {size:,} values; the limit is {MOST_VALUES:,}.")
         batches = [
-            self._batch(sample.take(cases), points) for cases in torch.arange(len(sample)).split(BATCH)
+            self._batch(sample.take(cases), points, tests) for cases in torch.arange(len(sample)).split(BATCH)
         ]
         solved = torch.cat([batch["solved"] for batch in batches]).nonzero()[:, 0]
         if not len(solved):
             return sample, None
-        if timed:
+        if tests:
+            measured = [batch["quantities"] for batch in batches if batch["quantities"]]
+            self.quantities = {
+                name: torch.cat([own[name] for own in measured]) for name in self.problem.quantities
+            }
             self.seconds_a_case = sum(batch["seconds"] for batch in batches) / len(sample)
             self.error = float(torch.cat([batch["error"] for batch in batches]).mean())
         sample = sample.take(solved)
@@ -83,7 +103,7 @@ class Supply:
         }
         return sample, Observations(dict(sample.sensors), points, values)
 
-    def _batch(self, sample: Sample, points: Points) -> dict[str, Any]:
+    def _batch(self, sample: Sample, points: Points, tests: bool) -> dict[str, Any]:
         asked = (*sample.sensors.values(), *points.coords)
         key = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in asked)).hexdigest()
         if batch := self.kept.get(key):
@@ -91,11 +111,7 @@ class Supply:
             return batch
         began = time.perf_counter()
         solution = self.solve(sample)
-        wanted = [Field(name, (0,) * len(points.coords)) for name in self.problem.outputs]
-        values = {
-            field.name: found.expand(len(sample), *points.shape)
-            for field, found in solution.fields(points, wanted).items()
-        }
+        values = self._values(solution, sample, points)
         # A reference marks a case that it cannot solve with NaN alone.
         solved = torch.stack([own.flatten(1).isfinite().any(1) for own in values.values()]).all(0)
         solved &= solution.converged
@@ -103,12 +119,53 @@ class Supply:
         batch = {
             "values": {name: own[solved] for name, own in values.items()},
             "solved": solved,
+            "quantities": {},
             "error": solution.error[solved],
             "seconds": time.perf_counter() - began,
         }
+        if tests and self.problem.quantities and solved.any():
+            batch["quantities"] = measure(self._answers(solution, sample, solved), self.quantity_times)
         if batch["seconds"] > SLOW:
             self.kept[key] = batch
         return batch
+
+    def _values(self, solution: Solution, sample: Sample, points: Points) -> dict[str, Tensor]:
+        shape, wanted = (
+            self.problem.shape,
+            [Field(name, (0,) * len(points.coords)) for name in self.problem.outputs],
+        )
+        fields = fields_of(solution.mesh) if shape and shape.inputs and solution.mesh else solution.fields
+        values = {
+            key.name: own.expand(len(sample), *points.shape) for key, own in fields(points, wanted).items()
+        }
+        if not shape:
+            return values
+        inside = shape.contains(points, sample.sensors)
+        return {name: own.where(inside, torch.nan) for name, own in values.items()}
+
+    def _answers(self, solution: Solution, sample: Sample, solved: Tensor) -> Answers:
+        """The solved cases with their derivatives, at any points: on their mesh, or else as series."""
+        sample = sample.take(solved.nonzero()[:, 0])
+        like = torch.zeros(len(sample), dtype=torch.float64)
+        if mesh := solution.mesh:
+            positions = mesh.positions[solved if len(mesh.positions) > 1 else slice(1)]
+            mesh = ElementValues(
+                mesh.simplices, positions, {name: own[solved] for name, own in mesh.values.items()}
+            )
+            return Answers(self.problem, sample, fields_of(mesh), like, mesh=mesh)
+        residuals = [equation.residual for equation in self.problem.equations]
+        start = [unsplit(ends, kinks(residuals, name, *ends)) for name, ends in self.problem.domain.items()]
+        snapshots = Snapshots(
+            self.problem.outputs, start, max(self.solver.error, SERIES_ERROR), MOST_NODES // 4
+        )
+        snapshots.add(replace(solution, converged=solved))
+        basis = snapshots.basis()
+        fields = (
+            basis.operator(Part(), Part())
+            .double()
+            .fields(dict(zip(basis.trunks, basis.coefficients, strict=True)))
+        )
+        return Answers(self.problem, sample, fields, like, partitions=snapshots.resolution.partitions)
 
     def inputs(self, converged: bool) -> dict[str, Tensor]:
         """The inputs of all the cases so far that converged, or of all that did not."""

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 import torch
-from torch import Tensor
 
 from opnet.config.choices import Choices
 from opnet.data.cases import Cases, Observations
@@ -31,6 +29,10 @@ MOST_ON_AN_AXIS, MOST_VALUES = 2000, 2**20
 NEAR_ENDS = (0.0, 1e-3, 1e-2)
 #: Ordinary cases that are tested beside the ranges' corners, since a function input has no corners.
 ORDINARY_EDGE_CASES = 4
+#: Quantities are tested at so many times within the record.
+QUANTITY_TIMES = 5
+#: Finding a point in a mesh is slow, so a grid on one has at most so many, or so many over all its shapes.
+MOST_ON_A_MESH, MOST_ON_MOVING_MESHES = 2**15, 2**16
 
 
 def validation_cases(facts: Facts, supply: Supply | None) -> Observations | None:
@@ -51,19 +53,27 @@ def with_tests(cases: Cases, choices: Choices, supply: Supply) -> Cases:
     if sample is None:
         affordable = min(TEST_CASES, max(FEWEST_TEST_CASES, int(TEST_BUDGET / solver.cost)))
         sample = supply.draw("test", choices.peek("data.test_cases") or affordable)
-    solved, test = supply.observe(sample, _even_points(supply, cases.record_end, len(sample)), timed=True)
+    if "t" in problem.domain:
+        start, end = problem.domain["t"]
+        times = torch.linspace(start, cases.record_end or end, QUANTITY_TIMES + 1, dtype=torch.float64)
+        supply.quantity_times = times[1:].tolist()
+    solved, test = supply.observe(sample, _even_points(supply, cases.record_end, len(sample)), tests=True)
     if 2 * len(solved) < len(sample) or not test:
         return cases
     corners = problem.corners(seeded(supply.seed, "corners"), most=max(2, min(32, len(sample))))
     if problem.inputs:
         corners = Sample.join([corners, supply.draw("edges", ORDINARY_EDGE_CASES)])
-    edges = supply.observe(corners, _edge_points(problem, supply.nodes, len(corners)))[1]
-    return replace(cases, test=test, edges=edges)
+    edges = supply.observe(corners, _edge_points(supply, len(corners)))[1]
+    return replace(
+        cases, test=test, edges=edges, quantities=supply.quantities, quantity_times=supply.quantity_times
+    )
 
 
 def _even_points(supply: Supply, end: float | None, cases: int) -> Points:
     """Midpoints, so that they fall between a record's points; in time, as many after `end` as before."""
     domain, axes = supply.problem.domain, []
+    if supply.solver.takes_shapes:
+        return _mesh_points(supply.problem, cases)
     wanted = shrunk(
         [min(2 * len(nodes), MOST_ON_AN_AXIS) for nodes in supply.nodes], MOST_VALUES // cases + 1
     )
@@ -74,9 +84,28 @@ def _even_points(supply: Supply, end: float | None, cases: int) -> Points:
     return Points(tuple(axes), grid=True)
 
 
-def _edge_points(problem: Problem, nodes: Sequence[Tensor], cases: int) -> Points:
+def _most_on_a_mesh(problem: Problem, cases: int) -> int:
+    moves = problem.shape and problem.shape.inputs
+    return min(MOST_ON_A_MESH, MOST_ON_MOVING_MESHES // cases if moves else MOST_VALUES // cases + 1)
+
+
+def _mesh_points(problem: Problem, cases: int) -> Points:
+    """An even grid over the box, so that errors are weighted by area however the mesh is graded."""
+    spans = torch.tensor([high - low for low, high in problem.domain.values()]).sqrt()
+    counts = spans * (_most_on_a_mesh(problem, cases) / spans.prod()) ** (1 / len(spans))
+    # With even counts, no midpoint falls on the edge of a half, a third or a quarter of the box.
+    axes = (
+        midpoints(ends, 4 * max(1, int(count / 4)))
+        for ends, count in zip(problem.domain.values(), counts, strict=True)
+    )
+    return Points(tuple(axes), grid=True)
+
+
+def _edge_points(supply: Supply, cases: int) -> Points:
     """The boundaries, and points that crowd wherever the solver's do."""
-    counts = shrunk([min(len(own), MOST_ON_AN_AXIS) for own in nodes], MOST_VALUES // (4 * cases) + 1)
+    problem, nodes = supply.problem, supply.nodes
+    most = _most_on_a_mesh(problem, cases) if supply.solver.takes_shapes else MOST_VALUES // cases
+    counts = shrunk([min(len(own), MOST_ON_AN_AXIS) for own in nodes], most // 4 + 1)
     near, axes = torch.tensor(NEAR_ENDS, dtype=torch.float64), []
     for (low, high), own, count in zip(problem.domain.values(), nodes, counts, strict=True):
         crowded = own[torch.linspace(0, len(own) - 1, count).long()]

@@ -12,6 +12,7 @@ from opnet.fit.plan import Plan
 from opnet.report.metrics import SPANS, answer, errors, even_grid
 from opnet.runs.folder import StoredRun
 from opnet.runs.measurements import check_measurements
+from opnet.runs.quantities import quantities_of
 from opnet.runs.residuals import mean_residual, problem_of, unseen
 from opnet.runs.status import answered_part, answers_whole_domain, status_of
 
@@ -38,6 +39,12 @@ def evaluate(run: StoredRun, cases: Cases) -> dict[str, Any]:
             "The residual is large: the equations are not met. Train longer, or check that they have "
             "a smooth solution."
         )
+    quantities = _quantity_errors(run, cases)
+    notes += [
+        f"The quantity {name} is unbounded: it grows with every refinement, as at a sharp corner."
+        for name, true in cases.quantities.items()
+        if true.isinf().any()
+    ]
     validation, validation_residual = history["validation"], mean_residual(run, cases, "validation")
     # Without inputs there is only one answer, and so no later query to repay anything.
     timed = cases.test if history.get("solver_seconds") is not None and run.signature.sensors else None
@@ -46,6 +53,7 @@ def evaluate(run: StoredRun, cases: Cases) -> dict[str, Any]:
         "overrides": run.config["overrides"],
         **figures,
         **limits,
+        "quantities": quantities,
         "validation": validation_residual if validation is None else validation,
         "validation_kind": "residual" if validation is None and validation_residual is not None else "error",
         "validation_residual": validation_residual,
@@ -65,6 +73,20 @@ def evaluate(run: StoredRun, cases: Cases) -> dict[str, Any]:
         "settings": {topic: value for topic, (value, _) in plan.decisions.items() if " " not in topic},
         "notes": notes,
     }
+
+
+@torch.no_grad()
+def _quantity_errors(run: StoredRun, cases: Cases) -> dict[str, float | None]:
+    """Each one's relative L2 error over all test cases, or None where nothing gives its true value."""
+    figures: dict[str, float | None] = dict.fromkeys(run.config["problem"].get("quantities") or {})
+    if not (cases.test and cases.quantities):
+        return figures
+    for name, found in quantities_of(run, cases.test.inputs, cases.quantity_times).items():
+        true = cases.quantities[name]
+        if true.isfinite().all() and true.any():
+            error = float((found.cpu() - true).norm() / true.norm())
+            figures[name] = max(error, run.history.get("solver_error", 0.0))
+    return figures
 
 
 def _add_edges(figures: dict[str, Any], run: StoredRun, edges: Observations) -> None:

@@ -15,7 +15,10 @@ from opnet.data.headers import column_order
 from opnet.data.positions import at_sensors, locators, measured_shape, under_own_names
 from opnet.errors import UserError, suggest
 from opnet.fields import Field, Points
+from opnet.problem.expression import Node
 from opnet.problem.parser import read_field
+from opnet.runs.folder import StoredRun
+from opnet.runs.quantities import names_of
 
 
 def read_inputs(given: Mapping[str, Any], signature: Signature, allow_outside: bool) -> dict[str, Tensor]:
@@ -87,16 +90,30 @@ def as_points(coords: Sequence[np.ndarray], grid: bool) -> Points:
     return Points(tuple(torch.tensor(np.ascontiguousarray(c)) for c in coords), grid or not coords)
 
 
-def read_fields(names: Sequence[str] | None, signature: Signature) -> dict[str, Field]:
-    """Outputs and their derivatives, such as u and u_xt; by default every output."""
-    fields = {}
+def read_fields(names: Sequence[str] | None, run: StoredRun) -> tuple[dict[str, Field], dict[str, Node]]:
+    """Outputs and their derivatives, such as u and u_xt, and then all other expressions."""
+    fields, expressions, signature = {}, {}, run.signature
     for name in [names] if isinstance(names, str) else names or signature.outputs:
-        field = read_field(str(name), signature.outputs, list(signature.domain))
-        if field is None:
-            slopes = [f"{own}_{axis}" for own in signature.outputs for axis in signature.domain]
-            raise UserError(f"There is no field '{name}'. {suggest(str(name), signature.outputs + slopes)}")
-        fields[name] = field
-    return fields
+        if field := read_field(str(name), signature.outputs, list(signature.domain)):
+            fields[name] = field
+            continue
+        try:
+            expressions[name] = names_of(run).scope.parse(name)
+        except UserError as error:
+            raise UserError(f"There is no field '{name}'. {error}") from error
+    return fields, expressions
+
+
+def read_times(given: Any, signature: Signature) -> list[float] | None:
+    """By default, the end of the domain."""
+    if "t" not in signature.domain:
+        if given is not None:
+            raise UserError("This problem has no coordinate t, so leave t out.")
+        return None
+    times = _finite_array(signature.domain["t"][1] if given is None else given, "t")
+    if times.ndim > 1 or not times.size:
+        raise UserError(f"t has shape {times.shape}; expected a number or a list of values.")
+    return times.reshape(-1).tolist()
 
 
 def _by_column_names(name: str, given: Any, signature: Signature) -> Any:

@@ -14,12 +14,14 @@ from opnet.data.cases import Observations
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.model.chunks import count_cases
+from opnet.problem.shape import Shape
 from opnet.report.wording import percent
 from opnet.runs.coverage.clouds import Cloud, region
 from opnet.runs.coverage.moving import MovingMesh
 from opnet.runs.coverage.points import derivative_name, recorded_box
 from opnet.runs.folder import StoredRun, read_metrics
 from opnet.runs.lock import resume_command
+from opnet.runs.residuals import problem_of
 
 SHOWN = 5
 #: So many values of the inputs, and so many cases, are judged at a time, to stay in the processor's cache.
@@ -55,6 +57,13 @@ def refuse_uncovered(
     run: StoredRun, inputs: Mapping[str, Tensor], points: Points, fields: Mapping[str, Field]
 ) -> None:
     refuse_unfinished(run)
+    refuse_questions(run, points, fields)
+    refuse_unlike_cases(run, inputs)
+    if mesh := moving_mesh(run):
+        _refuse_off_the_mesh(run, mesh, inputs, points)
+
+
+def refuse_questions(run: StoredRun, points: Points, fields: Mapping[str, Field]) -> None:
     for field in fields.values():
         if any(field.orders):
             _refuse_unreliable_derivative(run, field)
@@ -62,9 +71,26 @@ def refuse_uncovered(
         for output in dict.fromkeys(field.name for field in fields.values()):
             if reason := _points_outside(run, points, output):
                 raise Outside(reason)
-    _refuse_unlike_cases(run, inputs)
-    if mesh := moving_mesh(run):
-        _refuse_off_the_mesh(run, mesh, inputs, points)
+
+
+def shape_of(run: StoredRun) -> Shape | None:
+    """None for a box, which this finds out without reading the problem."""
+    problem = problem_of(run) if run.config["problem"].get("shape") else None
+    return problem.shape if problem else None
+
+
+def refuse_off_the_shape(run: StoredRun, inside: Tensor, points: Points) -> None:
+    """`inside` flags the points, for one shape or for each case's."""
+    if inside.all():
+        return
+    case, index = (~inside).nonzero()[0].tolist()
+    place = _place(list(run.signature.domain), torch.stack([x[case % len(x), index] for x in points.coords]))
+    whose = f"the shape of case {case}" if len(inside) > 1 else "the shape"
+    raise Outside(
+        f"{int((~inside).sum())} of the {inside.numel()} points are outside the shape: {place} is not in {whose}."
+        "\nOn a grid, such points are NaN.",
+        tuple((~inside).any(1).nonzero()[:, 0].tolist()) if len(inside) > 1 else (),
+    )
 
 
 def refuse_unfinished(run: StoredRun) -> None:
@@ -202,7 +228,7 @@ def cases_outside(run: StoredRun, inputs: Mapping[str, Tensor]) -> Tensor:
     return ~torch.cat([run.coverage.covers(part) for part in parts])
 
 
-def _refuse_unlike_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> None:
+def refuse_unlike_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> None:
     outside = cases_outside(run, inputs)
     if not outside.any():
         return

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opnet.config.choices import Choices
 from opnet.data.cases import Cases, Observations
+from opnet.data.split import observed
 from opnet.errors import UserError
 from opnet.files import fingerprint
 from opnet.planning.facts import Facts, analyse, find_solver, read_stored
@@ -73,13 +74,28 @@ def start(
             plan=asdict(replace(plan, notes=[*plan.notes, *notes])),
             layout=candidate.train.points if candidate.train and recorded else even_grid(facts.signature),
             training=training | {"constants": plan.constants},
-            history=history | {"route": candidate.name, "validation": error, "curve": list(candidate.curve)},
+            history=history
+            | {
+                "route": candidate.name,
+                "validation": error,
+                "curve": list(candidate.curve),
+                "holes": {} if plan.physics else _holes(facts),
+            },
         )
 
     run = stored(first)
     if selection.untrained and selection.finished:
         run.training["baseline"] = files.content_of(stored(selection.finished))
     return run, replace(cases, train=first.train)
+
+
+def _holes(facts: Facts) -> dict[str, Tensor]:
+    """For each output that has any, the stored points at which no training case has a value."""
+    train = facts.stored and facts.stored.train
+    if not (train and train.points.shared and train.has_gaps):
+        return {}
+    unseen = {name: ~observed(replace(train, values={name: own}))[1] for name, own in train.values.items()}
+    return {name: own.reshape(train.points.shape) for name, own in unseen.items() if own.any()}
 
 
 def _supply_for_few_cases(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,21 @@ from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.memory import require_memory
 from opnet.model.chunks import basis_of, coefficients_of, count_cases, in_chunks
+from opnet.problem.expression import Node, leaves, name_of
 from opnet.report.wording import counted
 from opnet.runs.folder import StoredRun, open_run
-from opnet.runs.questions import as_points, read_coordinates, read_fields, read_inputs
-from opnet.runs.refusals import SHOWN, Outside, refuse_uncovered
+from opnet.runs.quantities import answers_of, names_of, quantities_of
+from opnet.runs.questions import as_points, read_coordinates, read_fields, read_inputs, read_times
+from opnet.runs.refusals import (
+    SHOWN,
+    Outside,
+    refuse_off_the_shape,
+    refuse_questions,
+    refuse_uncovered,
+    refuse_unfinished,
+    refuse_unlike_cases,
+    shape_of,
+)
 
 REMEMBERED_PLACES = 4
 MOST_BASIS_VALUES, MOST_BASIS_FUNCTIONS = 2**23, 256
@@ -49,6 +61,7 @@ class _Place:
 
     points: Points
     bases: dict[Field, Tensor] = field(default_factory=dict)
+    inside: Tensor | None = None
 
 
 class Surrogate:
@@ -78,22 +91,64 @@ class Surrogate:
         fields: Sequence[str] | None = None,
         allow_outside: bool = False,
     ) -> dict[str, Any]:
-        """Outputs, or the derivatives named in `fields`, for new inputs.
+        """Outputs, or the derivatives, definitions and expressions in `fields`, for new inputs.
 
         A function input is (cases, *sensors) and a scalar one (cases,). On a `grid` each answer is
         (cases, *axes) in the grid's own order; at `points` it is (cases, count); with neither it is laid out
         like the training data. Arrays give arrays; tensors give tensors, differentiable in the inputs.
         """
-        wanted = read_fields(fields, self.run.signature)
-        given = read_inputs(inputs, self.run.signature, allow_outside)
-        values = {name: own.to(self.run.operator.like.dtype) for name, own in given.items()}
+        wanted, expressions = read_fields(fields, self.run)
+        values = self._read(inputs, allow_outside)
         place = self._place(grid, points)
-        self._check_size(place.points, count_cases(values), len(wanted))
+        self._check_size(place.points, count_cases(values), len(wanted) + len(expressions))
         if not allow_outside:
             refuse_uncovered(self.run, values, place.points, wanted)
-        answers = self._answer(values, place, wanted, allow_outside)
-        if points is None:
-            answers = self._laid_out(answers, grid)
+        inside = self._inside(place, values)
+        if inside is not None and points is not None and not allow_outside:
+            refuse_off_the_shape(self.run, inside, place.points)
+        answers = self._answer(values, place, wanted, allow_outside) if wanted else {}
+        if expressions:
+            cases = answers_of(
+                self.run, values, None if allow_outside else partial(refuse_questions, self.run)
+            )
+            answers |= {name: cases.at(node, place.points) for name, node in expressions.items()}
+        if inside is not None and points is None:
+            answers = {name: own.where(inside.to(own.device), torch.nan) for name, own in answers.items()}
+        if place is self._layout and (holes := self.run.history.get("holes")):
+            answers = _with_holes(answers, holes, wanted, expressions)
+        return self._as_given(answers if points is not None else self._laid_out(answers, grid), inputs)
+
+    def quantities(
+        self, inputs: Mapping[str, Any], t: Any = None, allow_outside: bool = False
+    ) -> dict[str, Any]:
+        """The problem file's quantities: each as (cases,), or as (cases, times) for a list `t`.
+
+        Without `t` they are taken at the end of time. Tensors give tensors, differentiable in the inputs.
+        """
+        if not names_of(self.run).quantities:
+            raise UserError("This run has no quantities. List them under 'quantities' in the problem's file.")
+        times, values = read_times(t, self.run.signature), self._read(inputs, allow_outside)
+        if not allow_outside:
+            refuse_unfinished(self.run)
+            refuse_unlike_cases(self.run, values)
+        found = quantities_of(
+            self.run, values, times, None if allow_outside else partial(refuse_questions, self.run)
+        )
+        if times and not np.ndim(t):
+            found = {name: own[:, 0] for name, own in found.items()}
+        return self._as_given(found, inputs)
+
+    def _read(self, inputs: Mapping[str, Any], allow_outside: bool) -> dict[str, Tensor]:
+        given = read_inputs(inputs, self.run.signature, allow_outside)
+        return {name: own.to(self.run.operator.like.dtype) for name, own in given.items()}
+
+    def _inside(self, place: _Place, inputs: Mapping[str, Tensor]) -> Tensor | None:
+        """Which points each case's shape holds, unless it is a box."""
+        if (shape := shape_of(self.run)) and (shape.inputs or place.inside is None):
+            place.inside = shape.contains(place.points, inputs)
+        return place.inside
+
+    def _as_given(self, answers: dict[str, Tensor], inputs: Mapping[str, Any]) -> dict[str, Any]:
         if any(isinstance(own, Tensor) for name, own in inputs.items() if name not in self.domain):
             return answers
         return {name: answer.numpy(force=True) for name, answer in answers.items()}
@@ -173,6 +228,20 @@ def grid_order(signature: Signature, grid: Mapping[str, Any] | None) -> list[str
         return list(under_own_names(grid, signature))
     stored = [name for name in signature.axes if name in signature.domain]
     return stored + [name for name in signature.domain if name not in stored]
+
+
+def _with_holes(
+    answers: dict[str, Tensor],
+    holes: Mapping[str, Tensor],
+    fields: Mapping[str, Field],
+    expressions: Mapping[str, Node],
+) -> dict[str, Tensor]:
+    """NaN wherever no training case had an output that the answer depends on."""
+    for name, own in answers.items():
+        for output in [fields[name].name] if name in fields else map(name_of, leaves(expressions[name])):
+            own = own.masked_fill(holes[output].to(own.device), torch.nan) if output in holes else own
+        answers[name] = own
+    return answers
 
 
 def _stored_shape(signature: Signature, count: int) -> list[int]:

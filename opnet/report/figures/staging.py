@@ -28,15 +28,15 @@ def stage(operator: Operator, signature: Signature, cases: Observations, metrics
     outputs = shown_outputs(signature.outputs, metrics)
     cases = Observations(cases.inputs, cases.points, {name: cases.values[name] for name in outputs})
     cases = cases.take(slice(CASES))
-    survey = _thin(cases, SURVEYED_POINTS)
-    answers = answer(operator, survey.inputs, survey.points)
+    survey, shaped = _thin(cases, SURVEYED_POINTS), bool(metrics.get("solver"))
+    answers = _within_shape(answer(operator, survey.inputs, survey.points), survey, shaped)
     by_time, record_end = metrics.get("by_time"), metrics.get("record_end")
     if survey.points.grid and survey.points.count == 1:
         views = [[_all_cases(name, answers[name], survey.values[name])] for name in outputs]
         return Scene(views, {}, [], None, None)
 
     whole = [
-        _views(operator, signature, _thin(cases.take(slice(index, index + 1)), SHOWN_POINTS), caption)
+        _views(operator, signature, _thin(cases.take(slice(index, index + 1)), SHOWN_POINTS), caption, shaped)
         for index, caption in _cases_to_show(answers, survey).items()
     ]
     views = [[sections.flatten(case[name]) for case in whole] for name in outputs]
@@ -49,6 +49,14 @@ def stage(operator: Operator, signature: Signature, cases: Observations, metrics
         answers = answer(operator, survey.inputs, survey.points)
     spectra = [_spectrum(operator, signature, survey, name, answers[name]) for name in outputs]
     return Scene(views, frames, spectra, by_time, record_end)
+
+
+def _within_shape(answers: dict[str, Tensor], cases: Observations, shaped: bool) -> dict[str, Tensor]:
+    """A solver's cases have no values outside their shapes, and there the figures stay empty."""
+    outside = next(iter(cases.values.values())).isnan().cpu()
+    if not shaped or outside.all():
+        return answers
+    return {name: own.masked_fill(outside, torch.nan) for name, own in answers.items()}
 
 
 def _array(values: Tensor) -> np.ndarray:
@@ -106,8 +114,10 @@ def _all_cases(output: str, prediction: Tensor, truth: Tensor) -> View:
     return View(output, f"{len(truth)} cases", predicted, true if np.isfinite(true.values).any() else None)
 
 
-def _views(operator: Operator, signature: Signature, case: Observations, caption: str) -> dict[str, View]:
-    at_points = answer(operator, case.inputs, case.points)
+def _views(
+    operator: Operator, signature: Signature, case: Observations, caption: str, shaped: bool
+) -> dict[str, View]:
+    at_points = _within_shape(answer(operator, case.inputs, case.points), case, shaped)
     # Between scattered readings on a line the prediction is worth seeing. In a plane the points may be
     # a mesh, whose holes must stay empty.
     canvas, on_canvas = case.points, at_points

@@ -1,0 +1,77 @@
+"""Any expression in a problem's names, for cases that an operator or a solver has answered."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from opnet.errors import UserError
+from opnet.fields import Fields, Points
+from opnet.numerics.chebyshev import Partition
+from opnet.numerics.simplices import ElementValues
+from opnet.problem.expression import (
+    Leaf,
+    Node,
+    Pins,
+    Reading,
+    evaluate,
+    leaves,
+    name_of,
+    normal_axis,
+    part_of,
+)
+from opnet.problem.inputs import Sample
+from opnet.problem.problem import Problem
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """`like` has the dtype and the device of the `fields`, and one entry for each case.
+
+    `constants` are the fitted ones. The cases may lie on a `mesh`, or else be resolved by `partitions`.
+    """
+
+    problem: Problem
+    sample: Sample
+    fields: Fields
+    like: Tensor
+    constants: Mapping[str, float] = field(default_factory=dict)
+    mesh: ElementValues | None = None
+    partitions: Sequence[Partition] = ()
+
+    def at(self, node: Node, points: Points, known: Mapping[Leaf, Tensor] | None = None) -> Tensor:
+        """(cases, *points.shape). `known` has the leaves that are not to be looked up."""
+        values, points = dict(known or {}), points.to(self.like)
+        rest = [leaf for leaf in leaves(node) if leaf not in values]
+        outputs = [own for own in rest if isinstance(own, Reading) and name_of(own) in self.problem.outputs]
+        for pins in dict.fromkeys(own.pins for own in outputs):
+            found = self.fields(_held(points, pins), [own.field for own in outputs if own.pins == pins])
+            values |= {Reading(key, pins): answer for key, answer in found.items()}
+        values |= {leaf: self._given(leaf, points) for leaf in rest if leaf not in values}
+        return self.like.new_zeros(len(self.like), *points.shape) + evaluate(node, values)
+
+    def _given(self, leaf: Leaf, points: Points) -> Tensor:
+        if normal_axis(leaf) is not None:
+            raise UserError("A normal exists only on a boundary. Use it in a quantity with 'boundary: NAME'.")
+        if isinstance(leaf, Reading) and self.problem.shape and (part := part_of(leaf)):
+            return self.problem.shape.contains(_held(points, leaf.pins), self.sample.sensors, part).to(
+                self.like
+            )
+        if name_of(leaf) in self.constants:
+            return self.like.new_tensor(self.constants[name_of(leaf)])
+        return self.sample.read(leaf, points, list(self.problem.domain))
+
+
+def _held(points: Points, pins: Pins) -> Points:
+    """With these coordinates fixed, and as few points as broadcast against the others."""
+    if all(pin is None for pin in pins):
+        return points
+    single = points.grid or None not in pins
+    coords = (
+        x if pin is None else x.new_full((1,) * x.ndim, pin) if single else torch.full_like(x, pin)
+        for x, pin in zip(points.coords, pins, strict=True)
+    )
+    return Points(tuple(coords), points.grid)

@@ -1,0 +1,62 @@
+"""An operator's answers in the form from which expressions and quantities are worked out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from opnet.fields import Field, Points
+from opnet.fit.plan import Plan
+from opnet.model.chunks import count_cases, in_chunks
+from opnet.model.elements import MeshOperator
+from opnet.problem.answers import Answers
+from opnet.problem.parser import Scope
+from opnet.problem.problem import Problem
+from opnet.problem.reductions import measure
+from opnet.runs.folder import StoredRun
+from opnet.runs.residuals import problem_of
+
+#: Quantities are worked out for so many cases at a time.
+CASES_AT_ONCE = 64
+
+Guard = Callable[[Points, Mapping[str, Field]], None]
+"""Raises if these fields may not be asked for at these points."""
+
+
+@lru_cache(maxsize=4)
+def names_of(run: StoredRun) -> Problem:
+    """The run's problem. From data alone, expressions have the outputs and the coordinates."""
+    domain, outputs = run.signature.domain, run.signature.outputs
+    scope = Scope({}, domain, dict.fromkeys(outputs, tuple(range(len(domain)))), outputs=outputs)
+    return problem_of(run) or Problem(domain, {}, {}, {}, outputs, [], scope=scope)
+
+
+def answers_of(run: StoredRun, inputs: Mapping[str, Tensor], guard: Guard | None = None) -> Answers:
+    operator, problem = run.operator, names_of(run)
+    inputs = {name: values.to(operator.like) for name, values in inputs.items()}
+
+    def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
+        named = {str(field): field for field in wanted}
+        if guard:
+            guard(points, named)
+        return {named[key]: values for key, values in in_chunks(operator, inputs, points, named).items()}
+
+    like, constants = operator.like.expand(count_cases(inputs)), run.training.get("constants", {})
+    return Answers(problem, problem.through(inputs), fields, like, constants)
+
+
+def quantities_of(
+    run: StoredRun, inputs: Mapping[str, Tensor], times: Sequence[float] | None, guard: Guard | None = None
+) -> dict[str, Tensor]:
+    operator, partitions, parts = run.operator, Plan.read(run.plan).resolution, []
+    for start in range(0, count_cases(inputs), CASES_AT_ONCE):
+        some = {
+            name: values[start : start + CASES_AT_ONCE].to(operator.like) for name, values in inputs.items()
+        }
+        mesh = operator.on_mesh(operator.coefficients(some)) if isinstance(operator, MeshOperator) else None
+        parts.append(measure(replace(answers_of(run, some, guard), mesh=mesh, partitions=partitions), times))
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

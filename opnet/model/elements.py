@@ -41,7 +41,9 @@ class ElementMesh(Part):
         """The last coefficients of any output are those of the motions."""
         if not len(self.motions):
             return self.rest[None]
-        return self.rest + (coefficients[:, -len(self.motions) :] @ self.motions).unflatten(1, self.rest.shape)
+        return self.rest + (coefficients[:, -len(self.motions) :] @ self.motions).unflatten(
+            1, self.rest.shape
+        )
 
     def stencil(self, coefficients: Tensor, points: Points) -> Stencil:
         """On a fixed mesh the last one is kept, since each output and derivative asks for the same."""
@@ -111,11 +113,15 @@ class MeshOperator(Operator):
 
     def fields(self, coefficients: Mapping[str, Tensor]) -> Fields:
         """Where the mesh moves, the outputs share one search for the points."""
-        return fields_of(self.on_mesh(coefficients)) if len(self.mesh.motions) else super().fields(coefficients)
+        return (
+            fields_of(self.on_mesh(coefficients)) if len(self.mesh.motions) else super().fields(coefficients)
+        )
 
     def on_mesh(self, coefficients: Mapping[str, Tensor]) -> ElementValues:
         values = {
             name: self.offsets[name] + self.scales[name] * trunk.at_nodes(coefficients[name])
             for name, trunk in self.element_trunks.items()
         }
-        return ElementValues(self.mesh.simplices, self.mesh.positions(next(iter(coefficients.values()))), values)
+        return ElementValues(
+            self.mesh.simplices, self.mesh.positions(next(iter(coefficients.values()))), values
+        )

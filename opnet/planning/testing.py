@@ -93,7 +93,7 @@ def _mesh_points(problem: Problem, cases: int) -> Points:
     """An even grid over the box, so that errors are weighted by area however the mesh is graded."""
     spans = torch.tensor([high - low for low, high in problem.domain.values()]).sqrt()
     counts = spans * (_most_on_a_mesh(problem, cases) / spans.prod()) ** (1 / len(spans))
-    # With even counts, no midpoint falls on the edge of a half, a third or a quarter of the box.
+    # So no midpoint falls on the edge of a half, a third or a quarter of the box.
     axes = (
         midpoints(ends, 4 * max(1, int(count / 4)))
         for ends, count in zip(problem.domain.values(), counts, strict=True)

@@ -43,12 +43,19 @@ class Answers:
     partitions: Sequence[Partition] = ()
 
     def at(self, node: Node, points: Points, known: Mapping[Leaf, Tensor] | None = None) -> Tensor:
-        """(cases, *points.shape). `known` has the leaves that are not to be looked up."""
+        """(cases, *points.shape). `known` has the leaves that are not to be looked up.
+
+        An output that is read at a fixed place outside a case's shape is NaN.
+        """
         values, points = dict(known or {}), points.to(self.like)
         rest = [leaf for leaf in leaves(node) if leaf not in values]
         outputs = [own for own in rest if isinstance(own, Reading) and name_of(own) in self.problem.outputs]
         for pins in dict.fromkeys(own.pins for own in outputs):
-            found = self.fields(_held(points, pins), [own.field for own in outputs if own.pins == pins])
+            held = _held(points, pins)
+            found = self.fields(held, [own.field for own in outputs if own.pins == pins])
+            if self.problem.shape and held is not points:
+                inside = self.problem.shape.contains(held, self.sample.sensors)
+                found = {key: answer.where(inside, torch.nan) for key, answer in found.items()}
             values |= {Reading(key, pins): answer for key, answer in found.items()}
         values |= {leaf: self._given(leaf, points) for leaf in rest if leaf not in values}
         return self.like.new_zeros(len(self.like), *points.shape) + evaluate(node, values)

@@ -87,8 +87,8 @@ def refuse_off_the_shape(run: StoredRun, inside: Tensor, points: Points) -> None
     place = _place(list(run.signature.domain), torch.stack([x[case % len(x), index] for x in points.coords]))
     whose = f"the shape of case {case}" if len(inside) > 1 else "the shape"
     raise Outside(
-        f"{int((~inside).sum())} of the {inside.numel()} points are outside the shape: {place} is not in {whose}."
-        "\nOn a grid, such points are NaN.",
+        f"{int((~inside).sum())} of the {inside.numel()} points cannot be answered: "
+        f"{place} is outside {whose}.\nOn a grid, such points are NaN.",
         tuple((~inside).any(1).nonzero()[:, 0].tolist()) if len(inside) > 1 else (),
     )
 

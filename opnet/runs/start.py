@@ -55,6 +55,7 @@ def start(
         }
         untested = f"{supply.solver.title} could not solve most of the test cases"
     history["untested"] = untested
+    holes = _holes(facts)
     notes = [*cases.guesses, *(f"The setting {key} does nothing in this run." for key in choices.idle())]
 
     def stored(candidate: Candidate) -> StoredRun:
@@ -79,7 +80,7 @@ def start(
                 "route": candidate.name,
                 "validation": error,
                 "curve": list(candidate.curve),
-                "holes": {} if plan.physics else _holes(facts),
+                "holes": {} if plan.physics else holes,
             },
         )
 

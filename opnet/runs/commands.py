@@ -18,7 +18,7 @@ from opnet.report.metrics import errors, spread_of
 from opnet.report.summary import physical_errors
 from opnet.report.wording import aligned, counted, percent
 from opnet.runs.folder import open_cases
-from opnet.runs.predictions import RESIDUALS_SUFFIX, WRITERS, Predictions
+from opnet.runs.predictions import QUANTITIES_SUFFIX, RESIDUALS_SUFFIX, WRITERS, Predictions
 from opnet.runs.questions import as_points, read_coordinates, read_inputs
 from opnet.runs.refusals import SHOWN, Outside, cases_outside
 from opnet.runs.residuals import case_residuals, problem_of, sample_residuals, unseen
@@ -45,8 +45,11 @@ def predict(
     signature = operator.run.signature
     if signature.sensors and not inputs:
         raise UserError(f"Name a file with the inputs ({', '.join(signature.sensors)}) after {run}.")
-    if output.suffix.lower() == ".csv" and problem_of(operator.run):
+    problem = problem_of(operator.run)
+    if output.suffix.lower() == ".csv" and problem:
         refuse_foreign(output.with_suffix(RESIDUALS_SUFFIX))
+        if problem.quantities:
+            refuse_foreign(output.with_suffix(QUANTITIES_SUFFIX))
     given, labels = (
         queries.read_inputs(inputs, signature, allow_outside) if inputs and signature.sensors else ({}, None)
     )
@@ -69,14 +72,27 @@ def predict(
         order = grid_order(signature, axes)
         asked, names = Points(tuple(asked.coords[names.index(name)] for name in order), grid=True), order
     residuals = case_residuals(operator.run, values)
-    found = Predictions(names, asked, answers, None if residuals is None else residuals.numpy(), labels)
+    quantities = {}
+    if problem and problem.quantities:
+        quantities = operator.quantities(arrays, _times(asked, names), allow_outside)
+    found = Predictions(
+        names, asked, answers, None if residuals is None else residuals.numpy(), labels, quantities
+    )
     written = WRITERS[output.suffix.lower()](found, output)
     extent = f"{counted(len(found), 'case')} at {counted(asked.count, 'point')}"
-    print(f"Wrote {', '.join(answers)} for {extent} to {written}.")
+    print(f"Wrote {', '.join([*answers, *quantities])} for {extent} to {written}.")
     if residuals is not None:
         worst, index = residuals.max(0)
         case = int(index) if labels is None else labels[int(index)]
         print(f"Relative residual: median {residuals.median():.2e}, worst {worst:.2e} (case {case}).")
+
+
+def _times(asked: Points, names: list[str]) -> np.ndarray | None:
+    """For the quantities: a grid's times, or the latest of a list of points."""
+    if "t" not in names:
+        return None
+    times = asked.coords[names.index("t")]
+    return (times if asked.grid else times.max()).numpy()
 
 
 def evaluate(run: Path, data: Path | None = None, trust: bool = False) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import importlib.util
 import inspect
 import io
+import itertools
 import keyword
 import logging
 import re
@@ -22,9 +23,12 @@ from opnet.data.cases import Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.files import check_output, write_output
+from opnet.geometry.solids import Solids
+from opnet.problem.expression import Symbol, evaluate
+from opnet.problem.shape import Shape, primitives
 from opnet.runs.folder import StoredRun
 from opnet.runs.onnx_doubles import exact_scalar, with_stand_ins
-from opnet.runs.refusals import moving_mesh, point_rules, refuse_unfinished
+from opnet.runs.refusals import moving_mesh, point_rules, refuse_unfinished, shape_of
 from opnet.runs.surrogate import load
 
 
@@ -52,7 +56,7 @@ class _Standalone(nn.Module):
         self.operator, signature = run.operator, run.signature
         wanted = [Field(name, (0,) * len(signature.domain)) for name in signature.outputs]
         rules = {name: list(point_rules(run, name)) for name in signature.outputs}
-        mesh = moving_mesh(run)
+        mesh, shape = moving_mesh(run), shape_of(run)
 
         def forward(**given: Tensor) -> dict[str, Tensor]:
             inputs = {name: given[as_keyword(name)] for name in signature.sensors}
@@ -67,6 +71,8 @@ class _Standalone(nn.Module):
             cases = run.coverage.covers(inputs)[:, None]
             if mesh:
                 cases = cases & mesh.covers(inputs, given["points"][None])
+            if shape:
+                cases = cases & _in_shape(shape, inputs, given["points"])
             for name, values in answers.items():
                 covered = cases
                 for rule in rules[name]:
@@ -80,6 +86,26 @@ class _Standalone(nn.Module):
         parameters = [inspect.Parameter(as_keyword(name), kind) for name in argument_names(signature)]
         forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         self.forward = forward
+
+
+def _in_shape(shape: Shape, inputs: dict[str, Tensor], points: Tensor) -> Tensor:
+    """`Shape.contains` without its short cuts, which depend on the values."""
+    scalars = {Symbol(name): inputs[name].double() for name in shape.inputs}
+    zero = 0 * next(iter(scalars.values()), torch.zeros(1, dtype=torch.float64))
+    arguments = {
+        item: torch.stack([zero + evaluate(node, scalars) for node in item.arguments], -1)[:, None]
+        for item in primitives(shape.solid)
+    }
+    solids = Solids(shape.bounds, shape.solid, shape.parts, {}, arguments)
+    x = torch.stack([points[:, axis] for axis in shape.axes], -1).double()
+    nudges = x.new_tensor(
+        list(itertools.product((-2 * solids.nearness, 0, 2 * solids.nearness), repeat=len(shape.axes)))
+    )
+    return (
+        solids.holds(shape.solid, (x + nudges[:, None]).flatten(0, 1)[None])
+        .unflatten(1, (len(nudges), -1))
+        .any(1)
+    )
 
 
 def _trace(run: StoredRun, checked: bool) -> ExportedProgram:

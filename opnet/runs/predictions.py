@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +14,15 @@ from opnet.files import replacing_output
 from opnet.report.wording import inert
 
 ROWS_AT_ONCE = 2**16
-RESIDUALS_SUFFIX = ".residual.csv"
+RESIDUALS_SUFFIX, QUANTITIES_SUFFIX = ".residual.csv", ".quantities.csv"
 
 
 @dataclass(frozen=True)
 class Predictions:
     """Each field as (cases, ...), with a value for each of the `points`, whose coordinates have the `names`.
 
-    A case has one residual, and one label if the file of inputs gave it one.
+    A case has one residual, and one label if the file of inputs gave it one. Each of the `quantities` is
+    (cases,), or (cases, times) on a grid in time.
     """
 
     names: list[str]
@@ -29,6 +30,7 @@ class Predictions:
     fields: dict[str, np.ndarray]
     residuals: np.ndarray | None
     labels: np.ndarray | None = None
+    quantities: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.fields.values())))
@@ -40,7 +42,7 @@ def write_npz(found: Predictions, path: Path) -> str:
         listed = found.points.shared and not found.points.grid
         arrays[name] = values.numpy().reshape(shape) if listed else values.numpy()
     arrays |= found.fields
-    for name, column in (("residual", found.residuals), ("case", found.labels)):
+    for name, column in (*found.quantities.items(), ("residual", found.residuals), ("case", found.labels)):
         if column is not None:
             arrays[f"{name}_" if name in arrays else name] = column
     with replacing_output(path) as file:
@@ -49,7 +51,7 @@ def write_npz(found: Predictions, path: Path) -> str:
 
 
 def write_csv(found: Predictions, path: Path) -> str:
-    """Columns `case`, coordinates and fields. The residuals go in a table beside it."""
+    """Columns `case`, coordinates and fields. The residuals and the quantities go in tables beside it."""
     cases = np.arange(len(found)) if found.labels is None else found.labels
     if cases.dtype.kind == "U":
         cases = np.array([_cell(label) for label in cases.tolist()], dtype=object)
@@ -59,11 +61,20 @@ def write_csv(found: Predictions, path: Path) -> str:
         *(values.reshape(len(found), *found.points.shape) for values in found.fields.values()),
     ]
     _write_table(path, ["case", *found.names, *found.fields], columns)
-    if found.residuals is None:
-        return str(path)
-    beside = path.with_suffix(RESIDUALS_SUFFIX)
-    _write_table(beside, ["case", "residual"], [cases, found.residuals])
-    return f"{path}, with residuals in {beside}"
+    written = [str(path)]
+    if found.residuals is not None:
+        _write_table(
+            beside := path.with_suffix(RESIDUALS_SUFFIX), ["case", "residual"], [cases, found.residuals]
+        )
+        written.append(f"residuals in {beside}")
+    if found.quantities:
+        keys = {"case": cases}
+        if found.points.grid and "t" in found.names:
+            keys = {"case": cases[:, None], "t": found.points.coords[found.names.index("t")].numpy()}
+        beside = path.with_suffix(QUANTITIES_SUFFIX)
+        _write_table(beside, [*keys, *found.quantities], [*keys.values(), *found.quantities.values()])
+        written.append(f"quantities in {beside}")
+    return ", with ".join(written)
 
 
 def _write_table(path: Path, header: Iterable[str], columns: Sequence[np.ndarray]) -> None:

@@ -43,6 +43,7 @@ class Network(Model):
     """A subclass gives the `trunk`, and overrides whichever other choice differs for it."""
 
     name, rank, floor = "network", 90, 2e-3
+    takes_shapes = True
 
     #: The points on which its equations are cheapest to check: gauss, jittered, shared or per_case.
     layout: ClassVar[str] = "shared"

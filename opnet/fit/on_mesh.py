@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ class MeshSnapshots(Snapshots):
             self.tables.setdefault(name, Table(own.shape[1:])).add(own, self.tolerance)
         return solved
 
-    def _trunk(self, modes: Tensor) -> Tensor:
+    def _trunk(self, modes: Tensor) -> Any:
         return modes
 
     def basis(self, error: float = 0.0, most: int | None = None) -> MeshBasis:

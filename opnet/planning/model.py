@@ -72,6 +72,8 @@ class Model(ABC):
     rank: ClassVar[int] = 0
     #: `auto` does not try it once a candidate's validation error is below this, which it would hardly beat.
     floor: ClassVar[float] = 0.0
+    #: Whether it works from the equations on a shape, and not only on a box.
+    takes_shapes: ClassVar[bool] = False
 
     def __init__(self, choices: Choices, facts: Facts) -> None:
         """Raises `UserError` if it cannot do what the settings ask."""
@@ -137,6 +139,13 @@ def choose(choices: Choices, facts: Facts) -> list[Model]:
     """The models to try, in order. Each notes its decisions apart from the others'."""
     kinds = plugins.implementations("opnet.architectures", Model)
     wanted = plugins.chosen("model", choices.given("model.name"), choices.given("model._target_"), kinds)
+    if needs_mesh := not facts.stored and facts.problem and facts.problem.needs_mesh:
+        if wanted and not wanted.takes_shapes:
+            raise UserError(
+                f"model={wanted.name} takes only boxes, and this problem needs a mesh, since {needs_mesh}. "
+                "Use model=auto."
+            )
+        kinds = [kind for kind in kinds if kind.takes_shapes]
     reasons = {wanted: "as set"} if wanted else {kind: kind.suits(choices, facts) for kind in kinds}
     models = []
     for kind, why in reasons.items():

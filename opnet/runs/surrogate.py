@@ -200,7 +200,9 @@ class Surrogate:
         """One matrix product a field where the trunk is a fixed basis small enough to keep."""
         operator, points = self.run.operator, place.points
         trunks = [operator.trunk_of[field.name] for field in wanted.values()]
-        fixed = points.shared and all(trunk.fixed_basis for trunk in trunks) and not hasattr(operator, "horizon")
+        fixed = (
+            points.shared and all(trunk.fixed_basis for trunk in trunks) and not hasattr(operator, "horizon")
+        )
         if not fixed or not _worth_keeping([trunk.size for trunk in trunks], points):
             answers = in_chunks(operator, inputs, points, wanted)
             if not allow_outside:

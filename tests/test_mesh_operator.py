@@ -1,0 +1,166 @@
+"""Operators on finite elements, against conduction through a pipe's wall, where T = q r ln(1 / |x|)."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from serving_runs import cli, train
+
+import opnet
+from opnet.errors import UserError
+from opnet.fields import Field, Points
+from opnet.numerics.curved import fields_of
+from opnet.numerics.simplices import ElementValues, Simplices, lattice
+from opnet.runs.refusals import Outside
+
+PIPE = """
+domain: {x: [-1, 1], y: [-1, 1]}
+inputs:
+  r: {range: [0.4, 0.5]}
+parts: {bore: "disk(0, 0, r)", pipe: "disk(0, 0, 1)"}
+shape: pipe - bore
+outputs: [T]
+equations:
+  - T_xx + T_yy = 0
+  - {eq: T_n = 3, boundary: bore}
+  - {eq: T = 0, boundary: rest}
+quantities:
+  loss: {integral: -T_n, boundary: pipe}
+  area: {integral: 1}
+  average: {mean: T}
+  hottest: {max: T}
+  probe: T(0, 0.7)
+"""
+ELBOW = """
+domain: {x: [0, 2], y: [0, 2]}
+shape: domain - rectangle(1, 1, 2, 2)
+parts: {foot: "rectangle(1, 0, 2, 1)"}
+outputs: [u]
+equations:
+  - u_xx + u_yy = -1
+  - {eq: u = 0, boundary: rest}
+quantities:
+  steepest: {max: u_x**2 + u_y**2}
+  outflow: {integral: -u_n, boundary: rest}
+  left: {integral: "u_x(0, y)"}
+  bottom: {integral: "u_y(x, 0)"}
+  middle: {mean: x, region: foot}
+"""
+RADII = np.array([0.41, 0.487])
+
+
+def trained(folder, text):
+    (folder / "problem.yaml").write_text(text)
+    return train(folder / "run", f"problem={folder / 'problem.yaml'}", "data.test_cases=4", "tolerance=1e-4")
+
+
+@pytest.fixture(scope="module")
+def pipe(tmp_path_factory):
+    pytest.importorskip("ngsolve")
+    return trained(tmp_path_factory.mktemp("pipe"), PIPE)
+
+
+@pytest.fixture(scope="module")
+def elbow(tmp_path_factory):
+    pytest.importorskip("ngsolve")
+    return trained(tmp_path_factory.mktemp("elbow"), ELBOW)
+
+
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_a_curved_element_gives_a_field_and_its_derivatives(dimensions):
+    """With quadratic positions, a quadratic field is of degree 4 in the element."""
+    straight = lattice(dimensions, 4).double()[:, 1:] / 4
+    nodes = straight + 0.2 * straight.roll(1, 1) * straight
+    mesh = Simplices(4, torch.arange(len(nodes))[None], torch.zeros(0, 2), {}, {})
+    fields = fields_of(
+        ElementValues(mesh, nodes[None], {"u": (nodes[:, 0] * (nodes[:, 0] + 3 * nodes[:, 1]))[None]})
+    )
+    x, y, *rest = places = torch.tensor([[0.1, 0.52], [0.3, 0.5], [0.2, 0.01]]).double()[:dimensions]
+    expected = {(0, 0): x * (x + 3 * y), (1, 0): 2 * x + 3 * y, (1, 1): 3, (2, 0): 2, (0, 2): 0}
+    for orders, value in expected.items():
+        field = Field("u", orders + (0,) * len(rest))
+        found = fields(Points(tuple(places[:, None]), grid=False), [field])[field]
+        assert (found - value).abs().max() < 1e-9
+
+
+def test_each_case_is_answered_up_to_its_own_boundary(pipe):
+    angles = np.linspace(0, 6, 40)
+    radii = RADII[:, None] + (1 - RADII[:, None]) * np.linspace(0, 1, 40)
+    x, y, strength = radii * np.cos(angles), radii * np.sin(angles), 3 * RADII[:, None]
+    found = opnet.load(pipe.path).predict({"r": RADII}, points={"x": x, "y": y}, fields=["T", "T_x", "T_xy"])
+    assert found["T"] == pytest.approx(-strength * np.log(radii), abs=1e-4)
+    assert found["T_x"] == pytest.approx(-strength * x / radii**2, abs=3e-3)
+    assert found["T_xy"] == pytest.approx(2 * strength * x * y / radii**4, abs=0.2)
+    assert pipe.metrics["route"].startswith("mesh/") and pipe.metrics["interpolation"] < 1e-4
+
+
+def test_a_point_outside_a_cases_shape_is_refused_and_nan_on_a_grid(pipe):
+    op, where = opnet.load(pipe.path), {"x": [0.45, 0.9], "y": [0.0]}
+    with pytest.raises(Outside, match="x = 0.45, y = 0 is outside the shape of case 1") as refusal:
+        op.predict({"r": RADII}, points=where)
+    assert refusal.value.cases == (1,)
+    assert np.isnan(op.predict({"r": RADII}, grid=where)["T"][..., 0]).tolist() == [
+        [False, False],
+        [True, False],
+    ]
+
+
+def test_quantities_and_their_gradients_follow_the_shape(pipe):
+    r = torch.tensor(RADII, requires_grad=True)
+    area = torch.pi * (1 - r**2)
+    expected = {
+        "loss": 6 * torch.pi * r,
+        "area": area,
+        "average": 3 * torch.pi * r * ((1 - r**2) / 2 + r**2 * r.log()) / area,
+        "hottest": -3 * r * r.log(),
+        "probe": -3 * r * np.log(0.7),
+    }
+    found = opnet.load(pipe.path).quantities({"r": r})
+    for name, value in expected.items():
+        assert found[name].tolist() == pytest.approx(value.tolist(), rel=2e-4), name
+        slope, true = (
+            torch.autograd.grad(own.sum(), r, retain_graph=True)[0] for own in (found[name], value)
+        )
+        assert slope.tolist() == pytest.approx(true.tolist(), abs=1e-2), name
+        assert pipe.metrics["quantities"][name] < 1e-4
+
+
+def test_a_slope_at_a_sharp_corner_is_unbounded_while_its_integral_is_not(elbow):
+    found = opnet.load(elbow.path).quantities({})
+    assert found["steepest"] == np.inf and elbow.metrics["quantities"]["steepest"] is None
+    assert any("steepest is unbounded" in note for note in elbow.metrics["notes"])
+    assert found["outflow"] == pytest.approx(3, rel=3e-3)
+    assert found["left"] == pytest.approx(found["bottom"], rel=1e-3)
+    assert found["middle"] == pytest.approx(1.5)
+
+
+def test_a_run_answers_and_exports_without_ngsolve(pipe, tmp_path):
+    script = f"""
+import sys
+sys.modules["ngsolve"] = sys.modules["netgen"] = None
+import torch, opnet
+from pathlib import Path
+from opnet.runs.export import export
+export(Path({str(pipe.path)!r}), Path("pipe.pt2"))
+r, points = torch.tensor([0.41, 0.487]).double(), torch.tensor([[0.45, 0], [0.6, 0.8], [-0.3, 0.4]]).double()
+found = torch.export.load("pipe.pt2").module()(r=r, points=points)["T"]
+true = -3 * r[:, None] * points.norm(dim=1).log()
+true[1, 0] = torch.nan
+assert torch.allclose(found, true, atol=1e-4, equal_nan=True), found
+assert opnet.load({str(pipe.path)!r}).quantities(dict(r=0.45))["area"] > 0
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_predict_writes_the_quantities(elbow, tmp_path):
+    assert cli("predict", elbow.path, "-o", tmp_path / "u.npz").exit_code == 0
+    written = np.load(tmp_path / "u.npz")
+    assert written["middle"] == pytest.approx(1.5) and np.isnan(written["u"][0, -1, -1])
+
+
+def test_a_model_for_boxes_is_refused_on_a_shape(elbow):
+    with pytest.raises(UserError, match="model=pod takes only boxes"):
+        train(elbow.path.parent / "other", f"problem={elbow.path.parent / 'problem.yaml'}", "model=pod")

@@ -123,7 +123,7 @@ def test_quantities_and_their_gradients_follow_the_shape(pipe):
         slope, true = (
             torch.autograd.grad(own.sum(), r, retain_graph=True)[0] for own in (found[name], value)
         )
-        assert slope.tolist() == pytest.approx(true.tolist(), abs=1e-2), name
+        assert slope.tolist() == pytest.approx(true.tolist(), rel=2e-3, abs=5e-3), name
         assert pipe.metrics["quantities"][name] < 1e-4
 
 

@@ -47,7 +47,7 @@ class Answers:
 
         An output that is read at a fixed place outside a case's shape is NaN.
         """
-        values, points = dict(known or {}), points.to(self.like)
+        values = dict(known or {})
         rest = [leaf for leaf in leaves(node) if leaf not in values]
         outputs = [own for own in rest if isinstance(own, Reading) and name_of(own) in self.problem.outputs]
         for pins in dict.fromkeys(own.pins for own in outputs):
@@ -57,7 +57,7 @@ class Answers:
                 inside = self.problem.shape.contains(held, self.sample.sensors)
                 found = {key: answer.where(inside, torch.nan) for key, answer in found.items()}
             values |= {Reading(key, pins): answer for key, answer in found.items()}
-        values |= {leaf: self._given(leaf, points) for leaf in rest if leaf not in values}
+        values |= {leaf: self._given(leaf, points.to(self.like)) for leaf in rest if leaf not in values}
         return self.like.new_zeros(len(self.like), *points.shape) + evaluate(node, values)
 
     def _given(self, leaf: Leaf, points: Points) -> Tensor:

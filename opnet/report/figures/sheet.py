@@ -49,6 +49,10 @@ STYLE = {
 }
 
 
+#: A box that is longer than this for its width is stretched in a figure.
+SLIVER = 8
+
+
 def style() -> Any:
     """A context in which to draw, whatever the user's own matplotlib settings are."""
     return matplotlib.style.context(STYLE, after_reset=True)
@@ -155,7 +159,7 @@ def frame_map(axes: Axes, sample: PlotData, title: str, leftmost: bool) -> None:
 def map_size(sample: PlotData, width: float, height: float) -> tuple[float, float]:
     """The largest panel within these bounds that keeps a shape in space true, unless it is a sliver."""
     across, up = (np.ptp(extent([sample.coords[name]])) for name in plane(sample))
-    if "t" in sample.coords or not 0.25 < across / up < 4:
+    if "t" in sample.coords or not 1 / SLIVER < across / up < SLIVER:
         return width, height
     scale = min(width / across, height / up)
     return scale * across, scale * up

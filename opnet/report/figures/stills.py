@@ -80,6 +80,8 @@ def name_comparison(axes: Axes, view: View) -> None:
 def _maps(views: list[list[View]], record_end: float | None) -> Sheet:
     rows = [view for cases in views for view in cases[: 2 if len(views) <= 2 else 1]]
     width, height = marks.map_size(rows[0].prediction, 2.8, 2.3)
+    if height < 1.2:
+        width, height = marks.map_size(rows[0].prediction, 4.6, 1.2)
     compared = any(view.truth for view in rows)
     sheet = Sheet(max(3 * width + 3.2 if compared else width + 1.8, 5), (height + 1.1) * len(rows) + 0.12)
     for row, view in enumerate(rows):

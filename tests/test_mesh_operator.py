@@ -98,7 +98,7 @@ def test_each_case_is_answered_up_to_its_own_boundary(pipe):
 
 def test_a_point_outside_a_cases_shape_is_refused_and_nan_on_a_grid(pipe):
     op, where = opnet.load(pipe.path), {"x": [0.45, 0.9], "y": [0.0]}
-    with pytest.raises(Outside, match="x = 0.45, y = 0 is outside the shape of case 1") as refusal:
+    with pytest.raises(Outside, match=r"x = 0.45, y = 0 is outside the shape of case 1") as refusal:
         op.predict({"r": RADII}, points=where)
     assert refusal.value.cases == (1,)
     assert np.isnan(op.predict({"r": RADII}, grid=where)["T"][..., 0]).tolist() == [

@@ -77,11 +77,11 @@ def test_questions_outside_training_are_refused(run):
     op = opnet.load(run.path)
     with pytest.raises(Outside, match="1 of 1 cases"):
         op.quantities({"k": 0.35})
-    with pytest.raises(Outside, match="t = 0.6"):
+    with pytest.raises(Outside, match=r"t = 0.6"):
         op.quantities({"k": 0.2}, t=[0.6])
-    with pytest.raises(Outside, match="t = 0.6"):
+    with pytest.raises(Outside, match=r"t = 0.6"):
         op.predict({"k": 0.2}, grid={"x": X, "t": [0.6]}, fields=["flux"])
-    with pytest.raises(UserError, match="no field 'flix'.*flux"):
+    with pytest.raises(UserError, match=r"no field 'flix'.*flux"):
         op.predict({"k": 0.2}, fields=["flix"])
     assert op.quantities({"k": 0.31}, allow_outside=True)["heat"] == pytest.approx(0.2758, rel=1e-2)
 

@@ -26,8 +26,9 @@ from opnet.problem.expression import (
     to_plain,
     walk,
 )
-from opnet.problem.parser import MAX_BRACKETS, MAX_CHARACTERS, Scope, read_field
+from opnet.problem.parser import Scope, read_field
 from opnet.problem.problem import read_problem
+from opnet.problem.syntax import MAX_BRACKETS, MAX_CHARACTERS
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)

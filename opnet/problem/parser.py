@@ -1,4 +1,4 @@
-"""Text to expression trees. Python's parser finds the structure; nothing is ever executed."""
+"""Text to expression trees, by the names that an expression may use."""
 
 from __future__ import annotations
 
@@ -8,43 +8,30 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import accumulate
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from opnet.errors import UserError, suggest
 from opnet.fields import MAX_ORDER, Field
 from opnet.geometry.box import rounding
 from opnet.geometry.domain import Bounds, spatial_axes
+from opnet.problem.calculus import Calculus
 from opnet.problem.expression import (
     BINARY,
     EXTREMES,
-    MAX_DEPTH,
     UNARY,
-    Call,
     Node,
     Pins,
     Reading,
     Symbol,
     call,
-    differentiate,
     inside,
     leaves,
     name_of,
     normal,
-    normal_axis,
-    part_of,
-    substitute,
-    walk,
 )
+from opnet.problem.syntax import GRAMMAR, MAX_CHARACTERS, NUMBER, Syntax
 
-MAX_CHARACTERS = 4000
-MAX_BRACKETS = 32
-
-NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
-WORD = re.compile(rf"{NUMBER}|[^\W\d]\w*")
 OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
-# The caret, and the signs that come along when an equation is copied from a document.
-TYPESET = str.maketrans({"^": "**", "\u2212": "-", "\u00b7": "*", "\u00d7": "*"})
 # Derivatives as books write them: dT/dt, d2T/dx2, d^2T/dx^2 and x''.
 QUOTIENT = re.compile(
     r"(?<!\w)[d\u2202](?:\^|\*\*)?(?P<order>[2-4]?) ?(?P<name>\w+) ?/ ?[d\u2202](?P<along>\w)"
@@ -57,8 +44,6 @@ DERIVED: dict[str, Callable[[Node], Node]] = {
 }
 ARGUMENT_COUNTS = {**dict.fromkeys([*UNARY, *DERIVED], 1), **dict.fromkeys(BINARY, 2)}
 FUNCTION_NAMES = [*ARGUMENT_COUNTS, *EXTREMES, "diff"]
-GRAMMAR = "Expressions have numbers, names, + - * / ** and brackets; write every product with *."
-Tree = TypeVar("Tree")
 
 
 def read_field(word: str, names: Collection[str], coordinates: Sequence[str]) -> Field | None:
@@ -84,7 +69,7 @@ def _split(subscript: str, coordinates: Sequence[str]) -> list[str] | None:
 
 
 @dataclass(frozen=True)
-class Scope:
+class Scope(Calculus):
     """The names that an expression may use.
 
     `values` maps plain names to what they stand for, and `axes_of` maps functions to their axes.
@@ -110,73 +95,8 @@ class Scope:
         if isinstance(text, bool) or not isinstance(text, str | int | float):
             raise UserError(f"Expected a number or an expression, found {text!r}.")
         reader = Reader(self, str(text))
+        reader.refuse_other_notation()
         return reader.tree(reader.read)
-
-    def expanded(self, node: Node) -> Node:
-        """The same expression with each `diff` worked out by the chain rule, so that it can be evaluated."""
-        if not isinstance(node, Call):
-            return node
-        arguments = [self.expanded(argument) for argument in node.arguments]
-        if node.function != "diff":
-            return call(node.function, *arguments)
-        inner, letter = arguments[0], cast(Symbol, arguments[1]).name
-        axis = list(self.domain).index(letter)
-        if letter != "t" and any(normal_axis(leaf) is not None for leaf in leaves(inner)):
-            raise UserError("A normal cannot be differentiated. Take it out of the 'diff'.")
-        flux = letter != "t" and self._is_flux(inner)
-        if not flux and letter != "t" and any(map(part_of, leaves(inner))):
-            raise UserError("'inside' can be differentiated only within a flux, as in diff(k * T_x, x).")
-        slope = differentiate(inner, axis, letter, self.axes_of, across_steps=flux)
-        # People write diff(u(1, t), x) for the slope at that end. Taking it as zero would drop the term.
-        held = [leaf for leaf in leaves(inner) if isinstance(leaf, Reading) and leaf.pins[axis] is not None]
-        if held and slope == 0.0:
-            raise UserError(
-                f"'diff' along {letter} is zero here, since {letter} is held fixed inside it. For the "
-                f"slope at that point, write {held[0].field.name}_{letter}(...)."
-            )
-        return slope
-
-    def _is_flux(self, node: Node) -> bool:
-        """Whether it involves the outputs, while the places at which it jumps do not."""
-        solved = [any(name_of(leaf) in self.outputs for leaf in leaves(n)) for n in (node, *_steps(node))]
-        return solved[0] and not any(solved[1:])
-
-    def jumps(self, written: Node) -> bool:
-        """Whether a `diff` is taken across a step or a part's edge, where only a weak form gives it sense."""
-        for node in walk(written):
-            if not isinstance(node, Call) or node.function != "diff" or node.arguments[1] == Symbol("t"):
-                continue
-            inner, letter = self.expanded(node.arguments[0]), cast(Symbol, node.arguments[1]).name
-            axis = list(self.domain).index(letter)
-            slopes = (differentiate(s, axis, letter, self.axes_of, across_steps=True) for s in _steps(inner))
-            if any(map(part_of, leaves(inner))) or any(slope != 0.0 for slope in slopes):
-                return True
-        return False
-
-    def axes(self, reading: Reading) -> tuple[int, ...]:
-        """The axes on which a field depends. Parts and normals depend on all of space."""
-        return self.axes_of.get(reading.field.name, spatial_axes(self.domain))
-
-    def held(self, node: Node, pins: Pins) -> Node:
-        """An expanded expression with these coordinates fixed. On a face of the box, normals are numbers."""
-        moved: dict[Any, Node] = {
-            Symbol(name): pin for name, pin in zip(self.domain, pins, strict=True) if pin is not None
-        }
-        for leaf in leaves(node):
-            if isinstance(leaf, Reading):
-                own = (pins[a] if p is None and a in self.axes(leaf) else p for a, p in enumerate(leaf.pins))
-                moved[leaf] = self.on_face(Reading(leaf.field, tuple(own)))
-        return substitute(node, moved)
-
-    def on_face(self, reading: Reading) -> Node:
-        """The same reading, or its value if it is a normal that is read on just one face of the box."""
-        ends = list(self.domain.values())
-        faces = [axis for axis in spatial_axes(self.domain) if reading.pins[axis] in ends[axis]]
-        if (axis := normal_axis(reading)) is None or len(faces) != 1:
-            return reading
-        if axis != faces[0]:
-            return 0.0
-        return -1.0 if reading.pins[axis] == ends[axis][0] else 1.0
 
     def number(self, text: Any) -> float:
         node = self.parse(text)
@@ -203,54 +123,23 @@ class Scope:
         return value
 
 
-def _steps(node: Node) -> list[Node]:
-    return [part.arguments[0] for part in walk(node) if isinstance(part, Call) and part.function == "step"]
-
-
-class Reader:
+class Reader(Syntax):
     def __init__(self, scope: Scope, text: str) -> None:
-        self.scope, self.text = scope, text
-        self.words: list[str] = []
-
-    def tree(self, read: Callable[[ast.expr], Tree], signs: str = "") -> Tree:
-        """What `read` makes of the text's structure, which may have these `signs` besides arithmetic."""
-        if len(self.text) > MAX_CHARACTERS:
-            raise UserError(f"It has {len(self.text)} characters; the limit is {MAX_CHARACTERS}.")
-        if max(accumulate((c == "(") - (c == ")") for c in self.text), default=0) > MAX_BRACKETS:
-            raise UserError(f"Its brackets are nested more than {MAX_BRACKETS} deep.")
-        if self.text.count("(") != self.text.count(")"):
-            raise UserError("Its brackets do not match.")
-        self.refuse_other_notation()
-        # Every word becomes a placeholder, so that `lambda` is a name and Python sees no keyword or literal.
-        code = " ".join(WORD.sub(self.placeholder, self.text.translate(TYPESET)).split())
-        if stray := re.search(rf"[^w0-9 +\-*/(),{signs}]", code):
-            raise UserError(f"'{stray[0]}' is not arithmetic. {GRAMMAR}")
-        try:
-            return read(ast.parse(code, mode="eval").body)
-        except SyntaxError:
-            raise UserError(f"It is not arithmetic. {GRAMMAR}") from None
-        except (RecursionError, MemoryError):
-            raise UserError(f"It has more than {MAX_DEPTH} operations inside one another.") from None
+        super().__init__(text)
+        self.scope = scope
 
     def refuse_other_notation(self) -> None:
         scope, meant = self.scope, {}
-        for found in QUOTIENT.finditer(self.text):
+        for found in QUOTIENT.finditer(self.text[:MAX_CHARACTERS]):
             declared = found[0].partition("/")[0].strip() in {*scope.values, *scope.axes_of}
             if found["name"] in scope.axes_of and found["along"] in scope.domain and not declared:
                 meant[found["name"]] = found["along"] * int(found["order"] or 1)
-        for found in PRIMED.finditer(self.text):
+        for found in PRIMED.finditer(self.text[:MAX_CHARACTERS]):
             if axes := scope.axes_of.get(found["name"]):
                 meant[found["name"]] = list(scope.domain)[axes[0]] * len(found["primes"])
         if meant:
             name, letters = next(iter(meant.items()))
             raise UserError(f"A derivative is written with a subscript, as in {name}_{letters}.")
-
-    def placeholder(self, word: re.Match[str]) -> str:
-        self.words.append(word[0])
-        return f" w{len(self.words) - 1} "
-
-    def word(self, placeholder: str) -> str:
-        return self.words[int(placeholder[1:])]
 
     def read(self, syntax: ast.expr) -> Node:
         match syntax:

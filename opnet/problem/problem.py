@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from opnet.fields import Field, Fields, Points
 from opnet.geometry.box import Box
 from opnet.geometry.domain import Place
 from opnet.problem.declarations import read_input
-from opnet.problem.entries import blaming, listed, mapping
+from opnet.problem.entries import blaming, mapping
 from opnet.problem.equations import Equation, named_boundary, on_faces, read_equations
 from opnet.problem.expression import (
     Node,
@@ -36,28 +35,10 @@ from opnet.problem.parser import Scope
 from opnet.problem.parts import check_place, check_points, check_shape, read_shape
 from opnet.problem.quantities import Quantity, read_quantity
 from opnet.problem.ranges import Range, unit_corners
+from opnet.problem.sections import Constants, read_sections, with_definitions
 from opnet.problem.shape import Shape
 from opnet.problem.structure import with_periodic_slopes
 
-KEYS = [
-    "domain",
-    "constants",
-    "inputs",
-    "parts",
-    "shape",
-    "outputs",
-    "define",
-    "equations",
-    "quantities",
-    "guess",
-    "reference",
-    "record",
-    "loss",
-    "name",
-    "folder",
-]
-MAX_CHAIN = 20
-MAX_DEFINITIONS = MAX_QUANTITIES = 100
 #: Room for every corner and end of four ranges, and for every corner of five.
 MOST_CORNERS = 32
 DOUBLE = torch.zeros((), dtype=torch.float64)
@@ -161,46 +142,13 @@ def _names_parts(equation: Equation) -> bool:
     return bool(equation.boundary or equation.part or marks)
 
 
-class _Constants(Mapping[str, Node]):
-    """Constants by name, each read when it is first needed, so that they may come in any order."""
-
-    def __init__(self, entries: dict[str, Any], withheld: Mapping[str, str]) -> None:
-        self.entries, self.scope = entries, Scope(self, withheld=withheld)
-        self.waiting = 0
-        self.nodes: dict[str, Node | None] = {}
-        self.guesses: dict[str, float] = {}
-
-    def __getitem__(self, name: str) -> Node:
-        if name not in self.nodes:
-            entry, self.nodes[name] = self.entries[name], None
-            if self.waiting == MAX_CHAIN:
-                raise UserError(
-                    f"More than {MAX_CHAIN} constants wait on later ones. Define '{name}' earlier."
-                )
-            self.waiting += 1
-            with blaming(f"constant '{name}'"):
-                if isinstance(entry, dict):
-                    self.guesses[name] = self.scope.number(mapping(entry, ["guess"], ["guess"])["guess"])
-                self.nodes[name] = Symbol(name) if name in self.guesses else self.scope.parse(entry)
-            self.waiting -= 1
-        if (node := self.nodes[name]) is None:
-            raise UserError(f"'{name}' is defined in terms of itself.")
-        return node
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.entries)
-
-    def __len__(self) -> int:
-        return len(self.entries)
-
-
 def read_problem(file: Mapping[str, Any]) -> Problem:
-    sections, outputs = _sections(file)
+    sections, outputs = read_sections(file)
     varying = dict.fromkeys(
         [*sections["domain"], *sections["inputs"], *outputs],
         "varies, and only constants can be used here. Write such an expression out in the equations",
     )
-    constants = _Constants(sections["constants"], varying)
+    constants = Constants(sections["constants"], varying)
     values = dict(constants)
     domain = {}
     for name, ends in sections["domain"].items():
@@ -223,7 +171,7 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
     scope = Scope(
         {**values, **scalars}, domain, axes_of, outputs=outputs, parts=list(shape.parts) if shape else []
     )
-    scope = _with_definitions(scope, sections["define"])
+    scope = with_definitions(scope, sections["define"])
     is_box = shape is None or shape.is_box
     equations = read_equations(file["equations"], scope, shape or Box(domain))
     quantities, taken = {}, named_boundary(equations)
@@ -252,17 +200,6 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
     return problem
 
 
-def _with_definitions(scope: Scope, entries: Mapping[str, Any]) -> Scope:
-    later = dict.fromkeys(entries, "is not yet defined here. A definition may use only earlier ones")
-    for name, text in entries.items():
-        with blaming(f"definition '{name}'"):
-            written = replace(scope, withheld=later).as_written(text)
-            scope.expanded(written)
-        scope = replace(scope, definitions={**scope.definitions, name: written})
-        del later[name]
-    return scope
-
-
 def _in_box(equations: list[Equation], scope: Scope) -> list[Equation]:
     plain = []
     for equation in equations:
@@ -283,43 +220,6 @@ def _read_guess(
         return {
             name: substitute(scope.parse(text), numbers) for name, text in mapping(entry, outputs).items()
         }
-
-
-def _sections(file: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """The parts of the file that declare names, and the outputs."""
-    sections = {}
-    for key in ("domain", "constants", "inputs", "parts", "define", "quantities"):
-        with blaming(f"'{key}'"):
-            sections[key] = mapping(file.get(key))
-    with blaming("the problem file"):
-        outputs = listed(mapping(file, KEYS, ["domain", "outputs", "equations"])["outputs"])
-        if not outputs:
-            raise UserError("'outputs' is empty.")
-        declared = [name for key in ("domain", "constants", "inputs", "define") for name in sections[key]]
-        for names in ([*declared, *outputs], list(sections["parts"]), list(sections["quantities"])):
-            _check_names(names)
-        for key, most in (("define", MAX_DEFINITIONS), ("quantities", MAX_QUANTITIES)):
-            if len(sections[key]) > most:
-                raise UserError(f"'{key}' has {len(sections[key])} entries; the limit is {most}.")
-    coordinates = list(sections["domain"])
-    if not 1 <= len(coordinates) <= 4 or not all(len(name) == 1 and name.isalpha() for name in coordinates):
-        raise UserError(f"The domain needs one to four coordinates of one letter each, not {coordinates}.")
-    return sections, outputs
-
-
-def _check_names(names: list[Any]) -> None:
-    for name in names:
-        if not (isinstance(name, str) and name.isidentifier()):
-            raise UserError(
-                f"{name!r} is not a name. A name is a letter and then letters, digits or _. "
-                "Outputs are listed as [u, v], and decimals are written with a point."
-            )
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise UserError(
-                f"'{name}' is declared twice among the coordinates, constants, inputs and outputs, "
-                "or under 'define'."
-            )
 
 
 def _check_places(problem: Problem, shape: Shape) -> None:

@@ -191,7 +191,11 @@ class Batch:
                     continue
             needed = aim if worst <= aim else min(max(aim, error), present.aim)
             if present.aim <= (aim if worst <= aim else 5 * needed) and (march.finished.all() or not trial):
-                return result or self.checked(present, march)
+                # Where the space falls short, steps far more accurate than it would be wasted.
+                reached = present.aim if worst <= aim else max(present.aim, min(AHEAD * error, ROUGH))
+                return replace(
+                    result or self.checked(present, march), resolution=replace(present, aim=reached)
+                )
             present, trial = replace(present, aim=needed), False
 
     def _cost(self, march: March) -> float:

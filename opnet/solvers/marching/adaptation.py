@@ -90,7 +90,9 @@ class Batch:
 
     def __init__(self, evolution: Evolution, known: Known, budget: Budget, probing: bool) -> None:
         """While `probing`, each march is checked for being well posed."""
-        self.probing, self.spent = probing, 0.0
+        self.probing = probing
+        #: The work so far: of the whole batch, and as the budget counts one case.
+        self.spent = self.spent_a_case = 0.0
         self.evolution, self.known, self.budget = evolution, known, budget
         self.details = survey(evolution, known)
         self.stages = STAGES_IN_SPACE if evolution.axes else STAGES
@@ -121,6 +123,7 @@ class Batch:
             max(MARCH_LIMIT, 2 * AMPLE * self.budget.usual * system.cases * bool(self.evolution.axes)), trial
         )
         self.spent += march.overhead + system.cases * march.work
+        self.spent_a_case += self.budget.cost(march)
         return march
 
     def checked(self, resolution: Resolution, march: March) -> Result:
@@ -150,6 +153,7 @@ class Batch:
         while best.error > goal and best.resolution.aim <= aim:
             aim = max(aim * float(np.clip(0.3 * goal / best.error, 1e-6, 0.3)), TIGHTEST)
             cost = self.budget.cost(best.march) * (best.resolution.aim / aim) ** (1 / self.stages)
+            cost += self.spent_a_case
             if aim > 0.3 * best.resolution.aim * (1 + 1e-9) or not self.budget.allows(cost, best.error):
                 break
             finer = self._resolved(replace(best.resolution, aim=aim), aim)

@@ -32,6 +32,8 @@ class DataTerm:
         self.points = train.points.to(like)
         self.cases = min(len(train), -(-(fit.cases or len(train) * distributed.size()) // distributed.size()))
         self.gaps = train.has_gaps
+        #: A case's size is taken about these, so that no offset changes the loss.
+        self.centres = operator.offsets
 
     def _batch(self, generator: torch.Generator) -> Observations:
         inputs, points, values = self.train.inputs, self.points, self.train.values
@@ -58,23 +60,23 @@ class DataTerm:
         wanted = [Field(name, (0,) * len(points.coords)) for name in self.train.values]
         return {field.name: values for field, values in self.operator(inputs)(points, wanted).items()}
 
-    def _miss(self, answer: Tensor, truth: Tensor, scale: float) -> Tensor:
+    def _miss(self, answer: Tensor, truth: Tensor, name: str) -> Tensor:
+        scale, centred = self.fit.scales[name], truth - self.centres[name]
         seen: Tensor | float = 1.0
         if self.gaps:
             mask = truth.isfinite()
-            answer, truth = answer * mask, truth.nan_to_num(0)
+            answer, truth, centred = answer * mask, truth.nan_to_num(0), centred.nan_to_num(0)
             seen = mask.to(truth.dtype).mean().clamp(min=1e-9)
         if not self.fit.relative:
             return nn.functional.mse_loss(answer, truth) / (seen * scale**2)
-        misses, sizes = ((own / scale).reshape(len(own), -1).norm(dim=1) for own in (answer - truth, truth))
+        misses, sizes = ((own / scale).reshape(len(own), -1).norm(dim=1) for own in (answer - truth, centred))
         return (misses / sizes.maximum(0.05 * sizes.mean() + 1e-12)).mean()
 
     def __call__(self, generator: torch.Generator) -> Losses:
         batch = self._batch(generator)
         found = self.answers({name: own.to(self.like) for name, own in batch.inputs.items()}, batch.points)
         first, *rest = (
-            self._miss(found[name], truth.to(self.like), self.fit.scales[name])
-            for name, truth in batch.values.items()
+            self._miss(found[name], truth.to(self.like), name) for name, truth in batch.values.items()
         )
         return {"data": (self.fit.weight, sum(rest, first) / len(found))}
 
@@ -87,13 +89,11 @@ class ModalTerm(DataTerm):
         for name, own in train.values.items():
             modes, constant, projected = project(operator.trunk_of[name], own, train.points)  # type: ignore[arg-type]
             root = len(constant) ** 0.5  # the term takes a mean over the modes, where their sum is wanted
-            offset, basis = operator.offsets[name] * constant, operator.scales[name] * modes
-            self.tables[name] = (root * offset).to(operator.like), (root * basis).to(operator.like)
-            values[name] = root * projected
+            self.tables[name] = (root * operator.scales[name] * modes).to(operator.like)
+            values[name] = root * (projected - operator.offsets[name] * constant)
         super().__init__(fit, Observations(train.inputs, Points((), grid=True), values), operator)
+        self.centres = dict.fromkeys(values, 0.0)
 
     def answers(self, inputs: Mapping[str, Tensor], points: Points) -> dict[str, Tensor]:
         found = self.operator.coefficients(inputs)
-        return {
-            name: torch.addmm(offset, found[name], basis) for name, (offset, basis) in self.tables.items()
-        }
+        return {name: found[name] @ basis for name, basis in self.tables.items()}

@@ -7,7 +7,7 @@ chopped where they reach the tolerance or a plateau of noise (Aurentz and Trefet
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ class Resolution(NamedTuple):
         return Points(tuple(partition.points() for partition in self.partitions), grid=True)
 
 
-def unsplit(ends: Sequence[float], kinks: Sequence[float] = ()) -> Partition:
+def unsplit(ends: Sequence[float], kinks: Iterable[float] = ()) -> Partition:
     """The coarsest partition of an interval that has a break at each kink inside it."""
     low, high = ends
     breaks = [low, *sorted({kink for kink in kinks if low < kink < high}), high]

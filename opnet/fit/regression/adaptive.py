@@ -36,11 +36,11 @@ FINER = 10
 #: A mode is left out while no case has more of it than the mean error over this.
 NEGLIGIBLE = 100
 #: What the solver may spend, in floating-point operations; and limits on the rounds and on the cases.
-BUDGET, MOST_ROUNDS, FEWEST_CASES, MOST_CASES = 1.5e11, 20, 16, 4000
+BUDGET, MOST_ROUNDS, FEWEST_CASES, MOST_CASES = 1e11, 20, 16, 4000
 #: After so many cases a polynomial gives way to other models, unless it is on course for this error.
 FAIR_TRIAL, USEFUL = 500, 1e-2
-#: A kernel starts with so many cases, and stops if it is this wrong, or if twice as many gain less than this.
-FIRST_KERNEL_CASES, HOPELESS, KERNEL_GAIN = 256, 0.05, 1.3
+#: A kernel starts with so many cases. Until it is seen, its error falls as this power of their number.
+FIRST_KERNEL_CASES, FIRST_PACE = 256, 1.5
 #: What the polynomial fits of all rounds may spend.
 FIT_BUDGET = 1e11
 #: Cases are solved and decomposed so many at a time, and in no more values than this.
@@ -146,13 +146,18 @@ class Adaptive:
     def _spent(self) -> bool:
         return self.attempted >= self.most_cases or self.work_left <= 0
 
+    def _outlook(self, most: int) -> float:
+        """The error to expect from `most` cases, at the pace since there were a quarter as many as now."""
+        (cases, error), pace = self.history[-1], FIRST_PACE
+        then, before = max((own for own in self.history if 4 * own[0] <= cases), default=self.history[0])
+        if then < cases and error:
+            pace = math.log(before / error, cases / then)
+        return error * (cases / most) ** pace
+
     def _hopeless(self) -> bool:
-        """Whether all the cases left would miss, at the pace since a quarter of these. One range never is."""
-        cases, error = self.history[-1]
-        if len(self.problem.ranges) < 2 or cases < FAIR_TRIAL:
-            return False
-        then, before = max((own for own in self.history if 4 * own[0] <= cases), default=(1, math.inf))
-        return error * (error / before) ** math.log(self.most_cases / cases, cases / then) > USEFUL
+        """One range never is, since bisection gets past whatever happens in it."""
+        tried = len(self.problem.ranges) > 1 and self.solved >= FAIR_TRIAL
+        return tried and self._outlook(self.most_cases) > USEFUL
 
     def _one_case(self) -> Iterator[Fit]:
         if self._add(Sample({})).all():
@@ -187,8 +192,8 @@ class Adaptive:
                 return
             fit, error = self._kernel()
             self.history.append((self.solved, error))
-            hopeless = error > HOPELESS or self._gain() < KERNEL_GAIN
-            if error <= self.kernel_goal or hopeless or self.attempted * KERNEL_GAIN > most:
+            hopeless = self._outlook(most) > SAFETY * self.kernel_goal
+            if error <= self.kernel_goal or hopeless or self.attempted >= most:
                 yield fit
                 return
             count = min(2 * count, most)

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array, diags_array
-from scipy.sparse.linalg import splu
 
 from opnet.fields import Points
 from opnet.problem.expression import Leaf, Node, evaluate, leaves, name_of
 from opnet.problem.inputs import Sample
 from opnet.solvers.elements.conditions import Conditions
+from opnet.solvers.elements.factors import Factors
 from opnet.solvers.elements.forms import Forms
 from opnet.solvers.elements.lagrange import Lagrange, mapped
 from opnet.solvers.elements.mesh import Mesh
@@ -21,10 +20,6 @@ from opnet.solvers.elements.motion import Motion
 
 #: The inputs of so many cases are evaluated together.
 BATCH = 16
-#: A diagonal pivot is kept unless it is this much smaller than another, since swapping rows causes fill.
-PIVOT = 1e-5
-#: A solve that loses this share of a vector has a singular matrix.
-LOST = 1e-4
 #: Points on an element's edge are moved this share of the way to its centre.
 INSET = 1e-10
 
@@ -132,63 +127,44 @@ class Discretisation(Forms):
             self.functions[leaf].vec.FV().NumPy()[:] = coefficients
         return self.motion is None or self.motion.move(case.displacement)
 
-    def residuals(self, state: np.ndarray) -> np.ndarray:
+    def _assembled(self, state: np.ndarray) -> np.ndarray:
         self.state.vec.FV().NumPy()[:] = state
         self.residual.Assemble()
         self.work += 50.0 * self.size * len(self.basis.lattice)
-        return np.where(self.fixed, 0, self.residual.vec.FV().NumPy())
+        return self.residual.vec.FV().NumPy()
 
-    def factorised(self, state: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
-        """The inverse of the Jacobian, until the next is taken; or None if it is singular or not finite.
+    def residuals(self, state: np.ndarray) -> np.ndarray:
+        return np.where(self.fixed, 0, self._assembled(state))
 
-        Each element's own coefficients are eliminated first (static condensation).
-        """
+    def factorised(self, state: np.ndarray) -> Factors | None:
+        """The inverse of the Jacobian, until the next is taken; or None if it is singular or not finite."""
         self.state.vec.FV().NumPy()[:] = state
-        form = self.jacobian.Assemble()
-        matrix = csr_array(tuple(map(np.asarray, form.mat.CSR())), shape=(self.size,) * 2)
-        matrix = matrix[self.coupled][:, self.coupled]
-        largest = abs(matrix).max(axis=1).toarray().ravel()
-        if not (np.isfinite(largest).all() and largest.all()):
-            return None
-        self.matrix = (diags_array(1 / largest) @ matrix).tocsc()
+        # Cholesky's method is the faster only in three dimensions, and it does not show its pivots.
+        cholesky = self.linear and self.mesh.dimensions == 3 and not self.system.multipliers
         try:
-            self.factors = factors = splu(
-                self.matrix,
-                permc_spec="MMD_AT_PLUS_A",
-                diag_pivot_thresh=PIVOT,
-                options={"SymmetricMode": True},
-            )
+            factors = Factors(self.jacobian.Assemble(), self.coupled, cholesky)
         except RuntimeError:
             return None
-        self.work += 10.0 * self.size * len(self.names) * len(self.basis.lattice) ** 2
-        self.work += 2.0 * factors.nnz**2 / len(self.coupled)
-        right, answer, term = (self.state.vec.CreateVector() for _ in range(3))
+        self.work += factors.work + 10.0 * self.size * len(self.names) * len(self.basis.lattice) ** 2
+        return factors
 
-        def solve(vector: np.ndarray) -> np.ndarray:
-            right.FV().NumPy()[:] = vector
-            form.harmonic_extension_trans.Mult(right, term)
-            answer[:] = 0
-            condensed = (vector + term.FV().NumPy())[self.coupled]
-            answer.FV().NumPy()[self.coupled] = factors.solve(condensed / largest)
-            term.data = answer + form.harmonic_extension * answer + form.inner_solve * right
-            return term.FV().NumPy().copy()
+    def owners(self, coefficients: np.ndarray) -> list[str]:
+        """The unknowns to which these coefficients belong."""
+        found = np.searchsorted([block.stop for block in self.blocks], coefficients, side="right")
+        return [self.names[index] for index in np.unique(found)]
 
-        return solve
-
-    def undetermined(self) -> list[str]:
-        """The unknowns that the last Jacobian leaves free: a solve does not recover a random vector there."""
-        sizes = 1 / abs(self.matrix).max(axis=0).toarray().ravel()
-        wanted = sizes * np.random.default_rng(0).normal(size=len(sizes))
-        lost = np.zeros(self.size)
-        lost[self.coupled] = np.abs(self.factors.solve(self.matrix @ wanted) - wanted) / sizes
-        return [name for name, block in zip(self.names, self.blocks, strict=True) if lost[block].max() > LOST]
-
-    def unstable(self) -> bool:
-        """Whether the last Jacobian has a growing mode. For several unknowns, only an odd number shows."""
-        if self.system.multipliers or (self.factors.perm_r != self.factors.perm_c).any():
-            return False
-        growing = np.count_nonzero(self.factors.U.diagonal() > 0)
-        return bool(growing % 2 if len(self.names) > 1 else growing)
+    def point_loads(self, state: np.ndarray) -> dict[str, float]:
+        """For each primary unknown that is fixed at points, the largest share of all loads that one bears."""
+        vertices, shares = len(self.mesh.points), {}
+        starts = {name: self.blocks[self.names.index(name)].start for name in self.system.primary}
+        reactions = np.abs(self._assembled(state))
+        loads = np.abs(self._assembled(0 * state)) + reactions
+        total = sum(loads[start : start + vertices].sum() for start in starts.values())
+        for position, (name, _) in self.conditions.points:
+            vertex = np.abs(self.mesh.points - self.mesh.geometry.unit(position)).max(1).argmin()
+            if name in starts and total > 0:
+                shares[name] = max(shares.get(name, 0.0), reactions[starts[name] + vertex] / total)
+        return shares
 
     def points(self, barycentric: np.ndarray) -> np.ndarray:
         """The same places in every element, just inside it, so that a step on its edge has one value."""

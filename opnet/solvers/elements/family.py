@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -17,9 +19,11 @@ from opnet.problem.structure import nonlinear_term
 from opnet.solvers.elements.answers import Answers
 from opnet.solvers.elements.coefficients import probe, resolving
 from opnet.solvers.elements.conditions import Conditions
+from opnet.solvers.elements.discretisation import Discretisation
 from opnet.solvers.elements.divergence import System
 from opnet.solvers.elements.files import first_mesh
 from opnet.solvers.elements.mesh import Mesh
+from opnet.solvers.elements.newton import Newton
 from opnet.solvers.elements.refinement import Trial
 from opnet.solvers.elements.scales import Scales
 from opnet.solvers.elements.solids import Geometry
@@ -28,29 +32,37 @@ from opnet.solvers.solver import Solution, Unsolved
 
 
 class Effort(NamedTuple):
-    """The aim is `slack` times the tolerance. The unknowns are rationed once the error is `enough`."""
+    """The aim is `slack` times the tolerance. The unknowns are rationed once the error is `enough`.
+
+    No mesh is refined past `largest` unknowns.
+    """
 
     degree: int
     slack: float
     enough: float
+    largest: float = 1.5e5
 
 
 #: Where one factorisation serves all cases, where each takes one, and where each takes Newton's method.
 ONCE, LINEAR, NONLINEAR = Effort(6, 20, 2e-5), Effort(5, 100, 2e-4), Effort(5, 1000, 3e-4)
 #: In three dimensions a factorisation costs far more.
-SOLID = Effort(3, 100, 1e-3)
+SOLID = Effort(3, 100, 2e-3, largest=6e4)
 #: A mesh may have so many unknowns for all the cases that a surrogate is likely to need, within these limits.
 UNKNOWNS_IN_ALL, FEWEST_UNKNOWNS, MOST_UNKNOWNS = 1e6, 5e3, 5e4
 #: Those cases: so many times the square of the number of ranges, or so many for a random function.
 CASES_A_RANGE, CASES_A_FUNCTION = 12, 400
-#: No mesh is refined past so many unknowns, and none with a larger error than this is used.
-LARGEST, ACCEPTED = 1.5e5, 1e-2
+#: No mesh is used that has more unknowns, or a larger error, than these.
+LIMIT, ACCEPTED = 400_000, 1e-2
 #: The worst corner of the ranges may have this many times the error that is aimed for.
 WORST = 20
 #: The first mesh is tried on corners of the ranges, each later one on the worst cases, and all on draws.
 CORNERS, KEPT, DRAWS = 8, 2, 2
 #: The error at the point that fixes a pressure's level shifts all of it, so it is refined so many times.
 LEVEL_PASSES = 4
+#: Cases are shared among this many sets of equations, each with a thread, if each gets so many. It does not
+#: follow the number of cores, so that the results do not.
+LANES, FEWEST_A_LANE = 2, 3
+#: The rounds of refinement, and those after which half of the cases must be solved.
 MOST_ROUNDS, BLIND_ROUNDS = 16, 2
 #: Newton's tolerance as a share of the mesh's error, and its limits.
 NEWTON_SHARE, NEWTON_LIMITS = 0.01, (1e-9, 1e-6)
@@ -107,8 +119,8 @@ class Family:
             raise Unsolved(
                 f"finite elements leave an error of {self.error:.1%} with {trial.equations.size:,} unknowns"
             )
-        self.equations, self.newton, self.answers = trial.equations, trial.newton, Answers(trial.equations)
-        self.cost = self.equations.work / len(trial.errors)
+        self.lanes, self.answers = [trial.newton], Answers(trial.equations)
+        self.cost = trial.equations.work / len(trial.errors)
 
     def _middle(self) -> dict[Leaf, float]:
         """The inputs on which the shape depends, each at the middle of its range."""
@@ -120,11 +132,11 @@ class Family:
         effort, affordable = self.effort, _affordable(self.problem)
         goal = min(effort.slack * self.tolerance, ACCEPTED / 2)
         trial = Trial(self.conditions, mesh, effort.degree, self.scales)
+        if motion := trial.equations.motion:
+            motion.check(self.problem.corners(self.generator))
         for rounds in range(1, MOST_ROUNDS + 1):
-            if trial.equations.size > 2 * LARGEST:
-                raise Unsolved(
-                    f"its mesh has {trial.equations.size:,} unknowns; the limit is {2 * LARGEST:,.0f}"
-                )
+            if trial.equations.size > LIMIT:
+                raise Unsolved(f"its mesh has {trial.equations.size:,} unknowns; the limit is {LIMIT:,}")
             trial.run(sample, self.starts)
             solved = np.isfinite(trial.errors)
             if solved.mean() < 0.5 and rounds > BLIND_ROUNDS:
@@ -135,7 +147,7 @@ class Family:
             error = (
                 max(np.exp(np.log(strict).mean()), strict.max() / WORST) if solved.mean() >= 0.5 else np.inf
             )
-            growth = (affordable if error <= effort.enough else LARGEST) / trial.equations.size
+            growth = (affordable if error <= effort.enough else effort.largest) / trial.equations.size
             if error <= goal or growth < 1.2 or rounds == MOST_ROUNDS:
                 break
             if self.problem.inputs:
@@ -151,20 +163,32 @@ class Family:
         return trial
 
     def solve(self, sample: Sample) -> Solution:
-        equations, answers, keys = self.equations, self.answers, self.starts.keys_of(sample)
-        tolerance = float(np.clip(NEWTON_SHARE * self.error, *NEWTON_LIMITS))
+        answers, equations = self.answers, self.lanes[0].equations
         values = np.full((len(self.problem.outputs), len(sample), len(answers.counts)), np.nan)
         positions = answers.positions()[None].repeat(len(sample) if equations.motion else 1, axis=0)
-        points = equations.points(equations.basis.barycentric)
-        order = list(range(len(sample))) if equations.linear else tour(keys)
-        for i, case in zip(order, equations.cases(sample.take(torch.tensor(order))), strict=True):
-            if (state := self.newton.solve(case, self.starts.near(keys[i]), tolerance)) is None:
-                continue
-            values[:, i] = answers.averaged(equations.values(state, points))
-            if equations.motion and case.displacement is not None:
-                positions[i] = answers.positions(equations.motion.at_nodes(case.displacement))
-            if not equations.linear:
-                self.starts.add(keys[i], state)
+        keys = self.starts.keys_of(sample)
+        order = np.arange(len(sample)) if equations.linear else np.array(tour(keys))
+        count = LANES if len(sample) >= LANES * FEWEST_A_LANE else 1
+        while len(self.lanes) < count:
+            own = Discretisation(self.conditions, equations.mesh, equations.degree)
+            self.lanes.append(Newton(own, self.scales.of_unknowns))
+
+        def run(newton: Newton, chosen: np.ndarray) -> Starts:
+            own, starts = newton.equations, copy.copy(self.starts)
+            tolerance = float(np.clip(NEWTON_SHARE * self.error, *NEWTON_LIMITS))
+            points = own.points(own.basis.barycentric)
+            for i, case in zip(chosen, own.cases(sample.take(torch.from_numpy(chosen))), strict=True):
+                if (state := newton.solve(case, starts.near(keys[i]), tolerance)) is None:
+                    continue
+                values[:, i] = answers.averaged(own.values(state, points))
+                if own.motion and case.displacement is not None:
+                    positions[i] = answers.positions(own.motion.at_nodes(case.displacement))
+                if not own.linear:
+                    starts.add(keys[i], state)
+            return starts
+
+        with ThreadPoolExecutor(min(count, torch.get_num_threads())) as pool:
+            self.starts.join(list(pool.map(run, self.lanes, np.array_split(order, count))))
         failed = ~np.isfinite(values).all((0, 2))
         values[:, failed] = np.nan
         converged = torch.from_numpy(~failed)

@@ -71,7 +71,9 @@ class Forms:
         #: The coefficients of the Jacobian.
         self.slopes: list[Node] = []
         kinds = (ngsolve.SEGM, ngsolve.TRIG, ngsolve.TET)[: mesh.dimensions]
-        rules = {kind: ngsolve.IntegrationRule(kind, 2 * degree + 1) for kind in kinds}
+        # Rules on tetrahedra grow fast with their order, and this one still keeps the order of convergence.
+        orders = {kind: 2 * degree + (-1 if kind == ngsolve.TET else 1) for kind in kinds}
+        rules = {kind: ngsolve.IntegrationRule(kind, order) for kind, order in orders.items()}
         self._add(self._inner_terms(), ngsolve.dx(intrules=rules))
         for side in conditions.sides:
             if side.free:

@@ -14,16 +14,20 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import splu
 
+from opnet.errors import UserError
 from opnet.problem.expression import Leaf, name_of
 from opnet.problem.inputs import Sample
 from opnet.solvers.elements.lagrange import Lagrange, mapped
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.solids import CLOSE, Geometry, outline
+from opnet.solvers.solver import Unsolved
 
 #: Gauss-Newton steps towards a crossing, and the distance at which it counts as found.
 STEPS, FOUND = 40, 1e-12
 #: An element that is squeezed to this share of its area anywhere is spoilt.
 SQUEEZED = 0.02
+#: A moved mesh has each part's area to this share.
+FILLED = 1e-4
 
 
 class Curve(NamedTuple):
@@ -89,7 +93,7 @@ class Motion:
     """A displacement is (2, coefficients), in the mesh's own basis."""
 
     def __init__(self, mesh: Mesh, curved: Any, basis: Lagrange) -> None:
-        self.mesh, self.curved, self.basis = mesh, curved, basis
+        self.mesh, self.curved, self.basis, self.degree = mesh, curved, basis, basis.space.globalorder
         self.curves = curves(mesh.geometry, mesh.geometry.scalars)
         self.edges = [
             self._edge(mesh.seams[mesh.seam_pieces == piece]) for piece in np.unique(mesh.seam_pieces)
@@ -117,7 +121,7 @@ class Motion:
         self.pull = rows[:, self.held]
         self.factors = splu(rows[:, ~self.held].tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0)
 
-        self.field = ngsolve.GridFunction(ngsolve.VectorH1(curved, order=basis.space.globalorder))
+        self.field = ngsolve.GridFunction(ngsolve.VectorH1(curved, order=self.degree))
         self.points = mapped(curved, basis.barycentric)
         self.determinant = ngsolve.Det(ngsolve.specialcf.JacobianMatrix(2))
         self.unmoved = self.determinant(self.points)
@@ -141,11 +145,40 @@ class Motion:
             t, end_t = (cut + (own - cut) % (2 * np.pi) for own in (t, end_t))
         return Edge(index, nodes, t, ends[end_t.argsort()], np.sort(end_t))
 
+    def _scalars(self, sample: Sample) -> list[dict[Leaf, float]]:
+        sensors = {leaf: sample.sensors[name_of(leaf)] for leaf in self.mesh.geometry.scalars}
+        return [{leaf: float(values[i]) for leaf, values in sensors.items()} for i in range(len(sample))]
+
     def displacements(self, sample: Sample) -> np.ndarray:
         """NaN for a case in which the shape's curves do not meet as they do in the mesh."""
-        sensors = {leaf: sample.sensors[name_of(leaf)] for leaf in self.mesh.geometry.scalars}
-        cases = [{leaf: float(values[i]) for leaf, values in sensors.items()} for i in range(len(sample))]
-        return np.stack([self._displacement(curves(self.mesh.geometry, scalars)) for scalars in cases])
+        return np.stack(
+            [self._displacement(curves(self.mesh.geometry, own)) for own in self._scalars(sample)]
+        )
+
+    def check(self, sample: Sample) -> None:
+        """Refuse unless, in each case, the moved mesh fills each part of that case's own geometry."""
+        mesh, middle = self.mesh, self.mesh.geometry
+        for scalars in {tuple(own.values()): own for own in self._scalars(sample)}.values():
+            geometry, displacement = (
+                Geometry(middle.problem, scalars),
+                self._displacement(curves(middle, scalars)),
+            )
+            usable = self.move(displacement)
+            same = np.isfinite(displacement).all() and len(geometry.pieces.wires) == len(middle.pieces.wires)
+            if same and usable:
+                areas = ngsolve.Integrate(1, self.curved, order=2 * self.degree, element_wise=True).NumPy()
+                wanted = [geometry.size(geometry.whole * part) for part in geometry.parts.values()]
+                found = [areas[mesh.inside(name)].sum() for name in geometry.parts]
+                same = np.allclose(found, wanted, rtol=FILLED, atol=0)
+            if not same:
+                raise UserError(
+                    f"The shape's topology{geometry.case} is not what it is{middle.case}: parts meet or come "
+                    "apart. Narrow those ranges, or train one run for each topology."
+                )
+            if not usable:
+                raise Unsolved(
+                    f"one mesh cannot be stretched to its shape{geometry.case}; narrow those ranges"
+                )
 
     def _displacement(self, moved: list[Curve]) -> np.ndarray:
         corners = {vertex: self._crossing(vertex, moved) for vertex in self.crossings}

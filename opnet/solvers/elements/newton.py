@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from opnet.solvers.elements.discretisation import Case, Discretisation
+from opnet.solvers.elements.factors import Factors
 
 #: A Jacobian is renewed when so many steps with it do not divide the step by this much, or after so many.
 WINDOW, WORTHWHILE, MOST_STEPS = 3, 4.0, 25
@@ -27,7 +28,7 @@ class Newton:
 
     def __init__(self, equations: Discretisation, scales: Callable[[np.ndarray], np.ndarray]) -> None:
         self.equations, self.scales = equations, scales
-        self.inverse: Callable[[np.ndarray], np.ndarray] | None = None
+        self.inverse: Factors | None = None
         self.factorisations = 0
 
     def solve(self, case: Case, near: np.ndarray | None, tolerance: float) -> np.ndarray | None:
@@ -117,7 +118,7 @@ class Newton:
 
     def _accelerated(
         self,
-        inverse: Callable[[np.ndarray], np.ndarray],
+        inverse: Factors,
         state: np.ndarray,
         offset: np.ndarray,
         tolerance: float,

@@ -28,6 +28,8 @@ CORNER_FACTOR, CORNER_PASSES = 4.0, 5
 SMALLEST, SINGULAR = 1e-6, 5e-5
 #: An output is refined for its variation, unless that is below this share of its size.
 FLAT = 1e-3
+#: A point may fix a level, but not bear more than this share of the loads.
+POINT_LOAD = 0.02
 #: Newton's tolerance for cases that only steer the mesh.
 TOLERANCE = 1e-5
 #: Nodes are moved this share of the way into their elements before they are sought in a coarser mesh.
@@ -72,14 +74,23 @@ class Trial:
 
         finer, first = self.finer, self.check.inverse is None
         better = self.check.step(case, None if finer.linear else finer.interpolated(at_nodes))
-        if better is None:
+        if better is None or (factors := self.check.inverse) is None:
             return None
-        if first and (names := finer.undetermined()):
-            raise finer.conditions.fault(
-                f"the equations leave {' and '.join(names)} undetermined: nothing holds it. Fix its value on "
-                "a boundary or at a point"
+        system, fault = finer.system, finer.conditions.fault
+        if first and (names := finer.owners(factors.undetermined())):
+            raise fault(
+                f"the equations leave {' and '.join(names)} undetermined, since nothing holds it: fix its "
+                "value on a boundary or at a point"
             )
-        if not (finer.linear or finer.system.problem.guess) and finer.unstable():
+        for name, share in finer.point_loads(better).items() if first and finer.conditions.points else ():
+            if share > POINT_LOAD:
+                raise fault(
+                    f"a point at which {name} is fixed bears a load, and so {name} has no finite solution: "
+                    "fix it on a piece of boundary"
+                )
+        growing = 0 if finer.linear or system.problem.guess or system.multipliers else factors.growing()
+        # Among several unknowns, only an odd number of such pivots proves that a mode grows.
+        if growing % 2 or (growing and len(finer.names) == 1):
             raise Unsolved("finite elements found only an unstable solution; a guess picks the one to take")
         return better
 

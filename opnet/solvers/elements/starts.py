@@ -37,6 +37,14 @@ class Starts:
     def add(self, key: np.ndarray, state: np.ndarray) -> None:
         self.keys, self.states = [*self.keys[-KEPT:], key], [*self.states[-KEPT:], state]
 
+    def join(self, copies: list[Starts]) -> None:
+        """Take in what these copies have gained."""
+        old = {id(state) for state in self.states}
+        for other in copies:
+            for key, state in zip(other.keys, other.states, strict=True):
+                if id(state) not in old:
+                    self.add(key, state)
+
     def near(self, key: np.ndarray) -> np.ndarray | None:
         """The mean of the nearest states whose bound on the error of linear interpolation is least."""
         if not self.keys:

@@ -1,0 +1,74 @@
+"""The inverse of an assembled Jacobian, and what its factors show about the problem."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ngsolve
+import numpy as np
+from scipy.sparse import csr_array, diags_array
+from scipy.sparse.linalg import splu
+
+#: A diagonal pivot is kept unless it is this much smaller than another, since swapping rows causes fill.
+PIVOT = 1e-5
+#: A solve that loses this share of a vector has a singular matrix.
+LOST = 1e-4
+#: A matrix is symmetric if it differs from its transpose by less than this share of each row.
+ROUNDING = 1e-11
+
+
+class Factors:
+    """It serves until the form is next assembled, and raises `RuntimeError` if that is plainly singular.
+
+    Each element's own coefficients are eliminated first (static condensation), which leaves the `coupled`.
+    A symmetric matrix is factorised by Cholesky's method if `cholesky`, and any other by SuperLU.
+    """
+
+    def __init__(self, form: Any, coupled: np.ndarray, cholesky: bool) -> None:
+        self.form, self.coupled, size = form, coupled, form.space.ndof
+        matrix = csr_array(tuple(map(np.asarray, form.mat.CSR())), shape=(size, size))[coupled][:, coupled]
+        self.largest = abs(matrix).max(axis=1).toarray().ravel()
+        if not (np.isfinite(self.largest).all() and self.largest.all()):
+            raise RuntimeError("The Jacobian has a row that is empty or not finite.")
+        rows = diags_array(1 / self.largest)
+        self.scaled = rows @ matrix
+        self.right, self.answer, self.term = (ngsolve.BaseVector(size) for _ in range(3))
+        self.lu: Any = None
+        if cholesky and abs(self.scaled - rows @ matrix.T).max() < ROUNDING:
+            chosen = ngsolve.BitArray(np.isin(np.arange(size), coupled).tolist())
+            self.cholesky = form.mat.Inverse(chosen, inverse="sparsecholesky")
+            self.work = 4.0 * self.cholesky.nze**2 / len(coupled)
+        else:
+            ordering = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
+            self.lu = splu(self.scaled.tocsc(), diag_pivot_thresh=PIVOT, **ordering)
+            self.work = 2.0 * self.lu.nnz**2 / len(coupled)
+
+    def _condensed(self, vector: np.ndarray) -> np.ndarray:
+        if self.lu:
+            return self.lu.solve(vector / self.largest)
+        self.term.FV().NumPy()[self.coupled] = vector
+        self.cholesky.Mult(self.term, self.answer)
+        return self.answer.FV().NumPy()[self.coupled]
+
+    def __call__(self, vector: np.ndarray) -> np.ndarray:
+        form, right, answer, term = self.form, self.right, self.answer, self.term
+        right.FV().NumPy()[:] = vector
+        form.harmonic_extension_trans.Mult(right, term)
+        solved = self._condensed((vector + term.FV().NumPy())[self.coupled])
+        answer[:] = 0
+        answer.FV().NumPy()[self.coupled] = solved
+        term.data = answer + form.harmonic_extension * answer + form.inner_solve * right
+        return term.FV().NumPy().copy()
+
+    def undetermined(self) -> np.ndarray:
+        """The coefficients that the matrix leaves free: a solve does not recover a random vector there."""
+        sizes = 1 / abs(self.scaled).max(axis=0).toarray().ravel()
+        wanted = sizes * np.random.default_rng(0).normal(size=len(sizes))
+        lost = np.abs(self._condensed(self.largest * (self.scaled @ wanted)) - wanted) / sizes
+        return self.coupled[~(lost < LOST)]
+
+    def growing(self) -> int:
+        """The positive pivots. For a symmetric matrix, so many modes grow (Sylvester's law of inertia)."""
+        if (self.lu.perm_r != self.lu.perm_c).any():
+            return 0
+        return int(np.count_nonzero(self.lu.U.diagonal() > 0))

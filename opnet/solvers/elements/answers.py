@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -84,7 +85,7 @@ class Answers:
             elements = places["nr"].clip(0)
             reference = np.stack([places[name] for name in "xyz"[: mesh.dimensions]], 1)
             barycentric = torch.from_numpy(np.column_stack([reference, 1 - reference.sum(1)]))
-            weights = self._weights(barycentric, elements, orders)
+            weights = self._weights(barycentric, elements, orders).detach()
             weights[places["nr"] < 0] = torch.nan
             nodes = self.simplices.elements[elements]
             parts.append(
@@ -100,6 +101,7 @@ class Answers:
         axis = int(np.flatnonzero(orders)[0])
         slopes = np.linalg.inv(np.concatenate([corners, np.ones_like(corners[..., :1])], -1))[:, axis]
         lower = [order - (other == axis) for other, order in enumerate(orders)]
-        return torch.func.jvp(
-            lambda b: self._weights(b, elements, lower), (barycentric,), (torch.from_numpy(slopes),)
+        lowered = partial(self._weights, elements=elements, orders=lower)
+        return torch.autograd.functional.jvp(
+            lowered, barycentric, torch.from_numpy(slopes), create_graph=True
         )[1]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from netgen.meshing import NgException
 
 from opnet.fields import Points
 from opnet.problem.expression import Leaf, Node, evaluate, leaves, name_of
@@ -49,7 +50,7 @@ def known(
 class Discretisation(Forms):
     """A state is a vector of all the unknowns' coefficients, each unknown in one of the `blocks`."""
 
-    def __init__(self, conditions: Conditions, mesh: Mesh, degree: int) -> None:
+    def __init__(self, conditions: Conditions, mesh: Mesh, degree: int, stages: int = 1) -> None:
         super().__init__(conditions, mesh, degree)
         bases = {own: Lagrange(self.curved, mesh.vertices, own) for own in set(self.degrees)}
         self.basis, self.bases = bases[degree], [bases[own] for own in self.degrees]
@@ -65,10 +66,14 @@ class Discretisation(Forms):
         self.coupled = np.flatnonzero(np.array(list(self.space.FreeDofs(coupling=True))) & ~self.fixed)
 
         problem = self.system.problem
-        self.motion = Motion(mesh, self.curved, self.basis) if mesh.geometry.scalars else None
+        self.motion = Motion(mesh, self.curved, self.basis, stages) if mesh.geometry.scalars else None
         read = {name_of(leaf) for slope in self.slopes for leaf in leaves(slope)}
         self.linear = not read & set(problem.outputs)
         self.one_matrix = self.linear and not (self.motion or read & set(problem.inputs))
+        pinned = {fixed.name for _, fixed in conditions.points} & set(self.system.multipliers)
+        #: For each multiplier that is fixed at a point, its functions' integrals and its constraint's mean.
+        self.levelled = {name: self.bases[self.names.index(name)].integrals() for name in pinned}
+        self.leaks: dict[str, float] = {}
         #: Floating-point operations so far.
         self.work = 0.0
 
@@ -134,7 +139,13 @@ class Discretisation(Forms):
         return self.residual.vec.FV().NumPy()
 
     def residuals(self, state: np.ndarray) -> np.ndarray:
-        return np.where(self.fixed, 0, self._assembled(state))
+        """Where a point fixes a pressure's level, any net flow is spread evenly, and not drained there."""
+        residuals = self._assembled(state).copy()
+        for name, integrals in self.levelled.items():
+            own, vertices = residuals[self.blocks[self.names.index(name)]], len(self.mesh.points)
+            self.leaks[name] = own[:vertices].sum() / integrals[:vertices].sum() / self.length
+            own -= self.leaks[name] * self.length * integrals
+        return np.where(self.fixed, 0, residuals)
 
     def factorised(self, state: np.ndarray) -> Factors | None:
         """The inverse of the Jacobian, until the next is taken; or None if it is singular or not finite."""
@@ -143,7 +154,7 @@ class Discretisation(Forms):
         cholesky = self.linear and self.mesh.dimensions == 3 and not self.system.multipliers
         try:
             factors = Factors(self.jacobian.Assemble(), self.coupled, cholesky)
-        except RuntimeError:
+        except (RuntimeError, NgException):
             return None
         self.work += factors.work + 10.0 * self.size * len(self.names) * len(self.basis.lattice) ** 2
         return factors

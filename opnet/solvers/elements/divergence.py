@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from opnet.errors import UserError
 from opnet.fields import Field
 from opnet.problem.equations import Equation
 from opnet.problem.expression import (
@@ -66,6 +67,9 @@ class System:
         if not self.primary:
             raise Unsolved("finite elements need an equation of second order")
         self.balances = self._paired(split)
+        zeros = {self.reading(name): 0.0 for name in unknowns}
+        #: Whether some flux vanishes or is not finite where the unknowns are zero.
+        self.degenerate = not all(self._diffuses(name, zeros) for name in self.primary)
 
     def reading(self, name: str, *axes: int) -> Reading:
         return Reading(Field(name, tuple(map(axes.count, self.axes))), (None,) * len(self.axes))
@@ -195,6 +199,12 @@ class System:
         """(axes, elements): how each flux grows with an unknown's slope along the same axis."""
         slopes = [partial(flux, self.reading(name, axis)) for axis, flux in enumerate(balance.fluxes)]
         return np.nan_to_num(np.stack([self.probe(slope) for slope in slopes]))
+
+    def _diffuses(self, name: str, values: dict[Reading, float]) -> bool:
+        try:
+            return substitute(self.balances[name].fluxes[0], values) != 0.0
+        except UserError:
+            return False
 
     def _paired(self, split: dict[Equation, tuple[Balance, bool]]) -> dict[str, Balance]:
         """Give each unknown its equation, in each set of elements where the same equations hold."""

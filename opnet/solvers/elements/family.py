@@ -23,6 +23,7 @@ from opnet.solvers.elements.discretisation import Discretisation
 from opnet.solvers.elements.divergence import System
 from opnet.solvers.elements.files import first_mesh
 from opnet.solvers.elements.mesh import Mesh
+from opnet.solvers.elements.motion import stages_for
 from opnet.solvers.elements.newton import Newton
 from opnet.solvers.elements.refinement import Trial
 from opnet.solvers.elements.scales import Scales
@@ -109,6 +110,8 @@ class Family:
         for position, fixed in self.conditions.points:
             for _ in range(LEVEL_PASSES if fixed.name in system.multipliers else 0):
                 mesh = mesh.refined(mesh.touching(position))
+        corners = self.problem.corners(self.generator) if mesh.geometry.scalars else None
+        self.stages = stages_for(mesh, self.effort.degree, corners) if corners else 1
         trial = self._refined(resolving(mesh, sample, self.effort.degree), sample)
 
         drawn = trial.errors[:DRAWS]
@@ -131,9 +134,7 @@ class Family:
     def _refined(self, mesh: Mesh, sample: Sample) -> Trial:
         effort, affordable = self.effort, _affordable(self.problem)
         goal = min(effort.slack * self.tolerance, ACCEPTED / 2)
-        trial = Trial(self.conditions, mesh, effort.degree, self.scales)
-        if motion := trial.equations.motion:
-            motion.check(self.problem.corners(self.generator))
+        trial = Trial(self.conditions, mesh, effort.degree, self.scales, self.stages)
         for rounds in range(1, MOST_ROUNDS + 1):
             if trial.equations.size > LIMIT:
                 raise Unsolved(f"its mesh has {trial.equations.size:,} unknowns; the limit is {LIMIT:,}")
@@ -154,7 +155,7 @@ class Family:
                 worst = torch.from_numpy(np.argsort(-np.where(solved, trial.strict, 0))[:KEPT])
                 sample = Sample.join([self.source.draw(DRAWS, self.generator), sample.take(worst)])
             mesh = trial.refined(2 * error / goal, growth)
-            finer = Trial(self.conditions, mesh, effort.degree, self.scales)
+            finer = Trial(self.conditions, mesh, effort.degree, self.scales, self.stages)
             if self.starts.states:
                 self.starts.states = trial.carried(self.starts.states, finer.equations)
             trial = finer
@@ -170,7 +171,7 @@ class Family:
         order = np.arange(len(sample)) if equations.linear else np.array(tour(keys))
         count = LANES if len(sample) >= LANES * FEWEST_A_LANE else 1
         while len(self.lanes) < count:
-            own = Discretisation(self.conditions, equations.mesh, equations.degree)
+            own = Discretisation(self.conditions, equations.mesh, equations.degree, self.stages)
             self.lanes.append(Newton(own, self.scales.of_unknowns))
 
         def run(newton: Newton, chosen: np.ndarray) -> Starts:

@@ -66,6 +66,9 @@ class Lagrange:
         """Values at the nodes, from a row for each node of each element in turn."""
         return values[self.first]
 
+    def integrals(self) -> np.ndarray:
+        return np.array(ngsolve.LinearForm(self.space.TestFunction() * ngsolve.dx).Assemble().vec)
+
     def on_facets(self, facets: np.ndarray) -> np.ndarray:
         element, opposite = facets.T
         return np.unique(self.nodes[element][self.lattice.T[opposite] == 0])

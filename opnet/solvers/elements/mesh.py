@@ -15,11 +15,11 @@ from opnet.solvers.elements.solids import CLOSE, Geometry
 from opnet.solvers.solver import Unsolved
 
 #: The first mesh has elements of this share of the shape's mean width, and this many to a radius.
-FIRST_SIZE, PER_RADIUS = {2: 0.2, 3: 0.5}, {2: 2.0, 3: 1.5}
+FIRST_SIZE, PER_RADIUS = {2: 0.2, 3: 0.35}, {2: 2.0, 3: 1.5}
 #: How fast the size of elements may grow, from 0 to 1.
 GRADING = 0.5
-#: A curved facet of this degree is on a surface if it misses it by less than this share of its own size.
-FITTING_DEGREE, FIT = 4, 1e-3
+#: A curved facet of this degree is on a surface if its vertices are, and it misses by this share of its size.
+FITTING_DEGREE, FIT = 4, 1e-2
 
 
 class Labels(NamedTuple):
@@ -155,7 +155,10 @@ class Mesh:
             facet = np.argmax(areas * (self.pieces == piece))
             reach = FIT * areas[facet] ** (1 / (self.dimensions - 1))
             for name, part in geometry.parts.items():
-                if geometry.from_surface(part, points[tuple(self.facets[facet])]) < reach:
+                on_facet, corners = points[tuple(self.facets[facet])], self.corners(self.facets[[facet]])[0]
+                if geometry.from_surface(part, on_facet) < reach and all(
+                    geometry.from_surface(part, corner) < CLOSE for corner in self.points[corners]
+                ):
                     outer[name].append(piece)
         return inner, outer
 

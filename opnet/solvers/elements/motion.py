@@ -6,7 +6,7 @@ follows by a harmonic extension in which small elements are stiff (Stein, Tezduy
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import ngsolve
@@ -17,66 +17,22 @@ from scipy.sparse.linalg import splu
 from opnet.errors import UserError
 from opnet.problem.expression import Leaf, name_of
 from opnet.problem.inputs import Sample
+from opnet.solvers.elements.curves import Curve, curves
 from opnet.solvers.elements.lagrange import Lagrange, mapped
-from opnet.solvers.elements.mesh import Mesh
-from opnet.solvers.elements.solids import CLOSE, Geometry, outline
+from opnet.solvers.elements.mesh import Mesh, measures
+from opnet.solvers.elements.solids import CLOSE, Geometry
 from opnet.solvers.solver import Unsolved
 
 #: Gauss-Newton steps towards a crossing, and the distance at which it counts as found.
 STEPS, FOUND = 40, 1e-12
 #: An element that is squeezed to this share of its area anywhere is spoilt.
-SQUEEZED = 0.02
+SQUEEZED = 0.01
+#: The stages in which a mesh may be moved, each with the share of their area that elements must keep.
+STAGES = {1: 0.15, 3: 0.05, 10: SQUEEZED}
+#: An element's stiffness is its area to minus this power.
+STIFFENING = 0.5
 #: A moved mesh has each part's area to this share.
 FILLED = 1e-4
-
-
-class Curve(NamedTuple):
-    """The line `origin + t * span`, or if it is `round` the ellipse `origin + span * (cos t, sin t)`."""
-
-    origin: np.ndarray
-    span: np.ndarray
-    round: bool
-
-    def at(self, t: np.ndarray) -> np.ndarray:
-        return self.origin + self.span * (
-            np.stack([np.cos(t), np.sin(t)], -1) if self.round else t[..., None]
-        )
-
-    def parameter(self, points: np.ndarray) -> np.ndarray:
-        if self.round:
-            x, y = ((points - self.origin) / self.span).T
-            return np.arctan2(y, x)
-        return (points - self.origin) @ self.span / (self.span @ self.span)
-
-    def level(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        """About the signed distance of a point, and its gradient."""
-        offset = point - self.origin
-        if not self.round:
-            across = np.array([-self.span[1], self.span[0]]) / np.linalg.norm(self.span)
-            return offset @ across, across
-        slope = 2 * offset / self.span**2
-        return (np.sum((offset / self.span) ** 2) - 1) / np.linalg.norm(slope), slope / np.linalg.norm(slope)
-
-    def passes(self, points: np.ndarray) -> bool:
-        t = self.parameter(points)
-        return bool(np.abs(self.at(t if self.round else t.clip(0, 1)) - points).max() < CLOSE)
-
-
-def curves(geometry: Geometry, scalars: Mapping[Leaf, float]) -> list[Curve]:
-    """The sides of all primitives, and a cross through each point at which an equation holds."""
-    found = [Curve(point, CLOSE * span, False) for point in geometry.points for span in np.eye(2)]
-    for primitive in geometry.primitives:
-        points, radii = geometry.numbers(primitive, scalars)
-        if len(radii):
-            found.append(Curve(points[0], radii * np.ones(2), True))
-        else:
-            corners = outline(primitive.kind, points)
-            found += [
-                Curve(a, b - a, False)
-                for a, b in zip(corners, np.roll(corners, -1, 0), strict=True)
-                if (a != b).any()
-            ]
-    return found
 
 
 class Edge(NamedTuple):
@@ -90,9 +46,9 @@ class Edge(NamedTuple):
 
 
 class Motion:
-    """A displacement is (2, coefficients), in the mesh's own basis."""
+    """A displacement is (2, coefficients), in the mesh's own basis. It is made in so many `stages`."""
 
-    def __init__(self, mesh: Mesh, curved: Any, basis: Lagrange) -> None:
+    def __init__(self, mesh: Mesh, curved: Any, basis: Lagrange, stages: int) -> None:
         self.mesh, self.curved, self.basis, self.degree = mesh, curved, basis, basis.space.globalorder
         self.curves = curves(mesh.geometry, mesh.geometry.scalars)
         self.edges = [
@@ -108,24 +64,38 @@ class Motion:
             np.concatenate([np.array(pinned, int), *(e.nodes for e in self.edges)])
         )
 
-        areas = np.bincount(mesh.vertices.ravel(), np.repeat(mesh.volumes, 3)) / np.bincount(
-            mesh.vertices.ravel()
-        )
-        area = ngsolve.GridFunction(ngsolve.H1(curved, order=1))
-        area.vec.FV().NumPy()[:] = areas
         u, v = basis.space.TnT()
-        form = ngsolve.BilinearForm(
-            ngsolve.grad(u) * ngsolve.grad(v) / ngsolve.sqrt(area) * ngsolve.dx
-        ).Assemble()
-        rows = csr_array(tuple(map(np.array, form.mat.CSR())), shape=(len(self.held),) * 2)[~self.held]
-        self.pull = rows[:, self.held]
-        self.factors = splu(rows[:, ~self.held].tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0)
-
+        self.stiffness = ngsolve.GridFunction(ngsolve.H1(curved, order=1))
+        self.form = ngsolve.BilinearForm(self.stiffness * ngsolve.grad(u) * ngsolve.grad(v) * ngsolve.dx)
+        self.stages = stages
         self.field = ngsolve.GridFunction(ngsolve.VectorH1(curved, order=self.degree))
         self.points = mapped(curved, basis.barycentric)
         self.determinant = ngsolve.Det(ngsolve.specialcf.JacobianMatrix(2))
         self.unmoved = self.determinant(self.points)
         curved.SetDeformation(self.field)
+        self.first_extension = self._extension(np.zeros((len(self.held), 2)))
+
+    def _extension(self, moved: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """From a further move of the held coefficients to that of the others, on the mesh so `moved`."""
+        mesh = self.mesh
+        self.field.vec.FV().NumPy()[:] = moved.T.ravel()
+        areas = measures((mesh.points + moved[: len(mesh.points)])[mesh.vertices])
+        self.stiffness.vec.FV().NumPy()[:] = np.bincount(
+            mesh.vertices.ravel(), np.repeat(areas**-STIFFENING, 3)
+        ) / np.bincount(mesh.vertices.ravel())
+        rows = csr_array(tuple(map(np.array, self.form.Assemble().mat.CSR())), shape=(len(moved),) * 2)[
+            ~self.held
+        ]
+        pull, factors = (
+            rows[:, self.held],
+            splu(
+                rows[:, ~self.held].tocsc(),
+                "MMD_AT_PLUS_A",
+                diag_pivot_thresh=0,
+                options={"SymmetricMode": True},
+            ),
+        )
+        return lambda change: factors.solve(-(pull @ change))
 
     def _edge(self, facets: np.ndarray) -> Edge:
         vertices, counts = np.unique(self.mesh.corners(facets), return_counts=True)
@@ -151,36 +121,46 @@ class Motion:
 
     def displacements(self, sample: Sample) -> np.ndarray:
         """NaN for a case in which the shape's curves do not meet as they do in the mesh."""
-        return np.stack(
-            [self._displacement(curves(self.mesh.geometry, own)) for own in self._scalars(sample)]
-        )
+        return np.stack([self._displacement(own) for own in self._scalars(sample)])
 
-    def check(self, sample: Sample) -> None:
-        """Refuse unless, in each case, the moved mesh fills each part of that case's own geometry."""
+    def follows(self, sample: Sample, least: float) -> bool:
+        """Whether the mesh can be moved to these cases. It must then fill each one's own geometry."""
         mesh, middle = self.mesh, self.mesh.geometry
         for scalars in {tuple(own.values()): own for own in self._scalars(sample)}.values():
-            geometry, displacement = (
-                Geometry(middle.problem, scalars),
-                self._displacement(curves(middle, scalars)),
-            )
-            usable = self.move(displacement)
+            geometry, displacement = Geometry(middle.problem, scalars), self._displacement(scalars)
             same = np.isfinite(displacement).all() and len(geometry.pieces.wires) == len(middle.pieces.wires)
-            if same and usable:
+            if same and not self.move(displacement, least):
+                return False
+            if same:
                 areas = ngsolve.Integrate(1, self.curved, order=2 * self.degree, element_wise=True).NumPy()
                 wanted = [geometry.size(geometry.whole * part) for part in geometry.parts.values()]
-                found = [areas[mesh.inside(name)].sum() for name in geometry.parts]
-                same = np.allclose(found, wanted, rtol=FILLED, atol=0)
+                same = np.allclose(
+                    [areas[mesh.inside(name)].sum() for name in geometry.parts], wanted, FILLED, 0
+                )
             if not same:
                 raise UserError(
                     f"The shape's topology{geometry.case} is not what it is{middle.case}: parts meet or come "
                     "apart. Narrow those ranges, or train one run for each topology."
                 )
-            if not usable:
-                raise Unsolved(
-                    f"one mesh cannot be stretched to its shape{geometry.case}; narrow those ranges"
-                )
+        return True
 
-    def _displacement(self, moved: list[Curve]) -> np.ndarray:
+    def _displacement(self, scalars: Mapping[Leaf, float]) -> np.ndarray:
+        geometry, moved = self.mesh.geometry, np.zeros((len(self.held), 2))
+        for stage in range(1, self.stages + 1):
+            share = stage / self.stages
+            between = {
+                leaf: start + share * (scalars[leaf] - start) for leaf, start in geometry.scalars.items()
+            }
+            change = self._on_curves(curves(geometry, between))[self.held] - moved[self.held]
+            if not np.isfinite(change).all():
+                return np.full_like(moved.T, np.nan)
+            extension = self._extension(moved) if stage > 1 else self.first_extension
+            moved[~self.held] += extension(change)
+            moved[self.held] += change
+        return moved.T
+
+    def _on_curves(self, moved: list[Curve]) -> np.ndarray:
+        """The coefficients of a displacement that is right on every curve."""
         corners = {vertex: self._crossing(vertex, moved) for vertex in self.crossings}
         nodal = np.zeros_like(self.basis.positions)
         for edge in self.edges:
@@ -190,9 +170,7 @@ class Motion:
                 slides = (slides + np.pi) % (2 * np.pi) - np.pi if curve.round else slides
                 t = t + np.interp(t, edge.end_parameters, slides)
             nodal[edge.nodes] = curve.at(t) - self.curves[edge.curve].at(edge.parameters)
-        coefficients = self.basis.coefficients @ nodal
-        coefficients[~self.held] = self.factors.solve(-(self.pull @ coefficients[self.held]))
-        return coefficients.T
+        return self.basis.coefficients @ nodal
 
     def _crossing(self, vertex: int, moved: list[Curve]) -> np.ndarray:
         """From where one of its curves carries it. That is exact where curves touch and do not cross."""
@@ -208,11 +186,23 @@ class Motion:
             point = point - np.linalg.lstsq(slopes, levels, rcond=CLOSE)[0]
         return point if np.abs(levels).max() < CLOSE else np.full(2, np.nan)
 
-    def move(self, displacement: np.ndarray | None) -> bool:
+    def move(self, displacement: np.ndarray | None, least: float = SQUEEZED) -> bool:
         """Whether every element keeps a usable shape. None puts the mesh back."""
         self.field.vec.FV().NumPy()[:] = 0 if displacement is None else displacement.ravel()
-        return bool((self.determinant(self.points) / self.unmoved > SQUEEZED).all())
+        return bool((self.determinant(self.points) / self.unmoved > least).all())
 
     def at_nodes(self, displacement: np.ndarray) -> np.ndarray:
         self.field.vec.FV().NumPy()[:] = displacement.ravel()
         return self.basis.gather(self.field(self.points))
+
+
+def stages_for(mesh: Mesh, degree: int, corners: Sample) -> int:
+    """The fewest stages that take the mesh to the corners of the ranges."""
+    curved = mesh.curved(degree)
+    motion = Motion(mesh, curved, Lagrange(curved, mesh.vertices, degree), 1)
+    for stages, least in STAGES.items():
+        motion.stages = stages
+        if motion.follows(corners, least):
+            return stages
+    names = " and ".join(name_of(leaf) for leaf in mesh.geometry.scalars)
+    raise Unsolved(f"one mesh cannot be stretched to all of its shapes; narrow the range of {names}")

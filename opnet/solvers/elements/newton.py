@@ -41,7 +41,8 @@ class Newton:
         self.factorisations = 0
         if near is not None and (state := self._continued(case, near, tolerance)) is not None:
             return state
-        for start in (case.guess, self._level(case)):
+        at_rest = [] if equations.system.degenerate and not equations.system.problem.guess else [case.guess]
+        for start in (*at_rest, self._level(case)):
             self.inverse = equations.factorised(start)
             if self.inverse and (state := self._continued(case, start, tolerance)) is not None:
                 return state
@@ -58,7 +59,9 @@ class Newton:
             self.inverse = equations.factorised(state)
         if not self.inverse:
             return None
-        state -= self.inverse(equations.residuals(state))
+        # The Jacobian leaves out how a net flow is spread, and a second step makes up for that.
+        for _ in range(2 if equations.levelled else 1):
+            state -= self.inverse(equations.residuals(state))
         return state if np.isfinite(state).all() else None
 
     def _level(self, case: Case) -> np.ndarray:

@@ -42,9 +42,13 @@ class Trial:
     `strict` measures that against each output's variation, and `indicators` is each element's share of it.
     """
 
-    def __init__(self, conditions: Conditions, mesh: Mesh, degree: int, scales: Scales) -> None:
+    def __init__(
+        self, conditions: Conditions, mesh: Mesh, degree: int, scales: Scales, stages: int = 1
+    ) -> None:
         self.mesh, self.scales = mesh, scales
-        self.equations, self.finer = (Discretisation(conditions, mesh, own) for own in (degree, degree + 1))
+        self.equations, self.finer = (
+            Discretisation(conditions, mesh, own, stages) for own in (degree, degree + 1)
+        )
         self.newton, self.check = (Newton(own, scales.of_unknowns) for own in (self.equations, self.finer))
         rule = ngsolve.IntegrationRule(ngsolve.TRIG if mesh.dimensions == 2 else ngsolve.TET, 2 * degree + 2)
         self.places = places = np.array([(*point, 1 - sum(point)) for point in rule.points])
@@ -111,7 +115,11 @@ class Trial:
         variation = np.maximum(norm(values - counted @ (self.weights @ values)), FLAT * sizes)
         variation = np.where(scales == sizes, variation, scales)
         self.indicators += shares * self._unresolved(values / variation)
-        return float((norm(misses) / scales).max()), float((norm(misses) / variation).max())
+        # Both degrees would spread the same net flow, if the conditions allow no other solution.
+        leaks = [
+            abs(leak) / (self.scales.constraints[name] @ scales) for name, leak in self.finer.leaks.items()
+        ]
+        return float(max(*norm(misses) / scales, *leaks, 0)), float(max(*norm(misses) / variation, *leaks, 0))
 
     def _unresolved(self, values: np.ndarray) -> np.ndarray:
         """The energy in each element of what the lower degree cannot hold.

@@ -21,11 +21,13 @@ class Scales:
         self.system, self.length = system, length
         self.outputs = outputs = system.problem.outputs
         self.ratios = np.zeros((len(outputs), len(outputs)))
+        #: How much each multiplier's equation changes with a unit of each output.
+        self.constraints: dict[str, np.ndarray] = {}
         for name, formula in system.explicit.items():
             self.ratios[outputs.index(name)] = self._slopes([formula])
         for name, (fluxes, source) in system.balances.items():
             if name in system.multipliers:
-                slopes = self._slopes([source])
+                slopes = self.constraints[name] = self._slopes([source])
                 weights = {other: slopes[outputs.index(other)] for other in system.primary}
             else:
                 slopes = self._slopes(list(fluxes))

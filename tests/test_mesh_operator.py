@@ -48,6 +48,28 @@ quantities:
   bottom: {integral: "u_y(x, 0)"}
   middle: {mean: x, region: foot}
 """
+LAYERS = """
+domain: {x: [0, 4], y: [0, 1]}
+inputs: {a: {range: [1, 9]}, b: {range: [1, 9]}, c: {range: [1, 9]}, hot: {range: [1, 2]}}
+parts: {first: "rectangle(0, 0, 1, 1)", second: "rectangle(1, 0, 2, 1)", third: "rectangle(2, 0, 4, 1)"}
+outputs: [T]
+define: {k: a * inside(first) + b * inside(second) + c * inside(third)}
+equations:
+  - diff(k * T_x, x) + diff(k * T_y, y) = 0
+  - T(0, y) = hot
+  - T(4, y) = 0
+  - {eq: T_n = 0, boundary: rest}
+"""
+TRIANGLE = """$MeshFormat\n2.2 0 8\n$EndMeshFormat
+$Nodes\n4\n1 0 0 0\n2 1 0 0\n3 0 1 0\n4 0.3 0.3 0\n$EndNodes
+$Elements\n3\n1 2 2 1 1 1 2 4\n2 2 2 1 1 2 3 4\n3 2 2 1 1 3 1 4\n$EndElements
+"""
+FROM_A_FILE = """
+shape: {file: triangle.msh}
+outputs: [u]
+equations: ["u_xx + u_yy = -2 * (x + y)", {eq: u = 0, boundary: rest}]
+quantities: {total: {integral: u}, middle: "u(1/3, 1/3)"}
+"""
 RADII = np.array([0.41, 0.487])
 
 
@@ -159,6 +181,30 @@ def test_predict_writes_the_quantities(elbow, tmp_path):
     assert cli("predict", elbow.path, "-o", tmp_path / "u.npz").exit_code == 0
     written = np.load(tmp_path / "u.npz")
     assert written["middle"] == pytest.approx(1.5) and np.isnan(written["u"][0, -1, -1])
+
+
+def test_many_materials_are_solved_for_in_a_reduced_basis(tmp_path):
+    pytest.importorskip("ngsolve")
+    run, inputs = trained(tmp_path, LAYERS), {"a": 1.5, "b": 8.0, "c": 3.0, "hot": 1.2}
+    found = opnet.load(run.path).predict(
+        inputs, points={"x": [0, 0.5, 1.5, 3], "y": 0.3}, fields=["T", "k * T_x"]
+    )
+    flux = 1.2 / (1 / 1.5 + 1 / 8 + 2 / 3)
+    assert run.metrics["route"] == "mesh/galerkin"
+    assert found["k * T_x"] == pytest.approx(-flux) and found["T"][0, [0, 3]] == pytest.approx(
+        [1.2, flux / 3]
+    )
+
+
+def test_a_shape_from_a_file_is_answered_without_that_file(tmp_path):
+    pytest.importorskip("ngsolve")
+    (tmp_path / "triangle.msh").write_text(TRIANGLE)
+    run = trained(tmp_path, FROM_A_FILE)
+    (tmp_path / "triangle.msh").unlink()
+    op = opnet.load(run.path)
+    found = op.predict({}, grid={"x": [0.2, 0.5, 0.51], "y": [0.5]})["u"]
+    assert found.ravel() == pytest.approx([0.03, 0, np.nan], abs=1e-9, nan_ok=True)
+    assert np.concatenate(list(op.quantities({}).values())) == pytest.approx([1 / 120, 1 / 27])
 
 
 def test_a_model_for_boxes_is_refused_on_a_shape(elbow):

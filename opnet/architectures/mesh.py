@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from opnet.config.choices import Choices
 from opnet.errors import UserError
+from opnet.fit import reduced_basis
 from opnet.fit.on_mesh import MeshSnapshots
 from opnet.fit.plan import Plan
-from opnet.fit.regression.adaptive import Adaptive
+from opnet.fit.regression.adaptive import SAFETY, Adaptive
 from opnet.planning.facts import Facts
 from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do
 from opnet.planning.supply import Supply
+from opnet.report.metrics import errors, largest_error
+from opnet.solvers.elements import Elements
+
+#: The error at which a reduced basis aims, and that below which no regression on many inputs would beat it.
+GALERKIN_GOAL, BEYOND_REGRESSION = 1e-5, 1e-2
 
 
 class MeshPod(Model):
@@ -41,6 +48,10 @@ class MeshPod(Model):
         shape = supply.problem.shape
         moves = bool(shape and shape.inputs)
         affine = not (self.facts.nonlinear or moves)
+        if not affine and isinstance(supply.solver, Elements) and reduced_basis.suits(supply.solver):
+            yield from self._galerkin(contest, supply, supply.solver)
+            if contest.best <= (choices.peek("tolerance") or BEYOND_REGRESSION):
+                return
         search = Adaptive(supply.solver, supply.solve, affine, choices.peek("tolerance"), self.modes)
         box, tolerance = search.snapshots.resolution.partitions, search.snapshots.tolerance
         search.snapshots = MeshSnapshots(supply.problem.outputs, box, tolerance, moves)
@@ -53,6 +64,30 @@ class MeshPod(Model):
             yield Candidate(
                 f"mesh/{branch}", operator.double(), plan, None, whole_family=True, curve=search.history
             )
+
+    def _galerkin(self, contest: Contest, supply: Supply, solver: Elements) -> Iterator[Candidate]:
+        """With the fewest modes that reach the goal on the validation cases, or else with the best count."""
+        tolerance = self.choices.peek("tolerance")
+        goal = tolerance / SAFETY if tolerance else max(GALERKIN_GOAL, solver.error)
+        search, best, least = (
+            reduced_basis.ReducedBasis(solver, supply.solve, goal, self.modes),
+            None,
+            math.inf,
+        )
+        for operator in search.operators() if contest.validation else ():
+            assert contest.validation
+            error = largest_error(
+                errors(operator, self.facts.signature, contest.validation, None)["outputs"]
+            )[1]
+            if self.modes or (error or 0.0) < least:
+                best, least = operator, error or 0.0
+            if least <= goal and not self.modes:
+                break
+        if best:
+            self.choices.note("p", best.trunks[0].size, "as set" if self.modes else "by the validation cases")
+            self.choices.note("model.branch", "galerkin", "the equations are linear in the inputs")
+            self.choices.note("data.cases", search.curve[-1][0], "added until the modes held the next ones")
+            yield Candidate("mesh/galerkin", best, Plan(None), None, whole_family=True, curve=search.curve)
 
 
 def _obstacle(choices: Choices, facts: Facts) -> str | None:

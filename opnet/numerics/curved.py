@@ -19,6 +19,8 @@ CANDIDATES = 6
 MOST_STEPS, CONVERGED = 5, 1e-6
 #: An element is taken to bulge, and its polynomial is extended, by no more than this share of its size.
 REACH = 0.5
+#: A point this far outside an element, for its size, is on its side: a polynomial only nears a true curve.
+ON_A_SIDE = 1e-3
 #: So many neighbouring points are compared with the elements around them at a time.
 BLOCK = 256
 
@@ -161,9 +163,13 @@ def _within_reach(barycentric: Tensor) -> Tensor:
     return barycentric / barycentric.sum(-1, keepdim=True)
 
 
+def _stacked(points: Points) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(*points.scattered().coords), -1)
+
+
 def locate(simplices: Simplices, positions: Tensor, points: Points) -> Stencil:
     """A point outside the mesh gets a near element's polynomial. Gradients reach the mesh's `positions`."""
-    targets = torch.stack(torch.broadcast_tensors(*points.scattered().coords), -1).to(positions)
+    targets = _stacked(points).to(positions)
     fixed, wanted = positions.detach(), targets.detach()
     if torch.compiler.is_exporting():
         sites = _search(simplices, fixed, wanted, min(CANDIDATES, len(simplices.elements)))[0]
@@ -181,6 +187,16 @@ def locate(simplices: Simplices, positions: Tensor, points: Points) -> Stencil:
         return stencil
     step = stencil.step_to(targets[:, :, None])
     return Stencil(simplices, positions, Sites(sites.elements, sites.barycentric + step - step.detach()))
+
+
+def holds(simplices: Simplices, positions: Tensor, points: Points, part: str | None = None) -> Tensor:
+    """Whether each point is in the mesh or on it, and so for `part`: (1 or cases, *points.shape)."""
+    stencil = locate(simplices, positions, points)
+    step = stencil.step_to(_stacked(points).to(positions)[:, :, None])
+    inside = (stencil.sites.barycentric - step.abs()).amin((2, 3)) > -ON_A_SIDE
+    if part:
+        inside = inside & torch.isin(stencil.sites.elements, simplices.regions[part].to(inside.device))
+    return inside.view(-1, *points.shape)
 
 
 def fields_of(cases: ElementValues) -> Fields:

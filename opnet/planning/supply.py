@@ -138,7 +138,7 @@ class Supply:
         values = {
             key.name: own.expand(len(sample), *points.shape) for key, own in fields(points, wanted).items()
         }
-        if not shape:
+        if not shape or shape.file:
             return values
         inside = shape.contains(points, sample.sensors)
         return {name: own.where(inside, torch.nan) for name, own in values.items()}

@@ -11,6 +11,7 @@ from torch import Tensor
 from opnet.errors import UserError
 from opnet.fields import Fields, Points
 from opnet.numerics.chebyshev import Partition
+from opnet.numerics.curved import holds
 from opnet.numerics.simplices import ElementValues
 from opnet.problem.expression import (
     Leaf,
@@ -54,19 +55,24 @@ class Answers:
             held = _held(points, pins)
             found = self.fields(held, [own.field for own in outputs if own.pins == pins])
             if self.problem.shape and held is not points:
-                inside = self.problem.shape.contains(held, self.sample.sensors)
+                inside = self.contains(held).to(self.like.device)
                 found = {key: answer.where(inside, torch.nan) for key, answer in found.items()}
             values |= {Reading(key, pins): answer for key, answer in found.items()}
         values |= {leaf: self._given(leaf, points.to(self.like)) for leaf in rest if leaf not in values}
         return self.like.new_zeros(len(self.like), *points.shape) + evaluate(node, values)
 
+    def contains(self, points: Points, part: str | None = None) -> Tensor:
+        """Which points each case's shape holds. One from a file is known only by its mesh."""
+        assert self.problem.shape
+        if self.problem.shape.file and self.mesh:
+            return holds(self.mesh.simplices, self.mesh.positions, points, part)
+        return self.problem.shape.contains(points, self.sample.sensors, part)
+
     def _given(self, leaf: Leaf, points: Points) -> Tensor:
         if normal_axis(leaf) is not None:
             raise UserError("A normal exists only on a boundary. Use it in a quantity with 'boundary: NAME'.")
         if isinstance(leaf, Reading) and self.problem.shape and (part := part_of(leaf)):
-            return self.problem.shape.contains(_held(points, leaf.pins), self.sample.sensors, part).to(
-                self.like
-            )
+            return self.contains(_held(points, leaf.pins), part).to(self.like)
         if name_of(leaf) in self.constants:
             return self.like.new_tensor(self.constants[name_of(leaf)])
         return self.sample.read(leaf, points, list(self.problem.domain))

@@ -24,6 +24,7 @@ from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.files import check_output, write_output
 from opnet.geometry.solids import Solids
+from opnet.numerics.curved import holds
 from opnet.problem.expression import Symbol, evaluate
 from opnet.problem.shape import Shape, primitives
 from opnet.runs.folder import StoredRun
@@ -71,7 +72,11 @@ class _Standalone(nn.Module):
             cases = run.coverage.covers(inputs)[:, None]
             if mesh:
                 cases = cases & mesh.covers(inputs, given["points"][None])
-            if shape:
+            if shape and shape.file:
+                own = self.operator.get_submodule("mesh")
+                asked = Points(given["points"].T[:, None].unbind(), grid=False)
+                cases = cases & holds(own.simplices, own.rest[None], asked)
+            elif shape:
                 cases = cases & _in_shape(shape, inputs, given["points"])
             for name, values in answers.items():
                 covered = cases

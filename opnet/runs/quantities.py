@@ -13,6 +13,7 @@ from opnet.fields import Field, Points
 from opnet.fit.plan import Plan
 from opnet.model.chunks import count_cases, in_chunks
 from opnet.model.elements import MeshOperator
+from opnet.numerics.simplices import ElementValues
 from opnet.problem.answers import Answers
 from opnet.problem.parser import Scope
 from opnet.problem.problem import Problem
@@ -36,6 +37,7 @@ def names_of(run: StoredRun) -> Problem:
 
 
 def answers_of(run: StoredRun, inputs: Mapping[str, Tensor], guard: Guard | None = None) -> Answers:
+    """Their mesh, if any, is at rest and has no values, which only quantities need."""
     operator, problem = run.operator, names_of(run)
     inputs = {name: values.to(operator.like) for name, values in inputs.items()}
 
@@ -46,7 +48,10 @@ def answers_of(run: StoredRun, inputs: Mapping[str, Tensor], guard: Guard | None
         return {named[key]: values for key, values in in_chunks(operator, inputs, points, named).items()}
 
     like, constants = operator.like.expand(count_cases(inputs)), run.training.get("constants", {})
-    return Answers(problem, problem.through(inputs), fields, like, constants)
+    mesh = None
+    if isinstance(operator, MeshOperator):
+        mesh = ElementValues(operator.mesh.simplices, operator.mesh.rest[None], {})
+    return Answers(problem, problem.through(inputs), fields, like, constants, mesh)
 
 
 def quantities_of(

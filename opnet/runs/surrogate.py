@@ -145,7 +145,7 @@ class Surrogate:
     def _inside(self, place: _Place, inputs: Mapping[str, Tensor]) -> Tensor | None:
         """Which points each case's shape holds, unless it is a box."""
         if (shape := shape_of(self.run)) and (shape.inputs or place.inside is None):
-            place.inside = shape.contains(place.points, inputs)
+            place.inside = answers_of(self.run, inputs).contains(place.points).cpu()
         return place.inside
 
     def _as_given(self, answers: dict[str, Tensor], inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from opnet.planning.supply import Supply
 from opnet.report.metrics import errors, largest_error
 from opnet.solvers.elements import Elements
 
+#: A regression aims no further below the mesh's own error than by this factor.
+BELOW_MESH = 3
 #: The error at which a reduced basis aims, and that below which no regression on many inputs would beat it.
 GALERKIN_GOAL, BEYOND_REGRESSION = 1e-5, 1e-2
 
@@ -53,6 +55,8 @@ class MeshPod(Model):
             if contest.best <= (choices.peek("tolerance") or BEYOND_REGRESSION):
                 return
         search = Adaptive(supply.solver, supply.solve, affine, choices.peek("tolerance"), self.modes)
+        search.goal = max(search.goal, supply.solver.error / BELOW_MESH)
+        search.kernel_goal = max(search.kernel_goal, search.goal)
         box, tolerance = search.snapshots.resolution.partitions, search.snapshots.tolerance
         search.snapshots = MeshSnapshots(supply.problem.outputs, box, tolerance, moves)
         for branch, operator in search.fits():

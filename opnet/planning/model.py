@@ -139,7 +139,8 @@ def choose(choices: Choices, facts: Facts) -> list[Model]:
     """The models to try, in order. Each notes its decisions apart from the others'."""
     kinds = plugins.implementations("opnet.architectures", Model)
     wanted = plugins.chosen("model", choices.given("model.name"), choices.given("model._target_"), kinds)
-    if needs_mesh := not facts.stored and facts.problem and facts.problem.needs_mesh:
+    on_mesh = facts.solver and facts.solver.takes_shapes
+    if needs_mesh := on_mesh and facts.problem and facts.problem.needs_mesh:
         if wanted and not wanted.takes_shapes:
             raise UserError(
                 f"model={wanted.name} takes only boxes, and this problem needs a mesh, since {needs_mesh}. "

@@ -19,8 +19,8 @@ from opnet.problem.source import seeded
 
 TEST_SETTINGS = {"data.test_cases", "data.test_at"}
 TEST_CASES, FEWEST_TEST_CASES, VALIDATION_CASES = 100, 16, 16
-#: What the test cases may cost, in floating-point operations.
-TEST_BUDGET = 5e10
+#: What the test cases may cost, in floating-point operations. Sparse ones, on a mesh, are slower.
+TEST_BUDGET, MESH_TEST_BUDGET = 5e10, 1.5e10
 #: The fewest points: on an axis in space, for each number of coordinates, and in each span of time.
 POINTS, TIMES_A_SPAN = {1: 101, 2: 101, 3: 24, 4: 10}, 50
 #: Where the solver needed more, so do the tests, within these limits on an axis and on all their values.
@@ -51,7 +51,8 @@ def with_tests(cases: Cases, choices: Choices, supply: Supply) -> Cases:
     choices.read |= TEST_SETTINGS
     sample = listed_cases(choices, problem, "data.test_at")
     if sample is None:
-        affordable = min(TEST_CASES, max(FEWEST_TEST_CASES, int(TEST_BUDGET / solver.cost)))
+        budget = MESH_TEST_BUDGET if solver.takes_shapes else TEST_BUDGET
+        affordable = min(TEST_CASES, max(FEWEST_TEST_CASES, int(budget / solver.cost)))
         sample = supply.draw("test", choices.peek("data.test_cases") or affordable)
     if "t" in problem.domain:
         start, end = problem.domain["t"]

@@ -15,6 +15,7 @@ from opnet.data.cases import Cases, Observations
 from opnet.data.split import observed
 from opnet.errors import UserError
 from opnet.files import fingerprint
+from opnet.fit import distributed
 from opnet.planning.facts import Facts, analyse, find_solver, read_stored
 from opnet.planning.model import Candidate, Contest, choose
 from opnet.planning.needs import MOST_EXAMPLES, share_outside
@@ -56,6 +57,8 @@ def start(
         untested = f"{supply.solver.title} could not solve most of the test cases"
     history["untested"] = untested
     holes = _holes(facts)
+    if facts.problem and facts.problem.shape and facts.problem.shape.file and not distributed.rank():
+        files.write_config(folder, choices.config)  # now with the domain that the file gave
     notes = [*cases.guesses, *(f"The setting {key} does nothing in this run." for key in choices.idle())]
 
     def stored(candidate: Candidate) -> StoredRun:

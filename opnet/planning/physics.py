@@ -127,7 +127,9 @@ def _term_sizes(needs: Needs, source: Source, constants: Mapping[str, float]) ->
 
 def _batch(choices: Choices, facts: Facts, needs: Needs, shape: Shape) -> tuple[int, int, int | None]:
     """The cases, the points, and the points on a face."""
-    (cases, points), dimensions = BATCHES[shape.layout], len(needs.partitions)
+    # Where the problem's shape varies, each case has points of its own.
+    varies = facts.problem and facts.problem.shape and facts.problem.shape.inputs
+    (cases, points), dimensions = BATCHES["per_case" if varies else shape.layout], len(needs.partitions)
     if needs.exact:
         return cases, points, None
     if shape.layout == "gauss" and facts.nonlinear:

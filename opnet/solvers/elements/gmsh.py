@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from netgen import meshing
@@ -102,7 +102,9 @@ def first_mesh(problem: Problem, file: GmshMesh) -> Mesh:
     inner = {name: _among(elements, rows) for name, rows in groups.items()} | {WHOLE: elements[:, 0] >= 0}
     outer = {name: _among(facets, rows) | inner[name][owners] for name, rows in groups.items()}
     # A piece of the boundary lies wholly on or off each line or plane that may be named.
-    planes = [(axis, end) for axis, ends in enumerate(problem.domain.values()) for end in ends]
+    planes: list[tuple[int, Any]] = [
+        (axis, end) for axis, ends in enumerate(problem.domain.values()) for end in ends
+    ]
     faces = len(planes)
     for equation in problem.equations:
         planes += [(axis, equation.place.extent[axis]) for axis in equation.pinned]

@@ -68,6 +68,8 @@ def analyse(choices: Choices) -> Facts:
 
     undrawable = [name for name, item in problem.inputs.items() if not item.drawable]
     term = structure.nonlinear_term(problem.equations, [*problem.outputs, *problem.inputs])
+    if problem.shape and problem.shape.inputs:
+        term = term or f"a shape that varies with {problem.shape.inputs[0]}"
     if choices.peek("data.train") is not None:
         signature, stored = read_stored(choices, problem.signature)
         source = Source(problem, {name: stored.train.inputs[name] for name in undrawable if stored.train})

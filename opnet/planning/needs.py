@@ -20,7 +20,7 @@ from opnet.model.aligned import Alignment
 from opnet.numerics.chebyshev import Partition
 from opnet.numerics.pca import principal_axes
 from opnet.planning.constraints import Constraints, find_constraints
-from opnet.planning.facts import Facts
+from opnet.planning.facts import Facts, find_solver
 from opnet.planning.losses import Weights
 from opnet.planning.record import Record
 from opnet.planning.supply import Supply
@@ -94,8 +94,9 @@ def find_needs(
         weighted_survey(choices, facts, weights, exact) if weights.physics else record_survey(choices, facts)
     )
     why, shown = "from a collocation solve of separate draws" if found else "from the record", records
-    if supply and supply.problem.needs_mesh and not records:
-        why, shown = "from a solve of separate draws", _solved_draws(facts, supply)
+    unmeasured = set(facts.signature.outputs) - set(records)
+    if unmeasured and weights.physics and facts.problem and facts.problem.needs_mesh:
+        why, shown = "from a solve of separate draws", _solved_draws(choices, facts, supply) | records
     partitions, scales = _from_survey(found) if found else _from_record(facts, weights, shown)
     for name, spread in scales.spreads.items():
         choices.note(f"scale of {name}", f"{scales.means[name]:.3g} +- {spread:.3g}", why)
@@ -172,8 +173,14 @@ def points_in_shape(facts: Facts) -> Points:
     return region.quadrature(Scatter(axes, (1, SHAPE_POINTS), seeded(facts.seed, "points"), DOUBLE)).points
 
 
-def _solved_draws(facts: Facts, supply: Supply) -> dict[str, Record]:
+def _solved_draws(choices: Choices, facts: Facts, supply: Supply | None) -> dict[str, Record]:
     """What a survey is to a plain box. These cases give sizes alone, and are not trained on."""
+    assert facts.source
+    if supply is None:
+        solver, unsolved = find_solver(choices, facts.source)
+        if solver is None:
+            raise UserError(f"Nothing gives the sizes of the outputs that are not measured: {unsolved}.")
+        supply = Supply(solver)
     solved = supply.observe(supply.draw("survey", SHAPE_DRAWS), points_in_shape(facts))[1]
     if solved is None:
         raise UserError(f"{supply.solver.title} could not solve the draws that give the outputs' sizes.")
@@ -201,10 +208,6 @@ def _from_record(
             raise UserError(
                 f"The data has no values of '{unmeasured[0]}', so only the equations can give it. "
                 "Use loss=hybrid."
-            )
-        if needs_mesh := facts.source.problem.needs_mesh:
-            raise UserError(
-                f"The data has no values of '{unmeasured[0]}', which are needed since {needs_mesh}."
             )
         solved = survey(facts.source, facts.seed).scales
         scales = replace(solved, means={**solved.means}, spreads={**solved.spreads}, rates={**solved.rates})

@@ -47,7 +47,7 @@ class Effort(NamedTuple):
 #: Where one factorisation serves all cases, where each takes one, and where each takes Newton's method.
 ONCE, LINEAR, NONLINEAR = Effort(6, 20, 2e-5), Effort(5, 100, 2e-4), Effort(5, 1000, 3e-4)
 #: In three dimensions a factorisation costs far more.
-SOLID = Effort(3, 100, 2e-3, largest=6e4)
+SOLID = Effort(3, 100, 5e-3, largest=6e4)
 #: A mesh may have so many unknowns for all the cases that a surrogate is likely to need, within these limits.
 UNKNOWNS_IN_ALL, FEWEST_UNKNOWNS, MOST_UNKNOWNS = 1e6, 5e3, 5e4
 #: Those cases: so many times the square of the number of ranges, or so many for a random function.
@@ -154,7 +154,8 @@ class Family:
             if self.problem.inputs:
                 worst = torch.from_numpy(np.argsort(-np.where(solved, trial.strict, 0))[:KEPT])
                 sample = Sample.join([self.source.draw(DRAWS, self.generator), sample.take(worst)])
-            mesh = trial.refined(2 * error / goal, growth)
+            rationed = trial.equations.size * 2 > affordable
+            mesh = trial.refined(2 * error / (max(goal, effort.enough) if rationed else goal), growth)
             finer = Trial(self.conditions, mesh, effort.degree, self.scales, self.stages)
             if self.starts.states:
                 self.starts.states = trial.carried(self.starts.states, finer.equations)

@@ -219,6 +219,21 @@ def test_a_conductivity_that_vanishes_at_zero_and_a_function_input():
     assert worst(text, lambda x, y: {"T": 300 + 40 * y}) < 1e-7
 
 
+def test_a_body_that_only_radiates_reaches_its_balance():
+    text = RING + "outputs: [T]\nequations: ['T_xx + T_yy = 0', {eq: T_n = 1000, boundary: hole},\n"
+    text += "  {eq: -T_n = 5.67e-8 * (T**4 - 300**4), boundary: rim}]"
+    surface = (500 / 5.67e-8 + 300**4) ** 0.25
+    assert worst(text, lambda x, y: {"T": surface + 1000 * (2 / torch.hypot(x, y)).log()}) < 1e-4
+
+
+def test_a_flow_into_a_closed_box_is_refused():
+    text = (
+        SQUARE + "constants: {nu: 1}" + FLOW + "  - u(0, y) = y * (1 - y)\n  - v(0, y) = 0\n  - p(1, 0) = 0\n"
+    )
+    with pytest.raises(Unsolved, match="net flow"):
+        solver(text + "  - {eq: u = 0, boundary: rest}\n  - {eq: v = 0, boundary: rest}")
+
+
 def test_one_mesh_is_moved_onto_each_cases_shape():
     text = """
 domain: {x: [0, 1], y: [0, 1]}

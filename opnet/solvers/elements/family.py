@@ -159,6 +159,7 @@ class Family:
             finer = Trial(self.conditions, mesh, effort.degree, self.scales, self.stages)
             if self.starts.states:
                 self.starts.states = trial.carried(self.starts.states, finer.equations)
+            finer.sound = trial.sound
             trial = finer
         if not solved.any():
             raise Unsolved("finite elements found no solution")

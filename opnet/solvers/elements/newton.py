@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from opnet.solvers.elements.factors import Factors
 WINDOW, WORTHWHILE, MOST_STEPS = 3, 4.0, 25
 #: A fresh Jacobian that leaves this share of the step means that the start was too far off.
 STALLED = 0.9
-#: The factorisations that one stage of continuation may take, and one case in all.
+#: The factorisations that one stage of continuation may take, and all stages from one start.
 STAGE_FACTORISATIONS, MOST_FACTORISATIONS = 10, 80
 #: The accuracy of the stages before the last, and the shortest of them.
 ROUGH, SHORTEST = 1e-2, 1e-4
@@ -21,6 +21,8 @@ ROUGH, SHORTEST = 1e-2, 1e-4
 ROUNDING = 1e-7
 #: The share of a change in the fixed values over which the residual's slope is taken.
 NUDGE = 1e-6
+#: The uniform values that are tried for an unknown that no condition fixes.
+LEVELS = np.geomspace(1e-4, 1e6, 31)
 
 
 class Newton:
@@ -31,6 +33,7 @@ class Newton:
         self.inverse: Factors | None = None
         self.factorisations = 0
 
+    @np.errstate(over="ignore", invalid="ignore")
     def solve(self, case: Case, near: np.ndarray | None, tolerance: float) -> np.ndarray | None:
         """The state that solves a case, from one `near` it if there is one. None if it is not found."""
         equations = self.equations
@@ -41,12 +44,17 @@ class Newton:
         self.factorisations = 0
         if near is not None and (state := self._continued(case, near, tolerance)) is not None:
             return state
-        at_rest = [] if equations.system.degenerate and not equations.system.problem.guess else [case.guess]
-        for start in (*at_rest, self._level(case)):
-            self.inverse = equations.factorised(start)
+        for start in self._starts(case):
+            self.inverse, self.factorisations = equations.factorised(start), 0
             if self.inverse and (state := self._continued(case, start, tolerance)) is not None:
                 return state
         return None
+
+    def _starts(self, case: Case) -> Iterator[np.ndarray]:
+        system = self.equations.system
+        if system.problem.guess or not system.degenerate:
+            yield case.guess
+        yield self._level(case)
 
     def step(self, case: Case, start: np.ndarray | None) -> np.ndarray | None:
         """One step with the exact Jacobian, which solves a linear problem."""
@@ -65,13 +73,24 @@ class Newton:
         return state if np.isfinite(state).all() else None
 
     def _level(self, case: Case) -> np.ndarray:
-        """Each unknown at its largest fixed value, or else at 1, for equations that are singular at zero."""
-        equations, state = self.equations, np.zeros(self.equations.size)
-        state[equations.fixed] = case.fixed
-        for basis, block in zip(equations.bases, equations.blocks, strict=True):
-            at_vertices = state[block][: len(equations.mesh.points)]
-            level = at_vertices[np.abs(at_vertices).argmax()] or 1.0
-            state[block] = basis.coefficients @ np.full(len(basis.first), level)
+        """A uniform state, for equations that are singular at zero, as radiation is.
+
+        Each unknown is at its largest fixed value, or else just past where its equation balances as a whole.
+        """
+        equations, vertices = self.equations, len(self.equations.mesh.points)
+        given, state = np.zeros((2, equations.size))
+        given[equations.fixed] = case.fixed
+        # Only the vertices' functions are needed to make a constant.
+        uniform = [slice(block.start, block.start + vertices) for block in equations.blocks]
+        for own in uniform:
+            state[own] = max(given[own], key=abs) or 1.0
+        for own in uniform:
+            signs: set[float] = set()
+            for level in () if equations.fixed[own].any() else (*LEVELS, 1.0):
+                state[own] = level
+                signs.add(np.sign(equations.residuals(state)[own].sum()))
+                if {-1.0, 1.0} <= signs:
+                    break
         return state
 
     def _continued(self, case: Case, start: np.ndarray, tolerance: float) -> np.ndarray | None:

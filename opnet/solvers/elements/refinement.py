@@ -10,6 +10,7 @@ from opnet.numerics.simplices import lagrange
 from opnet.problem.inputs import Sample
 from opnet.solvers.elements.conditions import Conditions
 from opnet.solvers.elements.discretisation import Case, Discretisation
+from opnet.solvers.elements.factors import Factors
 from opnet.solvers.elements.lagrange import Lagrange
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.newton import Newton
@@ -30,6 +31,8 @@ SMALLEST, SINGULAR = 1e-6, 5e-5
 FLAT = 1e-3
 #: A point may fix a level, but not bear more than this share of the loads.
 POINT_LOAD = 0.02
+#: A net flow of this share is no error of the first mesh.
+LEAK = 0.2
 #: Newton's tolerance for cases that only steer the mesh.
 TOLERANCE = 1e-5
 #: Nodes are moved this share of the way into their elements before they are sought in a coarser mesh.
@@ -56,6 +59,8 @@ class Trial:
         self.points, self.finer_points = self.equations.points(places), self.finer.points(places)
         self.sizes = mesh.volumes ** (1 / mesh.dimensions)
         self.indicators = np.zeros(len(mesh))
+        #: Whether the conditions have been checked. Rounding would blur that on a steeply graded mesh.
+        self.sound = False
 
     def run(self, sample: Sample, starts: Starts) -> None:
         equations, keys = self.equations, starts.keys_of(sample)
@@ -76,27 +81,31 @@ class Trial:
         def at_nodes(basis: Lagrange) -> np.ndarray:
             return basis.gather(self.equations.values(state, self.equations.points(basis.barycentric)))
 
-        finer, first = self.finer, self.check.inverse is None
+        finer = self.finer
         better = self.check.step(case, None if finer.linear else finer.interpolated(at_nodes))
         if better is None or (factors := self.check.inverse) is None:
             return None
-        system, fault = finer.system, finer.conditions.fault
-        if first and (names := finer.owners(factors.undetermined())):
-            raise fault(
-                f"the equations leave {' and '.join(names)} undetermined, since nothing holds it: fix its "
-                "value on a boundary or at a point"
-            )
-        for name, share in finer.point_loads(better).items() if first and finer.conditions.points else ():
-            if share > POINT_LOAD:
-                raise fault(
-                    f"a point at which {name} is fixed bears a load, and so {name} has no finite solution: "
-                    "fix it on a piece of boundary"
-                )
+        if not self.sound:
+            self._check_conditions(better, factors)
+        system = finer.system
         growing = 0 if finer.linear or system.problem.guess or system.multipliers else factors.growing()
         # Among several unknowns, only an odd number of such pivots proves that a mode grows.
         if growing % 2 or (growing and len(finer.names) == 1):
             raise Unsolved("finite elements found only an unstable solution; a guess picks the one to take")
         return better
+
+    def _check_conditions(self, state: np.ndarray, factors: Factors) -> None:
+        finer, fault = self.finer, self.finer.conditions.fault
+        if names := finer.owners(factors.undetermined()):
+            raise fault(
+                f"the equations leave {' and '.join(names)} undetermined, since nothing holds it: fix its "
+                "value on a boundary or at a point"
+            )
+        if loaded := [name for name, share in finer.point_loads(state).items() if share > POINT_LOAD]:
+            raise fault(
+                f"a point at which {loaded[0]} is fixed bears a load, and so {loaded[0]} has no finite "
+                "solution: fix it on a piece of boundary"
+            )
 
     def _compare(self, state: np.ndarray, better: np.ndarray) -> tuple[float, float]:
         shape = len(self.mesh), len(self.weights), -1
@@ -119,6 +128,11 @@ class Trial:
         leaks = [
             abs(leak) / (self.scales.constraints[name] @ scales) for name, leak in self.finer.leaks.items()
         ]
+        if max(leaks, default=0) > LEAK and not self.sound:
+            raise self.finer.conditions.fault(
+                "the conditions force a net flow through the boundary, or fix a pressure's level twice"
+            )
+        self.sound = True
         return float(max(*norm(misses) / scales, *leaks, 0)), float(max(*norm(misses) / variation, *leaks, 0))
 
     def _unresolved(self, values: np.ndarray) -> np.ndarray:

@@ -51,7 +51,7 @@ class GalerkinBranch(Part):
 
 
 def suits(solver: Elements) -> bool:
-    problem, system = solver.problem, solver.family.equations.system
+    problem, system = solver.problem, solver.family.conditions.system
     if system.multipliers or system.explicit or (problem.shape and problem.shape.inputs):
         return False
     if nonlinear_term(problem.equations, problem.outputs) or nonlinear_term(

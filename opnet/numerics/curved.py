@@ -110,7 +110,10 @@ class Stencil:
 
     def of(self, values: Tensor, orders: Orders) -> Tensor:
         """From (cases, nodes)."""
-        return torch.einsum("bcqn,bcn->bcq", self.weights(orders), _gathered(values, self.numbers))
+        weights, own = self.weights(orders), _gathered(values, self.numbers)
+        if torch.compiler.is_exporting():  # ONNX Runtime's einsum does not broadcast
+            return (weights * own[:, :, None]).sum(-1)
+        return torch.einsum("bcqn,bcn->bcq", weights, own)
 
 
 def _candidates(corners: Tensor, targets: Tensor, count: int) -> Tensor:

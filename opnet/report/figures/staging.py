@@ -25,7 +25,7 @@ SURVEYED_POINTS, SHOWN_POINTS = 2500, 200_000
 
 @torch.no_grad()
 def stage(operator: Operator, signature: Signature, cases: Observations, metrics: Mapping[str, Any]) -> Scene:
-    outputs = shown_outputs(signature.outputs, metrics)
+    outputs = shown_outputs([name for name in signature.outputs if name in cases.values], metrics)
     cases = Observations(cases.inputs, cases.points, {name: cases.values[name] for name in outputs})
     cases = cases.take(slice(CASES))
     survey, shaped = _thin(cases, SURVEYED_POINTS), bool(metrics.get("solver"))

@@ -24,7 +24,7 @@ class Galerkin:
     """
 
     def __init__(self, family: Family, cases: Mapping[str, Tensor], most: int) -> None:
-        self.equations = equations = family.equations
+        self.equations = equations = family.lanes[0].equations
         values = np.zeros((len(equations.basis.first), len(next(iter(cases.values())))))
         blocks = []
         for name in equations.names:

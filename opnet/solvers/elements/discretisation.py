@@ -166,7 +166,8 @@ class Discretisation(Forms):
 
     def point_loads(self, state: np.ndarray) -> dict[str, float]:
         """For each primary unknown that is fixed at points, the largest share of all loads that one bears."""
-        vertices, shares = len(self.mesh.points), {}
+        vertices = len(self.mesh.points)
+        shares: dict[str, float] = {}
         starts = {name: self.blocks[self.names.index(name)].start for name in self.system.primary}
         reactions = np.abs(self._assembled(state))
         loads = np.abs(self._assembled(0 * state)) + reactions

@@ -54,6 +54,8 @@ UNKNOWNS_IN_ALL, FEWEST_UNKNOWNS, MOST_UNKNOWNS = 1e6, 5e3, 5e4
 CASES_A_RANGE, CASES_A_FUNCTION = 12, 400
 #: No mesh is used that has more unknowns, or a larger error, than these.
 LIMIT, ACCEPTED = 400_000, 1e-2
+#: On fewer elements than this, the conditions may leave nothing to solve for.
+FEWEST_ELEMENTS = 8
 #: The worst corner of the ranges may have this many times the error that is aimed for.
 WORST = 20
 #: The first mesh is tried on corners of the ranges, each later one on the worst cases, and all on draws.
@@ -104,6 +106,8 @@ class Family:
 
         from_file = self.problem.shape and self.problem.shape.file
         mesh = first_mesh(self.problem) if from_file else Mesh.of(Geometry(self.problem, self._middle()))
+        while len(mesh) < FEWEST_ELEMENTS:
+            mesh = mesh.refined(np.ones(len(mesh), dtype=bool))
         system = System(self.problem, partial(probe, mesh=mesh, case=sample.take(torch.tensor([0]))))
         self.conditions, self.scales = Conditions(system, mesh), Scales(system, mesh.geometry.length)
         self.effort = _effort(self.problem)
@@ -122,7 +126,7 @@ class Family:
             raise Unsolved(
                 f"finite elements leave an error of {self.error:.1%} with {trial.equations.size:,} unknowns"
             )
-        self.lanes, self.answers = [trial.newton], Answers(trial.equations)
+        self.equations, self.lanes, self.answers = trial.equations, [trial.newton], Answers(trial.equations)
         self.cost = trial.equations.work / len(trial.errors)
 
     def _middle(self) -> dict[Leaf, float]:
@@ -166,7 +170,7 @@ class Family:
         return trial
 
     def solve(self, sample: Sample) -> Solution:
-        answers, equations = self.answers, self.lanes[0].equations
+        answers, equations = self.answers, self.equations
         values = np.full((len(self.problem.outputs), len(sample), len(answers.counts)), np.nan)
         positions = answers.positions()[None].repeat(len(sample) if equations.motion else 1, axis=0)
         keys = self.starts.keys_of(sample)

@@ -185,11 +185,13 @@ class Trial:
         for basis in set(onto.bases):
             centres = onto.mesh.points[onto.mesh.vertices].mean(1)[basis.first // len(basis.lattice)]
             points = equations.curved(*(basis.positions + INSET * (centres - basis.positions)).T)
+            # A node that a curved edge leaves outside takes the place of the next that is inside.
             found = np.flatnonzero(points["nr"] >= 0)
             places[basis] = points[
                 found[np.searchsorted(found, np.arange(len(points))).clip(max=len(found) - 1)]
             ]
-        return [
-            onto.interpolated(lambda basis, state=state: equations.values(state, places[basis]))
-            for state in states
-        ]
+
+        def carry(state: np.ndarray) -> np.ndarray:
+            return onto.interpolated(lambda basis: equations.values(state, places[basis]))
+
+        return list(map(carry, states))

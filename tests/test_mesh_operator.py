@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import meshio
 import numpy as np
 import pytest
 import torch
@@ -181,6 +182,18 @@ def test_predict_writes_the_quantities(elbow, tmp_path):
     assert cli("predict", elbow.path, "-o", tmp_path / "u.npz").exit_code == 0
     written = np.load(tmp_path / "u.npz")
     assert written["middle"] == pytest.approx(1.5) and np.isnan(written["u"][0, -1, -1])
+
+
+def test_a_vtu_file_tiles_the_shape_of_its_case(pipe, tmp_path):
+    np.savez(tmp_path / "r.npz", r=[0.45])
+    assert cli("predict", pipe.path, tmp_path / "r.npz", "-o", tmp_path / "T.vtu").exit_code == 0
+    mesh = meshio.read(tmp_path / "T.vtu")
+    corners = mesh.points[mesh.cells_dict["triangle"], :2]
+    area = np.abs(np.linalg.det(corners[:, 1:] - corners[:, :1])).sum() / 2
+    assert area == pytest.approx(np.pi * (1 - 0.45**2), rel=2e-3)
+    assert mesh.point_data["T"] == pytest.approx(
+        -1.35 * np.log(np.linalg.norm(mesh.points, axis=1)), abs=1e-4
+    )
 
 
 def test_many_materials_are_solved_for_in_a_reduced_basis(tmp_path):

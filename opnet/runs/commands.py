@@ -17,6 +17,7 @@ from opnet.memory import require_memory
 from opnet.report.metrics import errors, spread_of
 from opnet.report.summary import physical_errors
 from opnet.report.wording import aligned, counted, percent
+from opnet.runs import paraview
 from opnet.runs.folder import open_cases
 from opnet.runs.predictions import QUANTITIES_SUFFIX, RESIDUALS_SUFFIX, WRITERS, Predictions
 from opnet.runs.questions import as_points, read_coordinates, read_inputs
@@ -39,7 +40,9 @@ def predict(
     allow_outside: bool,
     trust: bool,
 ) -> None:
-    check_output(output, WRITERS)
+    check_output(output, [*WRITERS, paraview.SUFFIX])
+    if (on_mesh := output.suffix.lower() == paraview.SUFFIX) and (grid or points):
+        raise UserError("A .vtu file has the mesh's own nodes, so leave out --grid and --points.")
     axes = _parse_grid(grid) if grid else None
     operator = load(run, trust)
     signature = operator.run.signature
@@ -54,6 +57,9 @@ def predict(
         queries.read_inputs(inputs, signature, allow_outside) if inputs and signature.sensors else ({}, None)
     )
     values = read_inputs(given, signature, allow_outside)
+    if on_mesh:
+        paraview.write_vtu(operator, values, fields, allow_outside, output)
+        return
     listed = queries.read_points(points, signature) if points else None
     arrays = {name: own.numpy() for name, own in values.items()}
     try:

@@ -68,7 +68,8 @@ TABLES = {
     "published": [
         Row("problem=wave optimizer=lstsq", None, 1e-7, 200),
         Row("problem=antiderivative", 0.01, None, 100),
-        Row("problem=diffusion_reaction", 0.02, None, 40),
+        Row("problem=diffusion_reaction", 0.002, None, 140),
+        Row("problem=diffusion_reaction loss=physics", 0.02, None, 40),
         Row("problem=plate", 0.0001, None, 100),
         Row("problem=stokes", None, None, 20, (stokes_with_a_plain_lid, 0.2)),
         Row("problem=membrane", None, 0.1, 20),

@@ -35,7 +35,7 @@ SIZES = [
 CORES = [
     "problem=wave",
     "problem=plate",
-    "problem=diffusion_reaction steps=500",
+    "problem=diffusion_reaction loss=physics steps=500",
     "problem=advection steps=500",
     "problem=membrane",
     "model=separable steps=500",

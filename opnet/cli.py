@@ -75,7 +75,7 @@ def list_options() -> None:
 @app.command()
 def predict(
     run: RunFolder,
-    output: Annotated[Path, Option("--output", "-o", help="The .npz or .csv file to write.")],
+    output: Annotated[Path, Option("--output", "-o", help="The .npz, .csv or .vtu file to write.")],
     inputs: Annotated[
         Path | None,
         Argument(metavar="INPUTS", help="New inputs, in any data format. A run without inputs needs none."),

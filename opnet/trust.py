@@ -57,11 +57,16 @@ def load(kind: str, name: str, trust: bool, folder: Path = Path()) -> Any:
     neighbours = [] if _is_own(kind, name) else [str((folder / place).parent if is_file else folder)]
     sys.path.extend(neighbours)
     try:
-        names = runpy.run_path(str(folder / place)) if is_file else vars(importlib.import_module(place))
+        if is_file:
+            # Its classes take the path for their module's name, so that a checkpoint finds them again.
+            file = str((folder / place).resolve())
+            names = runpy.run_path(file, run_name=file)
+        else:
+            names = vars(importlib.import_module(place))
     except Exception as error:
         raise UserError(
             f"Cannot load the {kind} '{name}': {type(error).__name__}: {error}\n"
-            "Name it as file.py:name, or as module.name."
+            "Name it as file.py:name, or as module.name for a module in this folder or on PYTHONPATH."
         ) from error
     finally:
         for path in neighbours:

@@ -57,7 +57,7 @@ CONTESTS = {
         points=500,
     ),
     "diffusion_reaction": Contest(
-        "problem=diffusion_reaction",
+        "problem=diffusion_reaction loss=physics",
         1,
         lambda u, f: u(0, 1) - 0.01 * u(2, 0) - 0.01 * u(0, 0) ** 2 - f,
         starts_at_input=False,

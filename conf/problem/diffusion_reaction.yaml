@@ -11,4 +11,3 @@ equations:
   right: u(1, t) = 0
   start: u(x, 0) = 0
 reference: opnet.solvers.references.reaction.diffusion_reaction
-loss: physics

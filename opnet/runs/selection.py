@@ -34,6 +34,8 @@ def select(models: Sequence[Model], contest: Contest, tolerance: float | None) -
         if contest.best <= (model.floor if tolerance is None else MARGIN * tolerance):
             continue
         for candidate in _candidates(model, contest, optional=best is not None):
+            if model.choices.peek("loss.name") == "physics" and not candidate.plan.physics:
+                raise UserError(f"model={model.name} learns from solved cases, and loss=physics uses none.")
             decisions = {topic: list(decision) for topic, decision in model.choices.decisions.items()}
             candidate.plan = replace(candidate.plan, decisions=decisions)
             if candidate.plan.recipe:

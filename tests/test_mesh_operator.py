@@ -7,6 +7,7 @@ import meshio
 import numpy as np
 import pytest
 import torch
+import yaml
 from serving_runs import cli, train
 
 import opnet
@@ -14,6 +15,9 @@ from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.numerics.curved import fields_of
 from opnet.numerics.simplices import ElementValues, Simplices, lattice
+from opnet.problem.answers import Answers
+from opnet.problem.problem import read_problem
+from opnet.problem.reductions import measure
 from opnet.runs.refusals import Outside
 
 PIPE = """
@@ -74,6 +78,17 @@ quantities: {total: {integral: u}, middle: "u(1/3, 1/3)"}
 RADII = np.array([0.41, 0.487])
 
 
+def pipe_quantities(r):
+    area = torch.pi * (1 - r**2)
+    return {
+        "loss": 6 * torch.pi * r,
+        "area": area,
+        "average": 3 * torch.pi * r * ((1 - r**2) / 2 + r**2 * r.log()) / area,
+        "hottest": -3 * r * r.log(),
+        "probe": -3 * r * np.log(0.7),
+    }
+
+
 def trained(folder, text):
     (folder / "problem.yaml").write_text(text)
     return train(folder / "run", f"problem={folder / 'problem.yaml'}", "data.test_cases=4", "tolerance=1e-4")
@@ -132,22 +147,28 @@ def test_a_point_outside_a_cases_shape_is_refused_and_nan_on_a_grid(pipe):
 
 def test_quantities_and_their_gradients_follow_the_shape(pipe):
     r = torch.tensor(RADII, requires_grad=True)
-    area = torch.pi * (1 - r**2)
-    expected = {
-        "loss": 6 * torch.pi * r,
-        "area": area,
-        "average": 3 * torch.pi * r * ((1 - r**2) / 2 + r**2 * r.log()) / area,
-        "hottest": -3 * r * r.log(),
-        "probe": -3 * r * np.log(0.7),
-    }
     found = opnet.load(pipe.path).quantities({"r": r})
-    for name, value in expected.items():
+    for name, value in pipe_quantities(r).items():
         assert found[name].tolist() == pytest.approx(value.tolist(), rel=2e-4), name
         slope, true = (
             torch.autograd.grad(own.sum(), r, retain_graph=True)[0] for own in (found[name], value)
         )
         assert slope.tolist() == pytest.approx(true.tolist(), rel=2e-3, abs=5e-3), name
         assert pipe.metrics["quantities"][name] < 1e-4
+
+
+def test_without_a_mesh_quantities_come_from_points_in_each_shape():
+    problem, r = read_problem(yaml.safe_load(PIPE)), torch.tensor(RADII)
+
+    def exact(points, wanted):
+        x, y = points.along(0), points.along(1)
+        strength, squares = -3 * r.view(-1, *[1] * len(points.shape)), x**2 + y**2
+        shapes = {(0, 0): squares.log() / 2, (1, 0): x / squares, (0, 1): y / squares}
+        return {field: strength * shapes[field.orders] for field in wanted}
+
+    found = measure(Answers(problem, problem.through({"r": r}), exact, r))
+    for name, value in pipe_quantities(r).items():
+        assert found[name].tolist() == pytest.approx(value.tolist(), rel=2e-3), name
 
 
 def test_a_slope_at_a_sharp_corner_is_unbounded_while_its_integral_is_not(elbow):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class ElementMesh(Part):
 
     def __init__(self, joints: Mapping[str, Any], rest: Tensor, motions: Tensor) -> None:
         super().__init__()
-        self.joints = dict(joints)
+        self.joints = Simplices(**joints)
         for name, fixed in {"elements": joints["elements"], "rest": rest, "motions": motions}.items():
             self.keep(name, fixed)
         self.remembered: tuple[Points, Stencil] | None = None
@@ -35,7 +36,7 @@ class ElementMesh(Part):
 
     @property
     def simplices(self) -> Simplices:
-        return Simplices(**self.joints | {"elements": self.elements})
+        return replace(self.joints, elements=self.elements)
 
     def positions(self, coefficients: Tensor) -> Tensor:
         """The last coefficients of any output are those of the motions."""

@@ -57,9 +57,8 @@ def _measure(quantity: Quantity, answers: Answers, time: float) -> Tensor:
     ]
     if kind == "max":
         return torch.stack([_largest(node, place, answers) for place in places]).amax(0)
-    total, size = map(
-        sum, zip(*(part for place in places for part in _integrals(node, place, answers)), strict=True)
-    )
+    parts = [part for place in places for part in _integrals(node, place, answers)]
+    total, size = (reduce(torch.add, column) for column in zip(*parts, strict=True))
     return total if kind == "integral" else total / size
 
 

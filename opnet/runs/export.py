@@ -24,8 +24,9 @@ from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.files import check_output, write_output
 from opnet.geometry.solids import Solids
+from opnet.model.elements import MeshOperator
 from opnet.numerics.curved import holds
-from opnet.problem.expression import Symbol, evaluate
+from opnet.problem.expression import Leaf, Symbol, evaluate
 from opnet.problem.shape import Shape, primitives
 from opnet.runs.folder import StoredRun
 from opnet.runs.onnx_doubles import exact_scalar, with_stand_ins
@@ -72,8 +73,8 @@ class _Standalone(nn.Module):
             cases = run.coverage.covers(inputs)[:, None]
             if mesh:
                 cases = cases & mesh.covers(inputs, given["points"][None])
-            if shape and shape.file:
-                own = self.operator.get_submodule("mesh")
+            if shape and shape.file and isinstance(self.operator, MeshOperator):
+                own = self.operator.mesh
                 asked = Points(given["points"].T[:, None].unbind(), grid=False)
                 cases = cases & holds(own.simplices, own.rest[None], asked)
             elif shape:
@@ -95,7 +96,7 @@ class _Standalone(nn.Module):
 
 def _in_shape(shape: Shape, inputs: dict[str, Tensor], points: Tensor) -> Tensor:
     """`Shape.contains` without its short cuts, which depend on the values."""
-    scalars = {Symbol(name): inputs[name].double() for name in shape.inputs}
+    scalars: dict[Leaf, Tensor] = {Symbol(name): inputs[name].double() for name in shape.inputs}
     zero = 0 * next(iter(scalars.values()), torch.zeros(1, dtype=torch.float64))
     arguments = {
         item: torch.stack([zero + evaluate(node, scalars) for node in item.arguments], -1)[:, None]

@@ -52,7 +52,7 @@ def write_npz(found: Predictions, path: Path) -> str:
 
 def write_csv(found: Predictions, path: Path) -> str:
     """Columns `case`, coordinates and fields. The residuals and the quantities go in tables beside it."""
-    cases = np.arange(len(found)) if found.labels is None else found.labels
+    cases: np.ndarray = np.arange(len(found)) if found.labels is None else found.labels
     if cases.dtype.kind == "U":
         cases = np.array([_cell(label) for label in cases.tolist()], dtype=object)
     columns = [

@@ -40,7 +40,7 @@ class Galerkin:
         )
         self.lifts = lifts = int((strengths > ROUNDING * np.linalg.norm(scaled @ states)).sum())
         self.to_lifts, free = along[:lifts, : held.shape[1]], mixtures.T[lifts:] @ scaled
-        weights, sizes, _ = np.linalg.svd(np.linalg.qr((free @ rows).T, mode="r").T)
+        weights, sizes, _ = np.linalg.svd(np.transpose(np.linalg.qr((free @ rows).T, mode="r")))
         kept = min(most, int((sizes > ROUNDING).sum()))
         mixing = np.concatenate(
             [

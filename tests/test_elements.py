@@ -10,7 +10,10 @@ from omegaconf import OmegaConf
 
 from opnet.errors import UserError
 from opnet.fields import Field, Points
+from opnet.numerics.curved import fields_of
+from opnet.problem.answers import Answers
 from opnet.problem.problem import read_problem
+from opnet.problem.reductions import measure
 from opnet.problem.source import Source
 from opnet.solvers.elements import Elements
 from opnet.solvers.solver import Unsolved
@@ -264,6 +267,20 @@ equations:
     assert (
         worst(text, lambda x, y, c, r: {"u": (((x - c) ** 2 + (y - 0.4) ** 2) / r**2).log()}, 3, 1e-6) < 1e-3
     )
+
+
+def test_a_quantity_has_an_error_of_its_own():
+    text = RING + "outputs: [T]\nquantities: {steepest: {max: sqrt(T_x**2 + T_y**2)}}\n"
+    found = solver(
+        text + "equations: ['T_xx + T_yy = 0', {eq: T = 0, boundary: hole}, {eq: T_n = 0.5, boundary: rim}]",
+        1e-4,
+    )
+    sample = found.problem.draw(1, torch.Generator())
+    mesh = found.solve(sample).mesh
+    answers = Answers(found.problem, sample, fields_of(mesh), torch.zeros(1, dtype=torch.float64), mesh=mesh)
+    error = abs(float(measure(answers)["steepest"]) - 1)
+    assert error > 3 * found.error
+    assert 1 / 3 < found.quantity_errors["steepest"] / error < 3
 
 
 def test_a_hollow_ball():

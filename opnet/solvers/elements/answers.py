@@ -14,7 +14,7 @@ from opnet.geometry.domain import REST, Place
 from opnet.numerics.simplices import ElementValues, Simplices, lagrange
 from opnet.numerics.subsample import subsample
 from opnet.problem.equations import named_boundary
-from opnet.solvers.elements.discretisation import Discretisation
+from opnet.solvers.elements.discretisation import Case, Discretisation
 from opnet.solvers.elements.lagrange import numbered
 
 #: Each axis is described by no more positions than this.
@@ -52,9 +52,14 @@ class Answers:
         axes = [torch.from_numpy(own).unique() for own in mesh.geometry.physical(mesh.points.round(12)).T]
         self.axes = [own[subsample(len(own), MOST_NODES)] for own in axes]
 
-    def averaged(self, values: np.ndarray) -> np.ndarray:
-        """(outputs, nodes), from a row of outputs for each node of each element."""
-        return np.stack([np.bincount(self.nodes, own) for own in values.T]) / self.counts
+    def of(self, equations: Discretisation, case: Case, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A case's values, (outputs, nodes), and its nodes' positions."""
+        equations.load(case)
+        values = equations.values(state, equations.nodes)
+        averaged = np.stack([np.bincount(self.nodes, own) for own in values.T]) / self.counts
+        if equations.motion and case.displacement is not None:
+            return averaged, self.positions(equations.motion.at_nodes(case.displacement))
+        return averaged, self.positions()
 
     def positions(self, displacement: np.ndarray | float = 0.0) -> np.ndarray:
         return self.mesh.geometry.physical(self.basis.positions + displacement)[self.joined]

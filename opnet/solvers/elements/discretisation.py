@@ -54,6 +54,7 @@ class Discretisation(Forms):
         super().__init__(conditions, mesh, degree)
         bases = {own: Lagrange(self.curved, mesh.vertices, own) for own in set(self.degrees)}
         self.basis, self.bases = bases[degree], [bases[own] for own in self.degrees]
+        self.nodes = self.points(self.basis.barycentric)
         ends = np.cumsum([0, *(basis.space.ndof for basis in self.bases)])
         self.size, self.blocks = int(ends[-1]), [slice(*ends[i : i + 2]) for i in range(len(self.names))]
 

@@ -25,6 +25,7 @@ from opnet.solvers.elements.files import first_mesh
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.motion import stages_for
 from opnet.solvers.elements.newton import Newton
+from opnet.solvers.elements.quantities import quantity_errors
 from opnet.solvers.elements.refinement import Trial
 from opnet.solvers.elements.scales import Scales
 from opnet.solvers.elements.solids import Geometry
@@ -127,6 +128,7 @@ class Family:
                 f"finite elements leave an error of {self.error:.1%} with {trial.equations.size:,} unknowns"
             )
         self.equations, self.lanes, self.answers = trial.equations, [trial.newton], Answers(trial.equations)
+        self.quantity_errors = quantity_errors(trial)
         self.cost = trial.equations.work / len(trial.errors)
 
     def _middle(self) -> dict[Leaf, float]:
@@ -183,13 +185,10 @@ class Family:
         def run(newton: Newton, chosen: np.ndarray) -> Starts:
             own, starts = newton.equations, copy.copy(self.starts)
             tolerance = float(np.clip(NEWTON_SHARE * self.error, *NEWTON_LIMITS))
-            points = own.points(own.basis.barycentric)
             for i, case in zip(chosen, own.cases(sample.take(torch.from_numpy(chosen))), strict=True):
                 if (state := newton.solve(case, starts.near(keys[i]), tolerance)) is None:
                     continue
-                values[:, i] = answers.averaged(own.values(state, points))
-                if own.motion and case.displacement is not None:
-                    positions[i] = answers.positions(own.motion.at_nodes(case.displacement))
+                values[:, i], positions[i if own.motion else 0] = answers.of(own, case, state)
                 if not own.linear:
                     starts.add(keys[i], state)
             return starts

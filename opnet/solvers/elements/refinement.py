@@ -63,15 +63,18 @@ class Trial:
         self.sound = False
 
     def run(self, sample: Sample, starts: Starts) -> None:
-        equations, keys = self.equations, starts.keys_of(sample)
+        self.sample, equations, keys = sample, self.equations, starts.keys_of(sample)
         cases, finer_cases = list(equations.cases(sample)), list(self.finer.cases(sample))
         self.errors, self.strict = np.full((2, len(sample)), np.inf)
+        #: Each solved case with its state, at this degree and at the next.
+        self.solved: dict[int, tuple[tuple[Case, np.ndarray], tuple[Case, np.ndarray]]] = {}
         for i in tour(keys):
             state = self.newton.solve(cases[i], starts.near(keys[i]), TOLERANCE)
             if state is None:
                 continue
             if (better := self._improved(state, finer_cases[i])) is not None:
                 self.errors[i], self.strict[i] = self._compare(state, better)
+                self.solved[i] = (cases[i], state), (finer_cases[i], better)
                 if not equations.linear:
                     starts.add(keys[i], state)
 

@@ -32,6 +32,8 @@ class Elements(Solver):
         except NgException as error:
             raise Unsolved(f"NGSolve failed ({str(error).splitlines()[0]})") from error
         self.error, self.cost = self.family.error, self.family.cost
+        #: The estimated relative error of each of the problem's quantities.
+        self.quantity_errors = self.family.quantity_errors
 
     def solve(self, sample: Sample) -> Solution:
         return self.family.solve(sample)

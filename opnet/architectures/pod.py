@@ -96,6 +96,7 @@ class Pod(Model):
         assert supply
         search = Adaptive(supply.solver, supply.solve, affine, self.choices.peek("tolerance"), self.modes)
         for branch, operator in search.fits():
+            contest.validation = contest.validation and search.solve.observed(contest.validation)
             self._note(operator.to(self.dtype), branch)
             self.choices.note("data.cases", search.solved, "added in rounds, until more were of little use")
             partitions = search.snapshots.resolution.partitions

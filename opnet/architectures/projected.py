@@ -26,6 +26,7 @@ from opnet.problem.inputs import Sample
 from opnet.problem.source import seeded
 from opnet.problem.structure import kinks
 from opnet.report.metrics import errors, largest_error
+from opnet.solvers.noise import Denoised
 
 #: The error to aim for.
 GOAL = 1e-5
@@ -110,6 +111,7 @@ class Projected(Model):
     @torch.no_grad()
     def candidates(self, contest: Contest) -> Iterator[Candidate]:
         assert contest.supply
+        self.solve = Denoised(contest.supply.solver, contest.supply.solve, self.facts.record_end)
         if not (contest.validation and (fit := self._rounds(contest, contest.supply, contest.validation))):
             if self.insisted:
                 raise UserError("model=projected takes its basis from solved cases, and too few were solved.")
@@ -129,9 +131,10 @@ class Projected(Model):
         """Double the solved cases for as long as that is of use."""
         count = attempted = self.fixed_cases or FIRST_CASES
         corners = self.problem.corners(seeded(supply.seed, "basis corners"), max(1, count // 4))
-        self._add(supply, Sample.join([corners, supply.draw("basis", count - len(corners))]))
+        self._add(Sample.join([corners, supply.draw("basis", count - len(corners))]))
         if sum(map(len, self.samples)) < max(2, count // 2):
             return None
+        contest.validation = validation = self.solve.observed(validation)
         fit = self._fit(self.most_modes, validation)
         self.curve.append((attempted, fit.error))
         while attempted < self.most_cases:
@@ -141,9 +144,12 @@ class Projected(Model):
             hard = draws.take(hardest(fit.operator, draws.sensors, count))
             if fit.error <= self.goal:
                 _, cases = supply.observe(hard.take(torch.arange(count)[:HARD_CASES]), validation.points)
-                if not cases or self._error(fit.operator, cases) <= HARD_FACTOR * self.goal:
+                if (
+                    not cases
+                    or self._error(fit.operator, self.solve.observed(cases)) <= HARD_FACTOR * self.goal
+                ):
                     break
-            self._add(supply, hard)
+            self._add(hard)
             attempted += count
             before, fit = fit, self._fit(self.most_modes, validation)
             self.curve.append((attempted, fit.error))
@@ -157,11 +163,11 @@ class Projected(Model):
         gain = before.error / fit.error
         return gain > WORTHWHILE and fit.error / gain**rounds_left < min(HOPELESS, to_beat)
 
-    def _add(self, supply: Supply, sample: Sample) -> None:
+    def _add(self, sample: Sample) -> None:
         """The snapshots are read only on their own partitions, and so never past the record's end."""
         ends = [own.breaks[-1] for own in self.snapshots.resolution.partitions]
         for cases in torch.arange(len(sample)).split(BATCH):
-            solution = supply.solve(batch := sample.take(cases))
+            solution = self.solve(batch := sample.take(cases))
             nodes = [own[own <= end] for own, end in zip(solution.nodes, ends, strict=True)]
             solved = self.snapshots.add(replace(solution, nodes=nodes))
             if solved.any():

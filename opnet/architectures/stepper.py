@@ -28,6 +28,7 @@ from opnet.problem.problem import read_problem
 from opnet.problem.source import Source, seeded
 from opnet.report.metrics import errors, largest_error
 from opnet.report.wording import percent
+from opnet.solvers.noise import Denoised
 
 #: The solved cases, and what they may cost in floating-point operations.
 FEWEST_CASES, MOST_CASES, BUDGET = 24, 256, 2e10
@@ -80,7 +81,9 @@ class Stepper(Model):
 
     def candidates(self, contest: Contest) -> Iterator[Candidate]:
         assert contest.supply
-        cases, train = self._solved(contest.supply)
+        solve = Denoised(contest.supply.solver, contest.supply.solve, self.facts.record_end)
+        cases, train = self._solved(contest.supply, solve)
+        contest.validation = contest.validation and solve.observed(contest.validation)
         checks = [own for own in (contest.validation, train) if own]
         operator, error = self._best_fit(cases, checks, contest.best)
         if not error < 1:
@@ -103,7 +106,7 @@ class Stepper(Model):
         curve = [(len(cases), error)]
         yield Candidate(self.name, operator, plan, train, whole_family=whole_family, curve=curve)
 
-    def _solved(self, supply: Supply) -> tuple[Trajectories, Observations]:
+    def _solved(self, supply: Supply, solve: Denoised) -> tuple[Trajectories, Observations]:
         """The training cases, and the same on a plain grid for the run's record."""
         recording, problem = self.facts.recording, supply.problem
         assert recording
@@ -116,7 +119,7 @@ class Stepper(Model):
             sample = Sample.join([*corners, supply.draw("train", count - sum(map(len, corners)))])
         solutions, values = [], []
         for batch in torch.arange(len(sample)).split(BATCH):
-            solution = supply.solve(sample.take(batch))
+            solution = solve(sample.take(batch))
             values.append(values_on(solution.fields, problem.outputs, recording.points))
             # A reference marks a case that it cannot solve with NaN alone.
             solutions.append(replace(solution, converged=values[-1].flatten(2).sum((0, 2)).isfinite()))

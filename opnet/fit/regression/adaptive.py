@@ -24,6 +24,7 @@ from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import seeded
 from opnet.problem.structure import kinks
+from opnet.solvers.noise import Denoised
 from opnet.solvers.solver import Solution, Solver
 
 #: The mean leave-one-out error to aim for. An affine operator's last digits take no more cases, and a
@@ -68,7 +69,8 @@ class Adaptive:
         tolerance: float | None = None,
         modes: int | None = None,
     ) -> None:
-        self.solver, self.problem, self.solve, self.affine = solver, solver.problem, solve, affine
+        self.solver, self.problem, self.affine = solver, solver.problem, affine
+        self.solve = Denoised(solver, solve)
         self.goal = tolerance / SAFETY if tolerance else AFFINE_GOAL if affine else GOAL
         effort = MORE_EFFORT if tolerance else 1
         self.kernel_goal = self.goal if tolerance else KERNEL_GOAL

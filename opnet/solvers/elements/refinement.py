@@ -123,7 +123,7 @@ class Trial:
             return np.sqrt(counted @ (self.weights @ own**2))
 
         sizes = norm(values)
-        scales = self.scales.of_outputs(sizes)
+        scales = self.scales.of_outputs(sizes, norm(misses))
         variation = np.maximum(norm(values - counted @ (self.weights @ values)), FLAT * sizes)
         variation = np.where(scales == sizes, variation, scales)
         self.indicators += shares * self._unresolved(values / variation)

@@ -9,6 +9,8 @@ from opnet.solvers.elements.divergence import System
 
 #: An output counts as zero below this share of the size at which it would matter in its equations.
 NEGLIGIBLE = 1e-5
+#: The same, for an output that is mostly discretisation error.
+NOISE = 1e-2
 
 
 class Scales:
@@ -50,9 +52,10 @@ class Scales:
         slopes = [[partial(node, reading(name, a)) for node in nodes for a in axes] for name in self.outputs]
         return np.array([self._largest(own) for own in slopes]) / self.length
 
-    def of_outputs(self, sizes: np.ndarray) -> np.ndarray:
+    def of_outputs(self, sizes: np.ndarray, errors: np.ndarray | float = 0.0) -> np.ndarray:
         natural = (self.ratios * sizes).max(1)
-        return np.where(sizes > NEGLIGIBLE * natural, sizes, natural).clip(np.finfo(float).tiny ** 0.25)
+        zero = sizes <= np.where(errors > sizes / 2, NOISE, NEGLIGIBLE) * natural
+        return np.where(zero, natural, sizes).clip(np.finfo(float).tiny ** 0.25)
 
     def of_unknowns(self, sizes: np.ndarray) -> np.ndarray:
         columns = [self.outputs.index(name) for name in self.system.balances]

@@ -8,23 +8,23 @@ from collections.abc import Iterator
 from opnet.config.choices import Choices
 from opnet.errors import UserError
 from opnet.fit import reduced_basis
-from opnet.fit.on_mesh import MeshSnapshots
+from opnet.fit.on_mesh import MeshAdaptive
 from opnet.fit.plan import Plan
-from opnet.fit.regression.adaptive import SAFETY, Adaptive
+from opnet.fit.regression.adaptive import SAFETY
 from opnet.planning.facts import Facts
 from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do
 from opnet.planning.supply import Supply
 from opnet.report.metrics import errors, largest_error
 from opnet.solvers.elements import Elements
 
-#: A regression aims no further below the mesh's own error than by this factor.
-BELOW_MESH = 3
 #: The error at which a reduced basis aims, and that below which no regression on many inputs would beat it.
 GALERKIN_GOAL, BEYOND_REGRESSION = 1e-5, 1e-2
 
 
 class MeshPod(Model):
     name, rank, takes_shapes = "mesh", 5, True
+    # Networks and tensor grids seldom do better than this on shapes and at sharp corners.
+    hard_to_beat = 2e-2
 
     def __init__(self, choices: Choices, facts: Facts) -> None:
         super().__init__(choices, facts)
@@ -47,18 +47,12 @@ class MeshPod(Model):
     def candidates(self, contest: Contest) -> Iterator[Candidate]:
         supply, choices = contest.supply, self.choices
         assert supply
-        shape = supply.problem.shape
-        moves = bool(shape and shape.inputs)
-        affine = not (self.facts.nonlinear or moves)
+        affine = not self.facts.nonlinear
         if not affine and isinstance(supply.solver, Elements) and reduced_basis.suits(supply.solver):
             yield from self._galerkin(contest, supply, supply.solver)
             if contest.best <= (choices.peek("tolerance") or BEYOND_REGRESSION):
                 return
-        search = Adaptive(supply.solver, supply.solve, affine, choices.peek("tolerance"), self.modes)
-        search.goal = max(search.goal, supply.solver.error / BELOW_MESH)
-        search.kernel_goal = max(search.kernel_goal, search.goal)
-        box, tolerance = search.snapshots.resolution.partitions, search.snapshots.tolerance
-        search.snapshots = MeshSnapshots(supply.problem.outputs, box, tolerance, moves)
+        search = MeshAdaptive(supply.solver, supply.solve, affine, choices.peek("tolerance"), self.modes)
         for branch, operator in search.fits():
             modes = max(len(trunk.get_buffer("modes")) for trunk in operator.trunk_of.values())
             choices.note("p", modes, "as set" if modes == self.modes else "no more modes matter")

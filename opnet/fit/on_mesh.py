@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opnet.fit.regression.adaptive import NEGLIGIBLE, Adaptive, Fit
+from opnet.fit.regression.encoding import encode
+from opnet.fit.regression.polynomial import fit_polynomial
 from opnet.fit.regression.snapshots import Basis
 from opnet.fit.regression.solved import Snapshots, Table
 from opnet.model.elements import ElementMesh, MeshOperator
 from opnet.model.part import Part
 from opnet.numerics.chebyshev import Partition
-from opnet.solvers.solver import Solution
+from opnet.problem.inputs import Sample
+from opnet.solvers.solver import Solution, Solver
 
 #: Where a shape varies, its nodes' positions are decomposed like one more output. No output has this name.
 MOTION = "(motion)"
+#: A regression aims no further below the mesh's own error than by this factor.
+BELOW_MESH = 3
+#: A positive input whose ends are in this ratio is also tried by its logarithm.
+WIDE = 4
 
 
 @dataclass(frozen=True)
@@ -61,3 +69,33 @@ class MeshSnapshots(Snapshots):
             rest += basis.offsets.pop(MOTION)
             motions = basis.scales.pop(MOTION) * basis.trunks.pop(MOTION)
         return MeshBasis(**vars(basis), mesh=ElementMesh(vars(self.simplices), rest, motions))
+
+
+class MeshAdaptive(Adaptive):
+    def __init__(
+        self,
+        solver: Solver,
+        solve: Callable[[Sample], Solution],
+        affine: bool,
+        tolerance: float | None,
+        modes: int | None,
+    ) -> None:
+        super().__init__(solver, solve, affine, tolerance, modes)
+        self.goal = max(self.goal, solver.error / BELOW_MESH)
+        self.kernel_goal = max(self.kernel_goal, self.goal)
+        box, moves = (
+            self.snapshots.resolution.partitions,
+            bool(self.problem.shape and self.problem.shape.inputs),
+        )
+        self.snapshots = MeshSnapshots(self.problem.outputs, box, self.snapshots.tolerance, moves)
+
+    def _over_scalars(self) -> Iterator[Fit]:
+        """Cases are costly here, and so are tried on one more scale: an answer often goes as 1 / k."""
+        yield from super()._over_scalars()
+        spans = {name: span for (name, _), span in self.problem.ranges.items()}
+        wide = [name for name, span in spans.items() if not span.log and 0 < WIDE * span.low <= span.high]
+        if wide and self.history and self.history[-1][1] > self.goal:
+            marks = {name: torch.tensor(True) for name, span in spans.items() if span.log or name in wide}
+            encoding = encode(self._inputs(), self.problem.signature, marks)
+            basis, targets = self._basis(self.history[-1][1] / NEGLIGIBLE**2)
+            yield Fit("logarithmic", basis.operator(encoding.encoder(), fit_polynomial(encoding, targets)))

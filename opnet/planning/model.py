@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import ClassVar
 
 import torch
@@ -71,7 +72,9 @@ class Model(ABC):
     #: `auto` tries the models that suit in rising order of this, the cheapest first.
     rank: ClassVar[int] = 0
     #: `auto` does not try it once a candidate's validation error is below this, which it would hardly beat.
-    floor: ClassVar[float] = 0.0
+    floor: float = 0.0
+    #: Once it has been tried, no later model's floor is lower than this.
+    hard_to_beat: ClassVar[float] = 0.0
     #: Whether it works from the equations on a shape, and not only on a box.
     takes_shapes: ClassVar[bool] = False
 
@@ -154,5 +157,7 @@ def choose(choices: Choices, facts: Facts) -> list[Model]:
             own = choices.fork()
             own.note("model", kind.name, why)
             models.append(kind(own, facts))
+    for earlier, later in combinations(models, 2):
+        later.floor = max(later.floor, earlier.hard_to_beat)
     # On stored data the first model has network branches of its own.
     return models[:1] if facts.stored else models

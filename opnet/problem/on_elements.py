@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -53,7 +52,6 @@ def sides_of(place: Place, answers: Answers) -> Sides:
     return {vertex: own for vertex, own in sides.items() if len(own)}
 
 
-@cache
 def _gauss_rule(dimensions: int, count: int) -> tuple[Tensor, Tensor]:
     """Barycentric points and weights on the unit simplex, from a cube that is collapsed (Duffy, 1982)."""
     if not dimensions:

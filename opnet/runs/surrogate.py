@@ -113,7 +113,9 @@ class Surrogate:
             )
             answers |= {name: cases.at(node, place.points) for name, node in expressions.items()}
         if inside is not None and points is None:
-            answers = {name: own.where(inside.to(own.device), torch.nan) for name, own in answers.items()}
+            answers = {
+                name: own.masked_fill(~inside.to(own.device), torch.nan) for name, own in answers.items()
+            }
         if place is self._layout and (holes := self.run.history.get("holes")):
             answers = _with_holes(answers, holes, wanted, expressions)
         return self._as_given(answers if points is not None else self._laid_out(answers, grid), inputs)

@@ -92,10 +92,12 @@ class Pod(Model):
         return not (choices.peek("model.branch") or self._asks_for_gradients())
 
     def _from_solver(self, contest: Contest) -> Iterator[Candidate]:
-        supply, affine = contest.supply, not self.facts.nonlinear
+        supply, affine, tolerance = contest.supply, not self.facts.nonlinear, self.choices.peek("tolerance")
         assert supply
-        search = Adaptive(supply.solver, supply.solve, affine, self.choices.peek("tolerance"), self.modes)
+        search = Adaptive(supply.solver, supply.solve, affine, tolerance, self.modes)
         for branch, operator in search.fits():
+            if branch == "polynomial" and search.history[-1][1] > (tolerance or GOOD_ENOUGH):
+                _validate_on_suspects(contest, supply, search, operator)
             contest.validation = contest.validation and search.solve.observed(contest.validation)
             self._note(operator.to(self.dtype), branch)
             self.choices.note("data.cases", search.solved, "added in rounds, until more were of little use")
@@ -221,3 +223,10 @@ class Pod(Model):
         schedule = recipes.Schedule(own.steps, own.lr, own.halvings, True, own.options, own.optimizer)
         recipe = recipes.recipe(self.choices, operator, schedule, "the default for this many cases")
         return Candidate(f"pod/{name}", operator, replace(self.plan, data=data, recipe=recipe), train)
+
+
+def _validate_on_suspects(contest: Contest, supply: Supply, search: Adaptive, operator: Operator) -> None:
+    """A few random cases may miss a small region that the search gave up on. Other models must get a turn."""
+    if contest.validation and len(places := search.suspects(operator)):
+        _, cases = supply.observe(supply.problem.at(places, search.generator), contest.validation.points)
+        contest.validation = joined(contest.validation, cases) if cases else contest.validation

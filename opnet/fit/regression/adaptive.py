@@ -14,6 +14,7 @@ from opnet.fit.regression.design import Design, frontier
 from opnet.fit.regression.encoding import encode
 from opnet.fit.regression.polynomial import Cell, Regression, branch_of
 from opnet.fit.regression.ridge import MOST_CENTRES, RidgePath, Targets, fit_linear, tuned_kernel
+from opnet.fit.regression.screening import DRAWS, suspects
 from opnet.fit.regression.snapshots import Basis
 from opnet.fit.regression.solved import Snapshots
 from opnet.model.branches import Encoder
@@ -101,6 +102,13 @@ class Adaptive:
     @property
     def solved(self) -> int:
         return sum(map(len, self.samples))
+
+    def suspects(self, operator: Operator) -> Tensor:
+        """Fresh places at which it breaks the equations. No solved case may have shown what happens there."""
+        if self.solver.takes_shapes or self.problem.needs_mesh:  # elements meet no equation point by point
+            return self.design.low.new_zeros(0, len(self.problem.ranges))
+        places = torch.rand(DRAWS, len(self.problem.ranges), generator=self.generator, dtype=torch.float64)
+        return places[suspects(self.problem, operator.double(), self.problem.at(places, self.generator))]
 
     def _add(self, sample: Sample) -> Tensor:
         """Solve these cases, and say which were solved."""
@@ -205,7 +213,7 @@ class Adaptive:
         dimensions, fewest = len(self.problem.ranges), min(max(self.most_cases // 32, 4), BATCH // 4)
         count = min(max(fewest, 3 * dimensions**2 + 6), self.most_cases // 2)
         added = self.design.filled(self.design.corners(count // 2), count)
-        places, unsolved, checking = added[:0], added[:0], False
+        places, unsolved, checking, screened = added[:0], added[:0], False, False
         for _ in range(MOST_ROUNDS):
             solved = self._add(self.problem.at(added, self.generator))
             places, unsolved = torch.cat([places, added[solved]]), torch.cat([unsolved, added[~solved]])
@@ -215,6 +223,9 @@ class Adaptive:
             added, room = frontier(places, unsolved), self.most_cases - self.attempted
             # Cases must crowd the ends of fresh cells too, or a kink could hide in the gap between two.
             settled, checking = self._converged() and (len(cells) == 1 or checking), self._converged()
+            screened = screened and self._converged()
+            if settled and not (len(added) or screened or self._spent()):
+                added, screened = self.suspects(operator), True
             if self._spent() or self._hopeless() or (settled and not len(added)):
                 break
             if not settled:

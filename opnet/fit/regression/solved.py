@@ -48,7 +48,7 @@ class Snapshots:
         return solved
 
     def basis(self, error: float = 0.0, most: int | None = None) -> Basis:
-        """With the fewest modes that leave out no more than `error` of any case, or the first `most`."""
+        """With the fewest modes that leave out no more than `error` of any case, or the best `most`."""
         basis = Basis({}, {}, {}, [], [])
         for name, table in self.tables.items():
             # The level to which the small cases shrink, so that their coefficients are small too.
@@ -57,14 +57,19 @@ class Snapshots:
             strengths = table.functions.flatten(1).square().mean(1).sqrt().clamp(min=1e-300)
             relative = table.weights * strengths
             left_out = relative.flip(1).square().cumsum(1).sqrt().amax(0)
-            count = min(int((left_out > error).sum()), (most or math.inf) - 1)
+            count = int((left_out > error).sum())
             modes = (table.functions.movedim(0, -1) / strengths).movedim(-1, 0)[:count]
             # The first mode is the constant.
             modes = torch.cat([torch.ones_like(table.functions[:1]), modes])
             columns = [table.means[:, None] - offset, relative[:, :count] * table.sizes[:, None]]
+            coefficients = torch.cat(columns, dim=1) / scale
+            if most and most < len(modes):
+                # So few modes have none to spare for the constant, which is mixed into them.
+                mixing = leading_modes(coefficients / table.sizes[:, None], 0.0, 1.0, 0.0, most).vectors
+                modes, coefficients = torch.tensordot(mixing.T, modes, 1), coefficients @ mixing
             basis.trunks[name] = self._trunk(modes)
             basis.offsets[name], basis.scales[name] = offset, scale
-            basis.coefficients.append(torch.cat(columns, dim=1) / scale)
+            basis.coefficients.append(coefficients)
             basis.sizes.append(table.sizes / scale)
         return basis
 

@@ -56,9 +56,7 @@ def findings(metrics: Metrics) -> list[tuple[str, str, str]]:
     physical = metrics.get("physical") or {}
     rows += physical_errors({"physical": {name: physical[name] for name in shown_outputs(physical, metrics)}})
     for name, error in (metrics.get("quantities") or {}).items():
-        rows.append(
-            (f"Error of {name}", percent(error), "" if error is None else "against the solver's value")
-        )
+        rows.append((f"Error of {name}", percent(error), ""))
     if metrics.get("residual") is None:
         rows.append(("Residual", NOT_MEASURED, ""))
     else:

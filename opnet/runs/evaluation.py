@@ -81,11 +81,12 @@ def _quantity_errors(run: StoredRun, cases: Cases) -> dict[str, float | None]:
     figures: dict[str, float | None] = dict.fromkeys(run.config["problem"].get("quantities") or {})
     if not (cases.test and cases.quantities):
         return figures
+    floors = run.history.get("solver_quantity_errors", {})
     for name, found in quantities_of(run, cases.test.inputs, cases.quantity_times).items():
         true = cases.quantities[name]
         if true.isfinite().all() and true.any():
             error = float((found.cpu() - true).norm() / true.norm())
-            figures[name] = max(error, run.history.get("solver_error", 0.0))
+            figures[name] = max(error, floors.get(name, run.history.get("solver_error", 0.0)))
     return figures
 
 

@@ -1,5 +1,7 @@
 """The equations' residual shows what the solved cases have missed."""
 
+import math
+
 import torch
 import yaml
 from serving_runs import selected
@@ -50,7 +52,8 @@ def test_a_single_mode_is_not_spent_on_the_constant(tmp_path):
 
 
 def test_a_small_region_that_defeats_the_polynomial_goes_to_another_model(tmp_path):
-    bump = "-1 - 9 * exp(-200 * ((a - 0.5)^2 + (b - 1)^2 + (c - 1)^2 + (d - 0.3)^2))"
-    operator = fitted(growth(bump, "abcd"), tmp_path)
+    bump = "30 * exp(-200 * ((a - 0.5)^2 + (b - 1)^2 + (c - 1)^2 + (d - 0.3)^2))"
+    operator = fitted(growth("0", "abcd") | {"equations": [f"u_t = {bump} - u^2", "u(0) = 1"]}, tmp_path)
     top = {name: T.new_tensor([value]) for name, value in zip("abcd", (0.5, 1, 1, 0.3), strict=True)}
-    assert (answer(operator, top, Points((T,), True))["u"] - 1 / (1 + 10 * T)).abs().max() < 1e-2
+    true = 30**0.5 * torch.tanh(30**0.5 * T + math.atanh(30**-0.5))
+    assert (answer(operator, top, Points((T,), True))["u"] - true).norm() < 0.02 * true.norm()

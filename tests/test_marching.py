@@ -203,6 +203,17 @@ PDES = {
         ),
         lambda x, y, t, k: np.sin(2 * PI * x + 1) * np.cos(y) * np.exp(-k * (4 * PI**2 + 1) * t),
     ),
+    "Taylor-Green vortices carried by a current, in metres and seconds": (
+        problem_of(
+            {"x": [0, 2e5 * PI], "y": [0, 2e5 * PI], "t": [0, 1e6]},
+            "q_t + (0.1 - p_y) * q_x + p_x * q_y = 1000 * (q_xx + q_yy); p_xx + p_yy - p / 1e10 = q; "
+            f"q(0, y, t) = q({2e5 * PI}, y, t); q(x, 0, t) = q(x, {2e5 * PI}, t); "
+            f"p(0, y, t) = p({2e5 * PI}, y, t); p(x, 0, t) = p(x, {2e5 * PI}, t); "
+            "q(x, y, 0) = -3e-6 * sin(x / 1e5) * sin(y / 1e5)",
+            "pq",
+        ),
+        lambda x, y, t: 1e4 * np.sin((x - 0.1 * t) / 1e5) * np.sin(y / 1e5) * np.exp(-2e-7 * t),
+    ),
     "transport across a plate": (
         problem_of(
             {"x": [0, 1], "y": [0, 1], "t": [0, 0.5]},

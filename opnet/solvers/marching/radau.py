@@ -134,6 +134,10 @@ class Radau:
         series = mixed(method.series, increments)
         if fresh:
             series = np.where(clock.fresh[:, None], mixed(method.own_series, increments), series)
+            # An algebraic output jumps from its guess, and that jump is no part of its slope at the end.
+            degrees = np.arange(len(series))
+            slope = np.tensordot(degrees * (degrees + 1), series, 1) / step.length[:, None]
+            rates[1][-1] = np.where(clock.fresh[:, None] & ~self.space.evolving, slope, rates[1][-1])
         errors = self._errors(series, rates, step.length[:, None], fresh)
         solved &= np.isfinite(errors)
         if step.is_shortest.any():

@@ -38,11 +38,15 @@ class Diffusion(NamedTuple):
 
 
 class Model(NamedTuple):
-    """An equation over `weight`, as a factor for each derivative in time and a diffusion on some axes."""
+    """An equation over `weight`, as a factor for each derivative in time and a diffusion on some axes.
+
+    An algebraic output is solved after those that evolve. `sources` has its slopes in their values.
+    """
 
     weight: Array
     factors: dict[int, Array]
     diffusions: dict[int, Diffusion]
+    sources: dict[int, Array]
 
 
 def pairing(evolution: Evolution) -> list[int] | None:
@@ -52,6 +56,13 @@ def pairing(evolution: Evolution) -> list[int] | None:
         fields = [reading.field for reading in equation.readings if evolution.is_stiff(reading)]
         differentiated = {name for name, orders in fields if any(orders)}
         owners.append(differentiated or {name for name, _ in fields if not any(evolution.orders[name])})
+    # An output with its own elliptic equation is smoother than its source, so it is stiff in no other.
+    elliptic = {
+        name
+        for name, orders in evolution.orders.items()
+        if {name} in owners and not orders[evolution.time] and all(orders[axis] for axis in evolution.axes)
+    }
+    owners = [names - elliptic or names for names in owners]
     mixed = any(sum(r.field.orders) > max(r.field.orders) for e in evolution.interior for r in e.readings)
     if mixed or any({name} not in owners for name in evolution.orders):
         return None
@@ -137,7 +148,12 @@ class Separable(Elements):
             )
             for axis in diffusing
         }
-        return Model(weight, factors, diffusions)
+        sources = {
+            self.names.index(other): self._on_grid(slope[None])[0] / weight
+            for ((other, orders), _), slope in slopes[row].items()
+            if not rate and evolution.orders[other][time] and not any(orders)
+        }
+        return Model(weight, factors, diffusions, sources)
 
     def _diffusion(
         self, name: str, coordinate: int, second: Array, first: Array | int, slopes: Slopes
@@ -186,21 +202,28 @@ class Separable(Elements):
             return residuals[..., position - math.prod(shape) : position].reshape(*lead, *shape)
 
         faces = [planes(evolution.axes.index(equation.pinned[0]), 1) for equation in evolution.conditions]
-        states = []
-        for row, model, symbol, recovery in zip(self.own_rows, models, symbols, self.recoveries, strict=True):
-            values, given = self._on_grid(inside[..., row, :]) / model.weight, {}
+        jumps = [
+            {axis: [planes(axis, self.shape[axis] - 1) for _ in range(2)] for axis in model.diffusions}
+            for model in models
+        ]
+        states, solved = {}, dict[int, Array]()
+        for output in sorted(range(len(models)), key=lambda output: bool(models[output].sources)):
+            model, recovery = models[output], self.recoveries[output]
+            values, given = self._on_grid(inside[..., self.own_rows[output], :]) / model.weight, {}
+            for other, slope in model.sources.items():
+                values -= slope * solved[other]
             lines = {axis: diffusion.line for axis, diffusion in model.diffusions.items()}
             for axis, (line, strength, weights, _) in model.diffusions.items():
                 ends = [(faces[n].reshape(*lead, -1) / w).reshape(faces[n].shape) for n, w in weights.items()]
-                jumps = [planes(axis, self.shape[axis] - 1) for _ in range(2)]
-                given[axis] = np.concatenate(ends + jumps, 2 + axis)
+                given[axis] = np.concatenate(ends + jumps[output][axis], 2 + axis)
                 values -= applied(line.lifted, strength * given[axis], axis)
             for axis, line in lines.items():
                 values = applied(line.to_modes, values, axis)
-            values *= symbol
+            values *= symbols[output]
             for axis, line in lines.items():
                 values = applied(line.from_modes, values, axis)
             tops = [applied(lines[a].tops, np.concatenate([values, given[a]], 2 + a), a) for a in lines]
             local = np.concatenate([self.by_element(part) for part in (values, *tops)], axis=-1)
-            states.append((local.reshape(-1, len(recovery)) @ recovery).reshape(local.shape))
-        return np.concatenate(states, axis=-1).reshape(residuals.shape)
+            solved[output] = values
+            states[output] = (local.reshape(-1, len(recovery)) @ recovery).reshape(local.shape)
+        return np.concatenate([states[output] for output in sorted(states)], axis=-1).reshape(residuals.shape)

@@ -25,7 +25,7 @@ from opnet.solvers.elements.files import first_mesh
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.motion import stages_for
 from opnet.solvers.elements.newton import Newton
-from opnet.solvers.elements.quantities import quantity_errors
+from opnet.solvers.elements.quantities import graded_for_quantities, quantity_errors
 from opnet.solvers.elements.refinement import Trial
 from opnet.solvers.elements.scales import Scales
 from opnet.solvers.elements.solids import Geometry
@@ -115,6 +115,7 @@ class Family:
         for position, fixed in self.conditions.points:
             for _ in range(LEVEL_PASSES if fixed.name in system.multipliers else 0):
                 mesh = mesh.refined(mesh.touching(position))
+        mesh = graded_for_quantities(mesh)
         corners = self.problem.corners(self.generator) if mesh.geometry.scalars else None
         self.stages = stages_for(mesh, self.effort.degree, corners) if corners else 1
         trial = self._refined(resolving(mesh, sample, self.effort.degree), sample)

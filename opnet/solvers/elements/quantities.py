@@ -15,7 +15,26 @@ from opnet.problem.inputs import Sample
 from opnet.problem.reductions import measure
 from opnet.solvers.elements.answers import Answers
 from opnet.solvers.elements.discretisation import Case, Discretisation
+from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.refinement import Trial
+
+#: The elements on a surface over which a quantity is taken are halved so many times.
+PASSES = 2
+
+
+def graded_for_quantities(mesh: Mesh) -> Mesh:
+    """Refined along each part over whose surface a quantity is taken, since slopes are least exact there.
+
+    In three dimensions that would cost too much.
+    """
+    quantities = mesh.geometry.problem.quantities.values()
+    places = [place for _, _, own in quantities for place in own if place.boundary]
+    if not places or mesh.dimensions == 3:
+        return mesh
+    pieces = [piece for place in places for piece in mesh.pieces_at(place)]
+    for _ in range(PASSES):
+        mesh = mesh.refined(np.isin(np.arange(len(mesh)), mesh.facets[np.isin(mesh.pieces, pieces), 0]))
+    return mesh
 
 
 def quantity_errors(trial: Trial) -> dict[str, float]:

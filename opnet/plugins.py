@@ -25,10 +25,14 @@ def implementations(package: str, interface: type) -> list[Any]:
     return sorted(found, key=attrgetter("rank", "name"))
 
 
-def chosen(group: str, name: str | None, target: str | None, options: list[Any]) -> Any:
+def chosen(interface: type, name: str | None, target: str | None, options: list[Any]) -> Any:
     """The class that a group's `_target_` or `name` picks, or None where that is left to `auto`."""
+    group = interface.__name__.lower()
     if target:
-        return load(group, target, trust=True)
+        kind = load(group, target, trust=True)
+        if not (isinstance(kind, type) and issubclass(kind, interface)):
+            raise UserError(f"{target} is not a subclass of {interface.__module__}.{interface.__name__}.")
+        return kind
     by_name = {kind.name: kind for kind in options}
     if name is not None and name not in by_name:
         raise UserError(f"Unknown {group} '{name}'. {suggest(name, by_name)}")

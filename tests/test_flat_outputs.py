@@ -3,7 +3,7 @@
 import pytest
 import torch
 import yaml
-from serving_runs import selected
+from serving_runs import selected, train
 
 from opnet.fields import Points
 from opnet.problem.problem import read_problem
@@ -40,3 +40,13 @@ def test_an_output_that_is_small_by_its_own_law_is_not_noise():
     flat = flat_outputs(problem, {"k": K}, values, 1e-10)
     assert list(flat) == ["drift"]
     assert (flat["drift"].level, flat["drift"].size) == (0, pytest.approx(10))
+
+
+@pytest.mark.parametrize(
+    "derived", [{"drift": "a * exp(b) - 1"}, {"total": "a * exp(b)"}, {"nothing": "0 * a"}]
+)
+def test_a_flat_output_is_measured_against_the_terms_of_its_equation(derived, tmp_path):
+    (file := tmp_path / "reaction.yaml").write_text(yaml.dump(reaction(**derived)))
+    metrics = train(tmp_path / "run", f"problem={file}").metrics
+    assert metrics["status"] == "finished"
+    assert all(metrics["outputs"][name]["centered"] < 1e-4 for name in ("a", "b", *derived))

@@ -21,11 +21,13 @@ class Observations:
 
     `inputs` holds (cases, *sensors) for a function and (cases,) for a scalar. `values` holds
     (cases, *points.shape) for each output, with NaN wherever nothing was observed, padding included.
+    An output that is constant but for a solver's error has its errors measured against its entry in `sizes`.
     """
 
     inputs: dict[str, Tensor]
     points: Points
     values: dict[str, Tensor]
+    sizes: dict[str, float] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.values.values())))
@@ -40,6 +42,7 @@ class Observations:
             {name: values[cases] for name, values in self.inputs.items()},
             self.points.take(cases),
             {name: values[cases] for name, values in self.values.items()},
+            self.sizes,
         )
 
     def to(self, *where: Any) -> Observations:
@@ -47,6 +50,7 @@ class Observations:
             {name: values.to(*where) for name, values in self.inputs.items()},
             self.points.to(*where),
             {name: values.to(*where) for name, values in self.values.items()},
+            self.sizes,
         )
 
 

@@ -130,7 +130,7 @@ def needs_measurements(problem: Problem) -> UserError:
 def find_solver(choices: Choices, source: Source) -> tuple[Solver | None, str]:
     """The first solver that passes its own checks on this problem, or else why none does."""
     kinds = plugins.implementations("opnet.solvers", Solver)
-    wanted = plugins.chosen("solver", choices.given("solver.name"), choices.given("solver._target_"), kinds)
+    wanted = plugins.chosen(Solver, choices.given("solver.name"), choices.given("solver._target_"), kinds)
     tolerance = min(SOLVER_TOLERANCE, (choices.given("tolerance") or 1.0) / SOLVER_MARGIN)
     causes, layered = [], is_layered(source.problem)
     needs_mesh = None if layered else source.problem.needs_mesh

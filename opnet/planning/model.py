@@ -141,7 +141,7 @@ def any_fit_will_do(choices: Choices, facts: Facts) -> bool:
 def choose(choices: Choices, facts: Facts) -> list[Model]:
     """The models to try, in order. Each notes its decisions apart from the others'."""
     kinds = plugins.implementations("opnet.architectures", Model)
-    wanted = plugins.chosen("model", choices.given("model.name"), choices.given("model._target_"), kinds)
+    wanted = plugins.chosen(Model, choices.given("model.name"), choices.given("model._target_"), kinds)
     on_mesh = facts.solver and facts.solver.takes_shapes
     if needs_mesh := on_mesh and facts.problem and facts.problem.needs_mesh:
         if wanted and not wanted.takes_shapes:

@@ -24,11 +24,14 @@ from opnet.problem.inputs import Sample
 from opnet.problem.reductions import measure
 from opnet.problem.source import seeded
 from opnet.problem.structure import kinks
+from opnet.solvers.noise import flat_outputs
 from opnet.solvers.solver import Solution, Solver
 
 #: Cases solved at a time. Fewer would waste a batched solver, and more would hide its progress.
 BATCH = 256
 MOST_VALUES = 500_000_000
+#: Whether an output is constant is judged on the first cases, up to this many values.
+SCREENED_VALUES = 2**21
 #: Solves that take this many seconds are reported, and kept for a run that is resumed.
 SLOW = 2.0
 #: Solved cases on a box are differentiated and integrated as series of this error.
@@ -101,11 +104,16 @@ class Supply:
         values = {
             name: torch.cat([batch["values"][name] for batch in batches]) for name in self.problem.outputs
         }
-        return sample, Observations(dict(sample.sensors), points, values)
+        first = {name: own[: 1 + SCREENED_VALUES // points.count] for name, own in values.items()}
+        flat = flat_outputs(self.problem, sample.sensors, first, self.solver.error)
+        values |= {name: own.levelled(values[name]) for name, own in flat.items()}
+        sizes = {name: own.size for name, own in flat.items()}
+        return sample, Observations(dict(sample.sensors), points, values, sizes)
 
     def _batch(self, sample: Sample, points: Points, tests: bool) -> dict[str, Any]:
         asked = (*sample.sensors.values(), *points.coords)
-        key = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in asked)).hexdigest()
+        parts = [self.solver.title.encode(), *(tensor.numpy().tobytes() for tensor in asked)]
+        key = hashlib.sha256(b"".join(parts)).hexdigest()
         if batch := self.kept.get(key):
             self.attempts.append((sample.sensors, batch["solved"]))
             return batch

@@ -177,6 +177,9 @@ def _sums_of_squares(
     _, _, squares, count, total = sums
     mean = total.sum((1, 2), keepdim=True) / count.sum((1, 2), keepdim=True).clamp(min=1)
     squares.add_(count * mean**2 - 2 * mean * total).clamp_(min=0)
+    for output, name in enumerate(cases.values):
+        if name in cases.sizes:
+            sums[1:3, output] = count[output] * cases.sizes[name] ** 2
     return sums[:4], largest
 
 

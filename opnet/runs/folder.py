@@ -190,7 +190,7 @@ def save_cases(folder: Path, cases: Cases) -> None:
     content = dict(vars(cases))
     for split in SPLITS:
         if (part := content.get(split)) is not None:
-            content[split] = {"inputs": part.inputs, "points": vars(part.points), "values": part.values}
+            content[split] = vars(part) | {"points": vars(part.points)}
     if cases.train is not None:
         tensors = (*cases.train.inputs.values(), *cases.train.points.coords, *cases.train.values.values())
         if sum(tensor.nbytes for tensor in tensors) > MOST_STORED_BYTES:
@@ -202,7 +202,7 @@ def open_cases(folder: Path) -> Cases:
     content = read_archive(folder / CASES)["cases"]
     for split in SPLITS:
         if (part := content.get(split)) is not None:
-            content[split] = Observations(part["inputs"], Points(**part["points"]), part["values"])
+            content[split] = Observations(**part | {"points": Points(**part["points"])})
     return Cases(**content)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,7 +37,8 @@ def answers_whole_domain(run: StoredRun) -> bool:
 def answered_part(run: StoredRun, cases: Observations) -> Observations:
     if answers_whole_domain(run):
         return cases
-    return until(cases, list(run.signature.domain).index("t"), run.plan["record_end"])
+    early = until(cases, list(run.signature.domain).index("t"), run.plan["record_end"])
+    return replace(early, sizes=cases.sizes)
 
 
 def status_of(

@@ -38,6 +38,9 @@ class Flat(NamedTuple):
     noise: float
     size: float
 
+    def levelled(self, values: Tensor) -> Tensor:
+        return values.masked_fill((values - self.level).abs() <= self.noise, self.level)
+
 
 def flat_outputs(
     problem: Problem, inputs: Mapping[str, Tensor], values: Mapping[str, Tensor], error: float
@@ -142,4 +145,4 @@ class Denoised:
 
     def _levelled(self, name: str, values: Tensor) -> Tensor:
         flat = (self.flat or {}).get(name)
-        return values.masked_fill((values - flat.level).abs() <= flat.noise, flat.level) if flat else values
+        return flat.levelled(values) if flat else values

@@ -92,6 +92,19 @@ def readings(naming: Naming, single: bool, last: bool) -> list[Axes]:
     )
 
 
+def is_one_run(naming: Naming) -> bool:
+    """Whether the coordinates account for every axis of the outputs, but for a vector's components."""
+    name, output = min(naming.outputs.items(), key=lambda item: len(squeezed(item[1].shape)))
+    shape, labels = squeezed(output.shape), stated(naming.axes, name, output)
+    if labels or not naming.coords:
+        return bool(labels) and "case" not in labels
+    for axes in _place(naming, shape, None, labels):
+        is_vector = axes.uncovered == [len(shape) - 1] and shape[-1] <= 3
+        if is_vector or not axes.uncovered:
+            return True
+    return False
+
+
 def _strain(axes: Axes) -> tuple[bool, int]:
     """Beside a vector of (points, 2), a lone (points, 2) array is two coordinates, and no grid two wide."""
     tables = [own for own in axes.placements.values() if len(own) > 1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,11 @@ from opnet.fields import Points
 MOST_PARAMETERS = 16
 #: The sensor axis of an input that lies on a mesh. On a curvilinear grid, point1 and so on follow it.
 MESH_AXIS = "point"
+
+
+def start_name(output: str) -> str:
+    """The input that is an output's state at the first time: u0 for u, and u0.re for u.re."""
+    return re.sub(r"(\.(re|im|\d+))*$", r"0\g<0>", output, count=1)
 
 
 @dataclass(frozen=True, eq=False)

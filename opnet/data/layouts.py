@@ -8,7 +8,16 @@ from dataclasses import replace
 import numpy as np
 
 from opnet.data.arrays import Stored, in_order_of
-from opnet.data.axes import MOST_COMPONENTS, Axes, case_axis, readings, squeezed, stated, without_repeats
+from opnet.data.axes import (
+    MOST_COMPONENTS,
+    Axes,
+    case_axis,
+    is_one_run,
+    readings,
+    squeezed,
+    stated,
+    without_repeats,
+)
 from opnet.data.cases import MESH_AXIS
 from opnet.data.naming import FileCases, Naming
 from opnet.errors import UserError
@@ -27,6 +36,8 @@ def read_arrays(naming: Naming) -> FileCases:
         math.prod(naming.inputs[name].shape) == math.prod(map(len, sensors.get(name, {}).values()))
         for name in naming.inputs
     )
+    if naming.starts and not naming.inputs:
+        single = is_one_run(naming)
     options = readings(naming, single, cases_last)
     axes = _settle_order(naming, [own for own in options if own.case == options[0].case])
     columns, roles, named = _coordinates(naming, axes)

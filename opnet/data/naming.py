@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from opnet.data.arrays import STORE_LESS, Arrays, Stored
-from opnet.data.cases import Observations, Signature
+from opnet.data.cases import Observations, Signature, start_name
 from opnet.data.headers import (
     in_trained_order,
     require_named_positions,
@@ -33,6 +33,7 @@ class Naming:
     `axes` holds the stated order of some arrays' axes. `signature` is known for a problem file and for
     test data. `coords` lacks any coordinate that has no array. `sources` are the arrays' names in the
     file. Training data must leave no doubt about its layout; later files follow it where theirs is in doubt.
+    `starts` are the outputs whose first time is an input that the file has no array for.
     """
 
     arrays: Arrays
@@ -43,6 +44,7 @@ class Naming:
     signature: Signature | None
     sources: dict[str, str]
     training: bool
+    starts: list[str]
 
     def coordinate_names(self, columns: Mapping[str, int]) -> dict[str, list[str]]:
         """A name for each array's columns: its own if it has one column, and else x, y, z."""
@@ -122,11 +124,9 @@ def name_arrays(
     Coordinates that `arrays` lacks are looked for in `spare`.
     """
     inputs, outputs, coords = (_names(settings, key) for key in ("inputs", "outputs", "coords"))
-    if signature is None and not (inputs and outputs):
-        raise UserError(
-            f"Say which arrays of {arrays.path} to use, as in data.inputs=[a] data.outputs=[u] "
-            f"data.coords=[x,t].\n{arrays.listing()}"
-        )
+    if signature is None and not outputs:
+        raise no_names(arrays)
+    starts = []
     if signature is not None:
         # By its own spelling, another letter case may be an input, an output or a coordinate.
         taken = {*signature.sensors, *signature.domain, *signature.outputs}
@@ -141,6 +141,11 @@ def name_arrays(
             outputs = {name: name for name in signature.outputs if name in arrays}
             outputs = outputs or {name: name for name in signature.outputs}
             outputs = {name: name for name in outputs if not is_another(arrays, name, taken)} or outputs
+    if signature is None and not inputs:
+        starts = list(outputs)
+    elif signature is None or "t" in signature.domain:
+        inputs, starts = _without_starts(arrays, inputs, outputs)
+    if signature is not None:
         for key, wanted in (("outputs", outputs), ("inputs", inputs)):
             if absent := [name for name, source in wanted.items() if source == name and name not in arrays]:
                 raise unnamed(arrays, key, absent[0])
@@ -165,7 +170,28 @@ def name_arrays(
     found, values = ({name: tables[name] for name in names} for names in (inputs, outputs))
     for array in values.values():
         require_named_positions(array, list(where.values()))
-    return Naming(arrays, found, values, where, axes, signature, inputs | coords, training)
+    return Naming(arrays, found, values, where, axes, signature, inputs | coords, training, starts)
+
+
+def _without_starts(
+    arrays: Arrays, inputs: dict[str, str], outputs: dict[str, str]
+) -> tuple[dict[str, str], list[str]]:
+    """The inputs that have to be in the file, and the outputs whose first times are the others."""
+    starts, left = [], dict(inputs)
+    for output in outputs:
+        start = start_name(output)
+        own = [name for name in inputs if start in (name, name.rpartition(".")[0])]
+        if own and not any(inputs[name] != name or name in arrays for name in own):
+            starts.append(output)
+            left = {name: source for name, source in left.items() if name not in own}
+    return left, starts
+
+
+def no_names(arrays: Arrays) -> UserError:
+    return UserError(
+        f"Say which arrays of {arrays.path} to use, as in data.inputs=[a] data.outputs=[u] "
+        f"data.coords=[x,t]. Only with a coordinate t may the inputs be left out.\n{arrays.listing()}"
+    )
 
 
 def unnamed(arrays: Arrays, key: str, name: str) -> UserError:

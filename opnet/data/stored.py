@@ -17,6 +17,7 @@ from opnet.data.layouts import read_arrays
 from opnet.data.naming import FileCases, Naming, name_arrays
 from opnet.data.positions import tolerance
 from opnet.data.rows import in_rows, read_rows
+from opnet.data.starts import add_starts
 from opnet.data.unused_columns import refuse_forgotten_column, refuse_unlabelled_runs
 from opnet.errors import UserError
 
@@ -33,7 +34,7 @@ def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Case
         raise UserError("Name the file or folder to train on, as in data.train=runs.npz.")
     path, alone = Path(settings["train"]), signature is None
     naming = name_arrays(files.read(path), settings, signature, training=True)
-    reading = _read(naming)
+    naming, reading = _read(naming)
     refuse_unlabelled_runs(naming, reading)
     if not all(map(str.isidentifier, naming.coords)):
         reading.guesses.append(f"Ask for {', '.join(naming.coords)} as {', '.join(reading.coords)}.")
@@ -46,7 +47,7 @@ def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Case
     guesses = reading.guesses
     if settings["test"] is not None:
         naming = name_arrays(files.read(settings["test"]), settings, signature, False, naming.arrays)
-        reading = _read(naming)
+        naming, reading = _read(naming)
         test = _observations(reading, naming, signature, bounded=not alone)
         notes += [f"Read {settings['test']}: {_summary(test, signature)}.", *reading.notes]
         guesses += [guess for guess in reading.guesses if guess not in guesses]
@@ -70,11 +71,13 @@ def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Case
 def read_cases(path: Path, signature: Signature, data_settings: Mapping[str, Any]) -> Observations:
     """All cases of a file that is laid out like a run's training data."""
     naming = name_arrays(files.read(path), data_settings, signature, training=False)
-    return _observations(_read(naming), naming, signature, bounded=False)
+    naming, reading = _read(naming)
+    return _observations(reading, naming, signature, bounded=False)
 
 
-def _read(naming: Naming) -> FileCases:
-    return read_rows(naming) if in_rows(naming) else read_arrays(naming)
+def _read(naming: Naming) -> tuple[Naming, FileCases]:
+    reading = read_rows(naming) if in_rows(naming) else read_arrays(naming)
+    return add_starts(naming, reading) if naming.starts else naming, reading
 
 
 def _observations(reading: FileCases, naming: Naming, signature: Signature, bounded: bool) -> Observations:

@@ -9,6 +9,7 @@ BENCHMARKS = {
     "problems": "the problems in examples/, against independent solutions",
     "hard": "stiff, chaotic and oscillating problems in a folder, against stored solutions",
     "data": "stored data, beside classical regression",
+    "trajectories": "stored trajectories, learned step by step",
     "peers": "beside DeepXDE and the textbook recipe",
     "textbook": "the textbook recipe in plain PyTorch, and R, the unit of time",
     "wide": "every model, loss and optimizer, and larger sizes",
@@ -22,7 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="\n".join(f"{name:<10}{about}" for name, about in BENCHMARKS.items()),
+        epilog="\n".join(f"{name:<14}{about}" for name, about in BENCHMARKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("name", choices=BENCHMARKS, metavar="NAME")

@@ -1,6 +1,6 @@
 """`python -m opnet`, which is also what torchrun starts."""
 
-from opnet.cli import app
+from opnet.cli import main
 
 if __name__ == "__main__":
-    app(prog_name="opnet")
+    main()

@@ -1,5 +1,6 @@
 """The commands. Each imports its work when it is called, so that `opnet --help` answers at once."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -140,3 +141,8 @@ def export(
         from opnet.runs.export import export
 
         export(run, output, allow_outside, trust)
+
+
+def main() -> None:
+    # On Windows, Typer expands wildcards and ~ as a shell would. In Hydra's overrides, ~key deletes a key.
+    app(prog_name="opnet", windows_expand_args=sys.argv[1:2] not in (["train"], ["check"]))

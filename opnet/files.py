@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ from opnet.errors import RunFailed, UserError
 LEDGER = ".opnet-written"
 #: How much of a file is read to recognise it.
 HEAD_BYTES = 2**14
+#: Seconds to wait after each refusal to rename a file.
+RENAME_PAUSES = (0.05, 0.2, 0.5, 1, 2, 4)
 
 
 @contextlib.contextmanager
@@ -28,8 +31,8 @@ def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[BinaryIO]
             file.flush()
             os.fsync(file.fileno())
         if keep_old_as is not None:
-            path.replace(keep_old_as)
-        partial.replace(path)
+            _rename(path, keep_old_as)
+        _rename(partial, path)
     except OSError as error:
         raise RunFailed(
             f"Could not write {path}: {error.strerror}. Any earlier version of it is unharmed.\n"
@@ -38,6 +41,16 @@ def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[BinaryIO]
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _rename(path: Path, target: Path) -> None:
+    """Windows refuses while any program, such as a virus scanner or a reader, has either file open."""
+    for pause in RENAME_PAUSES:
+        with contextlib.suppress(PermissionError):
+            path.replace(target)
+            return
+        time.sleep(pause)
+    path.replace(target)
 
 
 def write_atomically(path: Path, content: bytes | memoryview, keep_old_as: Path | None = None) -> None:

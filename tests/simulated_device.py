@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 DEVICE, CPU, aten = torch.device("meta"), torch.device("cpu"), torch.ops.aten
 MAY_MIX = {aten.copy_, aten.index, aten.index_put_, aten.index_put}
 NEED_VALUES = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2, aten.equal}
+NOT_ON_MPS = {aten._linalg_eigh, aten.linalg_qr, aten._linalg_svd, aten.linalg_lstsq}
 
 
 class Remote(torch.Tensor):
@@ -41,10 +42,18 @@ class Remote(torch.Tensor):
         return self.detach().cpu().numpy()
 
 
+def refuse_as_mps(kind, result):
+    """That includes a copy to the CPU that widens on the way, which on MPS gives zeros."""
+    if kind in NOT_ON_MPS:
+        raise NotImplementedError(f"{kind} is not implemented for this device.")
+    if any(getattr(leaf, "dtype", None) in (torch.float64, torch.complex128) for leaf in tree_leaves(result)):
+        raise TypeError(f"{kind} needs float64, which this device does not have.")
+
+
 class Operations(TorchDispatchMode):
-    def __init__(self, waits):
+    def __init__(self, waits, like_mps):
         super().__init__()
-        self.waits = waits
+        self.waits, self.like_mps = waits, like_mps
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kind, kwargs = operation.overloadpacket, dict(kwargs or {})
@@ -64,6 +73,8 @@ class Operations(TorchDispatchMode):
         owners = {id(t.held) if isinstance(t, Remote) else id(t): t for t in tensors}
         args, kwargs = tree_map_only(Remote, lambda tensor: tensor.held, (args, kwargs))
         result = operation(*args, **kwargs)
+        if self.like_mps and (remote or ends_remote):
+            refuse_as_mps(kind, result)
         if not ends_remote:
             return result
         changed = owners if operation._schema.is_mutable else {}
@@ -93,8 +104,8 @@ class Generator(torch.Generator):
 
 
 @contextlib.contextmanager
-def simulated():
+def simulated(like_mps=False):
     """Within it, `DEVICE` works. It gives the list of waits."""
     waits = []
-    with Operations(waits), Constructors(), mock.patch("torch.Generator", Generator):
+    with Operations(waits, like_mps), Constructors(), mock.patch("torch.Generator", Generator):
         yield waits

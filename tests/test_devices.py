@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -26,6 +27,7 @@ TRANSFORMED = """
     outputs: [u]
     equations: ["k * u_x = 1", "u(0) = 0"]"""
 STORED = "dataset data.train=fields.npz data.inputs=[f] data.outputs=[u]"
+SOAP = "opnet.fit.soap.Soap"
 RUNS = [
     "rod loss=hybrid",
     "rod loss=data model=pod model.branch=network",
@@ -129,6 +131,38 @@ def test_a_run_moves_between_devices(begun_on_the_cpu, device):
     inputs = {name: np.ones((2, *map(len, sensors.values()))) for name, sensors in here.sensors.items()}
     answers = [op.predict(inputs, allow_outside=True)["u"] for op in (here, there)]
     np.testing.assert_allclose(*answers, rtol=1e-4, atol=1e-5)
+
+
+@pytest.fixture
+def mps(monkeypatch):
+    monkeypatch.setattr("opnet.planning.devices.accelerators", lambda: ["meta"])
+    with simulated_device.simulated(like_mps=True):
+        yield
+
+
+@pytest.mark.parametrize("experiment", [run for run in RUNS if "float64" not in run], indirect=True)
+def test_a_step_needs_neither_float64_nor_factorisations_on_the_device(experiment, mps):
+    facts, candidate = experiment
+    plan = replace(
+        candidate.plan, recipe=replace(candidate.plan.recipe, optimizer=SOAP, options={"refresh": 1})
+    )
+    fitter = GradientDescent(plan, facts.problem, candidate.train, 0, trust=False)
+    operator = candidate.operator.float().to(simulated_device.DEVICE)
+    assert 0 < list(fitter.fit(operator, {"steps": 2}))[-1].losses["total"] < np.inf
+
+
+@pytest.mark.parametrize(("dtype", "place"), [("float32", "meta"), ("float64", "cpu")])
+def test_a_whole_run_on_a_device_without_float64(dtype, place, overrides, tmp_path, monkeypatch):
+    typed = [*overrides("rod loss=hybrid"), "steps=21", f"dtype={dtype}"]
+    here = train(tmp_path / "here", *typed, "device=cpu").metrics
+    monkeypatch.setattr("opnet.planning.devices.accelerators", lambda: ["meta"])
+    with (
+        simulated_device.simulated(like_mps=True),
+        mock.patch.object(Loop, "advance", autospec=True, side_effect=Loop.advance) as advance,
+    ):
+        there = train(tmp_path / "there", *typed).metrics
+    assert {call.args[0].preconditioner.step.device.type for call in advance.call_args_list} == {place}
+    assert there["interpolation"] == pytest.approx(here["interpolation"], rel=0.05)
 
 
 def test_the_simulated_device_is_as_strict_as_a_gpu():

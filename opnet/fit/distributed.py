@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
+from opnet.errors import UserError
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -23,8 +25,8 @@ def rank() -> int:
 
 
 @contextmanager
-def joined() -> Iterator[None]:
-    """Be one of torchrun's processes, each on its own GPU where there are any. It may be nested."""
+def joined(device: str) -> Iterator[None]:
+    """Be one of torchrun's processes, each on its own GPU unless `device` is the CPU. It may be nested."""
     if size() == 1:
         yield
         return
@@ -34,9 +36,17 @@ def joined() -> Iterator[None]:
     if distributed.is_initialized():
         yield
         return
-    gpus = torch.cuda.device_count()
+    gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    processes = int(os.environ["LOCAL_WORLD_SIZE"])
+    if device not in ("auto", "cpu", "cuda"):
+        raise UserError(f"torchrun's processes cannot share device={device}. Set device=cuda or device=cpu.")
+    if 0 < gpus < processes:
+        raise UserError(
+            f"Each process needs a GPU of its own, and this machine has {gpus} for {processes}. "
+            f"Use --nproc-per-node {gpus}, or device=cpu."
+        )
     if gpus:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
     try:
         yield

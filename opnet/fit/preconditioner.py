@@ -57,7 +57,7 @@ def data_rows(plan: Plan, cases: Observations) -> list[Rows]:
         name: (plan.data.weight / len(cases.values)) ** 0.5 / scale
         for name, scale in plan.data.scales.items()
     }
-    return observed_rows(cases.to(DOUBLE), gains)
+    return observed_rows(cases.to("cpu").to(DOUBLE), gains)
 
 
 class Preconditioner:
@@ -80,7 +80,7 @@ class Preconditioner:
             recorded = {name: train.inputs[name].cpu() for name in plan.equations.recorded if train}
             self.sample = Source(problem, recorded).draw(ANCHOR_CASES, seeded(0, "whitening"))
         if isinstance(operator, Aligned):
-            self.sample = aligned(self.sample, copy.deepcopy(operator.alignment).to(DOUBLE))
+            self.sample = aligned(self.sample, copy.deepcopy(operator.alignment).cpu().double())
         self.rows = equation_rows(plan, problem, self.space)
         self.cases = ANCHOR_CASES if self.sample.functions or not plan.equations else 1
         if train:
@@ -100,7 +100,7 @@ class Preconditioner:
             anchor = next(iter(coefficients.values())) @ torch.cat(
                 [w.flatten(1) for w in self.weights], dim=1
             )
-        self.anchor = anchor = anchor.to(DOUBLE)
+        self.anchor = anchor = anchor.cpu().double()
         matrix = Linearised(self.space, self.rows, self.sample, anchor).normal_matrix()
         # The loss of the zero function tells how far the weights have to go.
         cost = Linearised(self.space, self.rows, self.sample, 0 * anchor).cost

@@ -85,13 +85,14 @@ class Soap:
                 continue
             # Scaled, so that tiny gradients do not underflow; finite, so that the loop reports divergence.
             covariance = (covariance / covariance.trace()).nan_to_num(0, 0, 0)
+            # The factorisations are small, and not every device has them.
             if basis is None:
-                bases[axis] = torch.linalg.eigh(covariance.double())[1].flip(1).to(covariance.dtype)
+                bases[axis] = torch.linalg.eigh(covariance.cpu().double())[1].flip(1).to(covariance)
                 continue
             image = torch.addmm(basis, covariance, basis, beta=1e-12)
             order = (basis * image).sum(0).argsort(descending=True, stable=True)
             self.squares[number] = self.squares[number].index_select(axis, order)
-            bases[axis] = torch.linalg.qr(image[:, order])[0].contiguous()
+            bases[axis] = torch.linalg.qr(image[:, order].cpu())[0].to(basis).contiguous()
         self.means[number] = _rotate(mean, bases).contiguous()
 
     def state_dict(self) -> dict[str, Any]:

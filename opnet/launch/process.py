@@ -57,7 +57,9 @@ class Forgiving:
         return getattr(self.stream, name)
 
     def write(self, text: str) -> int:
-        self._attempt(self.stream.write, text)
+        # Redirected output on Windows has no Greek letters, for one.
+        encoding = self.stream.encoding or "utf-8"
+        self._attempt(self.stream.write, text.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def flush(self) -> None:

@@ -13,7 +13,7 @@ from opnet.report.jobs import Job, read_jobs
 from opnet.report.records import CONFIG, ENDED, METRICS, SWEEP, sweep_of
 from opnet.report.report import refresh
 from opnet.runs import pipeline
-from opnet.runs.folder import write_config
+from opnet.runs.folder import read_config, write_config
 from opnet.runs.lock import locked
 
 
@@ -24,7 +24,7 @@ def resume(folder: Path, overrides: list[str], trust: bool) -> None:
     if (folder / SWEEP).exists():
         resume_sweep(folder, steps, trust)
         return
-    with distributed.joined():
+    with distributed.joined(read_config(folder)["device"]):
         run = pipeline.resume(folder, steps, trust)
     if run.metrics:
         refresh(folder)

@@ -17,7 +17,7 @@ from opnet.config.overrides import task_overrides
 from opnet.config.problem_file import literal
 from opnet.fit import distributed
 from opnet.launch.folders import reserved
-from opnet.launch.process import announce_planning
+from opnet.launch.process import announce_planning, forgiving_output
 from opnet.report.figures.worker import figure_worker
 
 if TYPE_CHECKING:
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 
 def train(overrides: list[str], config_dir: str | None = None) -> Run:
-    return run(Loader(config_dir), "config", overrides)
+    with forgiving_output():
+        return run(Loader(config_dir), "config", overrides)
 
 
 def run(loader: Loader, config_name: str, overrides: list[str]) -> Run:
@@ -49,7 +50,7 @@ def run(loader: Loader, config_name: str, overrides: list[str]) -> Run:
             return error
 
     with ExitStack() as stack:
-        stack.enter_context(distributed.joined())
+        stack.enter_context(distributed.joined(settings["device"]))
         if distributed.rank() == 0:
             folder = distributed.from_first(stack.enter_context(reserved(config.hydra.run)))
         else:

@@ -65,8 +65,9 @@ def launch(loader: Loader, config_name: str, overrides: list[str], folder: Path)
             loader.hydra.multirun(config_name, do_job, overrides)
     except Exception as error:
         if folders.subfolders(folder) == before:
+            cause = str(error) or repr(error)
             raise UserError(
-                f"The sweep cannot start. Check hydra.launcher and hydra.sweeper:\n{error}"
+                f"The sweep cannot start. Check hydra.launcher and hydra.sweeper:\n{cause}"
             ) from error
         # A job's own failure is caught where it runs, so this is a worker that was killed or lost.
         raise RunFailed(f"{describe(error)}\nFinish the sweep with: {resume_command(folder)}") from error

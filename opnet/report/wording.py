@@ -3,6 +3,7 @@
 import math
 import shlex
 import shutil
+import subprocess
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -54,7 +55,8 @@ def inert(cell: object) -> object:
 
 def shell_command(program: str, *arguments: str) -> str:
     """With the program's whole path, since the user's shell may not have this process's PATH."""
-    return shlex.join([shutil.which(program, path=Path(sys.executable).parent) or program, *arguments])
+    words = [shutil.which(program, path=Path(sys.executable).parent) or program, *arguments]
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def wrapped(sentences: list[str]) -> list[str]:

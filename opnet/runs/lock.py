@@ -1,10 +1,11 @@
 """One writer at a time for a run's folder or a sweep's. Readers take no lock."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from opnet.errors import UserError
 from opnet.report.wording import shell_command
@@ -24,13 +25,12 @@ def locked(folder: Path) -> Iterator[None]:
     """
     if (folder / LOCK).is_symlink():
         raise UserError(f"{folder / LOCK} is a link, and opnet writes through none. Remove it.")
-    lock = FileLock(folder / LOCK, timeout=0)
     try:
-        lock.acquire()
-    except Timeout:
+        lock = _acquired(folder / LOCK)
+    except Timeout as taken:
         raise InUse(
             f"Another process is still training in {folder}. Wait for it, or stop it. "
-            f"If there is none, delete {folder / LOCK}."
+            f"If there is none, delete {taken.lock_file}."
         ) from None
     except OSError as error:
         raise UserError(f"Cannot write in {folder}: {error.strerror}. Use a writable folder.") from None
@@ -38,6 +38,16 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _acquired(path: Path) -> BaseFileLock:
+    try:
+        return FileLock(path, timeout=0).acquire().lock  # type: ignore[return-value]
+    except OSError as error:
+        # As NFS and Lustre answer without their lock services.
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    return SoftFileLock(path.with_name(f"{path.name}-held"), timeout=0).acquire().lock  # type: ignore[return-value]
 
 
 def resume_command(folder: Path) -> str:

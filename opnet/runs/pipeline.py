@@ -16,7 +16,7 @@ from opnet.data.cases import Cases
 from opnet.errors import RunFailed, UserError
 from opnet.fit import distributed
 from opnet.planning.description import description
-from opnet.planning.devices import find_device
+from opnet.planning.devices import find_device, full_precision
 from opnet.planning.facts import analyse
 from opnet.planning.model import Contest, choose
 from opnet.planning.supply import Supply
@@ -84,7 +84,7 @@ def _complete(
     steps: int | None = None,
 ) -> Run:
     """`stored` is the run as its last checkpoint has it, and `steps` a new total of gradient steps."""
-    with _recording_the_end(folder, config):
+    with _recording_the_end(folder, config), full_precision():
         if stored:
             run, cases = stored
         else:
@@ -98,6 +98,8 @@ def _complete(
                 run, cases = start(folder, choices, facts, contest, selection, time.perf_counter() - began)
         if steps is not None and run.plan["recipe"]:
             _set_total(run, steps)
+        elif steps is not None:
+            print(f"steps={steps} does nothing, as this run's fit takes no steps.")
         if distributed.rank():
             finish_fit(run, cases, None, trust)
             return Run(folder, {})
@@ -125,10 +127,10 @@ def _complete(
 def _deciding(config: Mapping[str, Any]) -> Iterator[Choices]:
     """The settings, with the random numbers that follow from `seed`. The caller's own are left alone."""
     choices = Choices(config, config["overrides"])
-    device = find_device(choices.given("device"))
-    choices.note("device", str(device), "as set" if choices.peek("device") else "the best here")
+    device, why = find_device(choices.given("device"))
+    choices.note("device", str(device), why)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(choices.pick("seed", 0, ""))
+        torch.default_generator.manual_seed(choices.pick("seed", 0, ""))
         yield choices
 
 

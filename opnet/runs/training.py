@@ -16,7 +16,7 @@ from opnet.data.cases import Cases
 from opnet.fit import distributed
 from opnet.fit.loop import STRIDE, GradientDescent
 from opnet.fit.plan import Plan, Recipe
-from opnet.planning.devices import devices, find_device
+from opnet.planning.devices import CPU, devices, failure_of, find_device
 from opnet.report.board import Board
 from opnet.report.metrics import errors
 from opnet.report.progress import ProgressDisplay
@@ -69,9 +69,6 @@ def finish_fit(run: StoredRun, cases: Cases, board: Board | None, trust: bool) -
 
     `board` is None in the processes that write nothing.
     """
-    # A run that has come to a machine without its device carries on with the best one there.
-    device = find_device(run.config["device"] if run.config["device"] in devices() else None)
-    run.operator.to(device)
     if not run.plan["recipe"]:
         if board:
             for number, candidate_error in enumerate(run.history["candidates"].values()):
@@ -94,7 +91,6 @@ def finish_fit(run: StoredRun, cases: Cases, board: Board | None, trust: bool) -
             baseline.history["candidates"] = run.history["candidates"]
             baseline.training |= {key: run.training[key] for key in ("step", "steps", "seconds")}
             run = baseline
-            run.operator.to(device)
     if board:
         save(run)
     return run
@@ -126,6 +122,21 @@ def _longer_recipe(run: StoredRun, cases: Cases) -> Recipe | None:
     return recipe.restarted(RESTARTS[done])
 
 
+@contextmanager
+def _on_device(run: StoredRun) -> Iterator[None]:
+    # A run that has come to a machine without its device carries on with the best one there.
+    device, why = find_device(run.config["device"] if run.config["device"] in devices() else None)
+    if failure_of(device, dtype := run.operator.like.dtype):
+        device, why = CPU, f"{device} has no {dtype}"
+    if device == CPU and run.config["device"] != "cpu" and len(devices()) > 1:
+        print(f"Training on the CPU: {why}.", flush=True)
+    run.operator.to(device)
+    try:
+        yield
+    finally:
+        run.operator.to(CPU)
+
+
 def _take_steps(run: StoredRun, cases: Cases, board: Board | None, trust: bool) -> None:
     fitter = GradientDescent(Plan.read(run.plan), problem_of(run), cases.train, run.config["seed"], trust)
     steps, seconds = run.training["steps"], run.training["seconds"]
@@ -134,6 +145,7 @@ def _take_steps(run: StoredRun, cases: Cases, board: Board | None, trust: bool) 
     )
 
     with ExitStack() as stack:
+        stack.enter_context(_on_device(run))
         stops = stack.enter_context(_stop_requests())
         display = stack.enter_context(ProgressDisplay(steps, run.training["step"])) if board else None
         began = saved = time.perf_counter()

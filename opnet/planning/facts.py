@@ -127,16 +127,24 @@ def needs_measurements(problem: Problem) -> UserError:
     )
 
 
-def find_solver(choices: Choices, source: Source) -> tuple[Solver | None, str]:
-    """The first solver that passes its own checks on this problem, or else why none does."""
+def solver_tolerance(tolerance: float | None) -> float:
+    return min(SOLVER_TOLERANCE, (tolerance or 1.0) / SOLVER_MARGIN)
+
+
+def find_solver(choices: Choices, source: Source, aim: float | None = None) -> tuple[Solver | None, str]:
+    """The first solver that passes its own checks on this problem, or else why none does.
+
+    `aim` takes the place of its usual tolerance. A mesh is too dear to make twice, and so is never coarser.
+    """
     kinds = plugins.implementations("opnet.solvers", Solver)
     wanted = plugins.chosen(Solver, choices.given("solver.name"), choices.given("solver._target_"), kinds)
-    tolerance = min(SOLVER_TOLERANCE, (choices.given("tolerance") or 1.0) / SOLVER_MARGIN)
+    usual = solver_tolerance(choices.given("tolerance"))
     causes, layered = [], is_layered(source.problem)
     needs_mesh = None if layered else source.problem.needs_mesh
     for kind in [wanted] if wanted else kinds:
         if needs_mesh and not kind.takes_shapes:
             continue
+        tolerance = min(aim or usual, usual) if kind.takes_shapes else aim or usual
         try:
             solver = (partial(Mixed, kind) if layered else kind)(
                 source, choices.given("data.seed"), tolerance

@@ -132,7 +132,7 @@ class Supply:
             "seconds": time.perf_counter() - began,
         }
         if tests and self.problem.quantities and solved.any():
-            batch["quantities"] = measure(self._answers(solution, sample, solved), self.quantity_times)
+            batch["quantities"] = measure(self.answers(solution, sample, solved), self.quantity_times)
         if batch["seconds"] > SLOW:
             self.kept[key] = batch
         return batch
@@ -151,7 +151,7 @@ class Supply:
         inside = shape.contains(points, sample.sensors)
         return {name: own.where(inside, torch.nan) for name, own in values.items()}
 
-    def _answers(self, solution: Solution, sample: Sample, solved: Tensor) -> Answers:
+    def answers(self, solution: Solution, sample: Sample, solved: Tensor) -> Answers:
         """The solved cases with their derivatives, at any points: on their mesh, or else as series."""
         sample = sample.take(solved.nonzero()[:, 0])
         like = torch.zeros(len(sample), dtype=torch.float64)

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from opnet.data.cases import Observations
-from opnet.fields import Field, Points, shrunk
+from opnet.fields import Field, Points
 from opnet.numerics.resolution import values_on
-from opnet.numerics.subsample import subsample
 from opnet.problem.equations import Equation
 from opnet.problem.expression import Call, Leaf, Node, Reading, evaluate, name_of
 from opnet.problem.inputs import Sample
@@ -134,14 +133,11 @@ class Denoised:
         return replace(cases, values={name: self._levelled(name, own) for name, own in cases.values.items()})
 
     def _values(self, solution: Solution) -> dict[str, Tensor]:
-        outputs, by_axis = (
-            self.solver.problem.outputs,
-            zip(self.solver.problem.domain, solution.nodes, strict=True),
-        )
-        nodes = [own[own <= self.end] if name == "t" else own for name, own in by_axis]
-        counts = shrunk([len(own) for own in nodes], POINTS)
-        axes = (own[subsample(len(own), count)] for own, count in zip(nodes, counts, strict=True))
-        return dict(zip(outputs, values_on(solution.fields, outputs, Points(tuple(axes), True)), strict=True))
+        outputs, spans = self.solver.problem.outputs, dict(self.solver.problem.domain)
+        if "t" in spans:
+            spans["t"] = [spans["t"][0], min(spans["t"][1], self.end)]
+        points, _ = solution.rule(spans, POINTS)
+        return dict(zip(outputs, values_on(solution.fields, outputs, points), strict=True))
 
     def _levelled(self, name: str, values: Tensor) -> Tensor:
         flat = (self.flat or {}).get(name)

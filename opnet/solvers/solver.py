@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
-from opnet.fields import Fields
+from opnet.fields import Field, Fields, Points, shrunk
 from opnet.numerics.simplices import ElementValues
+from opnet.numerics.subsample import subsample
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source
+
+#: Scattered points are read from the grid through them once that has no more points than this.
+MOST_ON_A_GRID = 2**13
 
 
 class Unsolved(Exception):
@@ -32,6 +38,19 @@ class Solution:
     error: Tensor
     nodes: list[Tensor]
     mesh: ElementValues | None = None
+
+    def rule(self, spans: Mapping[str, Sequence[float]], most: int) -> tuple[Points, Tensor]:
+        """A midpoint rule of about `most` points, and its weights. Half of its cuts follow the nodes."""
+        counts = shrunk([max(len(own), most) for own in self.nodes], most)
+        axes, weights = [], torch.ones((), dtype=torch.float64)
+        for (low, high), nodes, count in zip(spans.values(), self.nodes, counts, strict=True):
+            nodes = nodes[(nodes > low) & (nodes < high)]
+            nodes = nodes[subsample(len(nodes), count // 2)]
+            even = torch.linspace(low, high, count + 1 - len(nodes), dtype=torch.float64)
+            cuts = torch.cat([even, nodes]).unique()
+            axes.append((cuts[1:] + cuts[:-1]) / 2)
+            weights = weights[..., None] * cuts.diff() / (high - low)
+        return Points(tuple(axes), grid=True), weights
 
 
 class Solver(ABC):
@@ -61,3 +80,25 @@ class Solver(ABC):
     @abstractmethod
     def solve(self, sample: Sample) -> Solution:
         """Up to a few hundred cases. One that fails is marked as that, and stops no other."""
+
+    def correct(self, sample: Sample, start: Fields) -> Solution:
+        """The same, given other answers to `start` from. One that is too rough for `solve` may be kept."""
+        return self.solve(sample)
+
+
+def anywhere(fields: Fields) -> Fields:
+    """Fields that are read on grids, at scattered points too."""
+
+    def read(points: Points, wanted: Sequence[Field]) -> Mapping[Field, Tensor]:
+        if points.grid:
+            return fields(points, wanted)
+        axes, places = zip(*(x.unique(return_inverse=True) for x in points.coords), strict=True)
+        grid = Points(axes, grid=True)
+        if grid.count > MOST_ON_A_GRID and points.count > 1:
+            halves = zip(*(x.tensor_split(2, dim=1) for x in points.coords), strict=True)
+            first, second = (read(Points(half, grid=False), wanted) for half in halves)
+            return {field: torch.cat([first[field], second[field]], dim=1) for field in wanted}
+        found = fields(grid, wanted)
+        return {field: own[(torch.arange(len(own))[:, None], *places)] for field, own in found.items()}
+
+    return read

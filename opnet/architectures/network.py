@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from typing import ClassVar
 
 from opnet import plugins
+from opnet.architectures.pod import Pod
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations
 from opnet.errors import UserError
@@ -58,7 +59,10 @@ class Network(Model):
 
     @classmethod
     def suits(cls, choices: Choices, facts: Facts) -> str | None:
-        return "it takes any problem and any loss" if cls is Network else None
+        # On stored data, POD has network branches of its own.
+        if cls is not Network or (facts.stored and Pod.suits(choices, facts)):
+            return None
+        return "it takes any problem and any loss"
 
     @classmethod
     def preferred(cls, choices: Choices, facts: Facts, needs: Needs) -> str | None:

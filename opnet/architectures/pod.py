@@ -36,6 +36,8 @@ EXACT = 1e-6
 GOOD_ENOUGH, FEWEST_FOR_NETWORK = 2e-3, 150
 #: Nor is one trained unless its modes leave out less than this share of the closed-form fit's error.
 WORTH_TRAINING, NETWORK_MODES = 0.85, 256
+#: Nor if another model has divided the closed-form fit's error by more than this.
+MOST_GAIN = 5
 #: Beyond this many values, the validation cases add too little to be worth a copy and a second fit.
 #: Resampling takes far longer, so it is done again only where the cases are few.
 MOST_REFITTED, MOST_RESAMPLED_CASES = 2**23, 150
@@ -131,12 +133,11 @@ class Pod(Model):
         if names[-1] in NETWORKS:
             negligible = 0 if self.modes else min(contest.best / 20, 1e-3)
             basis = networks.leading(fits.basis, negligible, self.modes or NETWORK_MODES)
-            if (
-                insisted
-                or not self.facts.stored
-                or left_out(basis, contest.validation) < WORTH_TRAINING * contest.best
-            ):
-                yield self._network(names[-1], train, fits.encoding, basis)
+            floor = 0.0
+            if closed_forms and self.facts.stored and not insisted:
+                floor = max(left_out(basis, contest.validation) / WORTH_TRAINING, contest.best / MOST_GAIN)
+            if floor < contest.best:
+                yield replace(self._network(names[-1], train, fits.encoding, basis), floor=floor)
 
     def _branches(self, train: Observations) -> list[str]:
         """Those that will be tried."""

@@ -50,6 +50,8 @@ class Candidate:
     whole_family: bool = False
     #: For a fit that goes in rounds: the number of solved cases after each, and its estimated error.
     curve: Sequence[tuple[int, float]] = ()
+    #: Its gradient steps are not taken if a later model's validation error is below this.
+    floor: float = 0.0
 
 
 @dataclass(eq=False)
@@ -92,7 +94,10 @@ class Model(ABC):
 
     @abstractmethod
     def candidates(self, contest: Contest) -> Iterator[Candidate]:
-        """Each is fitted and entered in `contest.errors` before the next is asked for."""
+        """Each is fitted and entered in `contest.errors` before the next is asked for.
+
+        One that needs gradient steps is the last. A model that cannot beat `contest.best` stops early.
+        """
 
     def record_size(self, points: Points) -> int:
         """How many cases a generated record has if nothing says so."""
@@ -159,5 +164,4 @@ def choose(choices: Choices, facts: Facts) -> list[Model]:
             models.append(kind(own, facts))
     for earlier, later in combinations(models, 2):
         later.floor = max(later.floor, earlier.hard_to_beat)
-    # On stored data the first model has network branches of its own.
-    return models[:1] if facts.stored else models
+    return models

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 from opnet.data.cases import Observations, Signature
 from opnet.errors import RunFailed, UserError
+from opnet.fit.loop import GradientDescent
 from opnet.model.operator import Operator
+from opnet.planning.devices import find_device
 from opnet.planning.model import Candidate, Contest, Model
 from opnet.report.metrics import errors, largest_error
 from opnet.report.wording import percent
@@ -17,6 +20,8 @@ from opnet.report.wording import percent
 MARGIN = 0.6
 #: A later candidate must be better by more than rounding, or the simpler one stays.
 BETTER = 0.999
+#: Of several candidates that need gradient steps, the best after this share of its schedule is trained.
+TRIAL = 0.1
 
 
 @dataclass(frozen=True)
@@ -28,31 +33,61 @@ class Selection:
 
 
 def select(models: Sequence[Model], contest: Contest, tolerance: float | None) -> Selection:
-    """Gradient steps cost the most, so the first candidate that needs them is the last of all."""
+    """Gradient steps cost the most, so the candidates that need them wait until all others are known."""
     best, to_beat = None, math.inf
+    waiting: list[tuple[Model, Candidate]] = []
     for model in models:
-        if contest.best <= (model.floor if tolerance is None else MARGIN * tolerance):
+        if contest.best <= _good_enough(model, tolerance):
             continue
-        for candidate in _candidates(model, contest, optional=best is not None):
+        for candidate in _candidates(model, contest, optional=bool(best or waiting)):
             if model.choices.peek("loss.name") == "physics" and not candidate.plan.physics:
                 raise UserError(f"model={model.name} learns from solved cases, and loss=physics uses none.")
             decisions = {topic: list(decision) for topic, decision in model.choices.decisions.items()}
             candidate.plan = replace(candidate.plan, decisions=decisions)
             if candidate.plan.recipe:
-                return Selection(_refitted(best), candidate)
+                waiting.append((model, candidate))
+                break
             if candidate.fitter:
                 list(candidate.fitter.fit(candidate.operator, {}))
-            error = math.inf
+            error = _error(model, candidate.operator, contest)
             if contest.validation:
-                generated = not model.facts.stored
-                error = validation_error(
-                    candidate.operator, model.facts.signature, contest.validation, generated
-                )
                 contest.errors[candidate.name] = min(error, contest.errors.get(candidate.name, math.inf))
                 print(f"{candidate.name}: validation error {percent(error)}", flush=True)
             if best is None or error < BETTER * to_beat:
                 best, to_beat = candidate, error
-    return Selection(_refitted(best), None)
+    waiting = [(model, candidate) for model, candidate in waiting if contest.best >= candidate.floor]
+    if len(waiting) > 1 and contest.validation:
+        waiting = [min(waiting, key=lambda entry: _trial_error(*entry, contest))]
+    return Selection(_refitted(best), waiting[0][1] if waiting else None)
+
+
+def _good_enough(model: Model, tolerance: float | None) -> float:
+    """The validation error that makes this model needless. None below the solver's own can be measured."""
+    solver = model.facts.solver
+    return max(model.floor if tolerance is None else MARGIN * tolerance, solver.error if solver else 0.0)
+
+
+def _error(model: Model, operator: Operator, contest: Contest) -> float:
+    if not contest.validation:
+        return math.inf
+    return validation_error(operator, model.facts.signature, contest.validation, not model.facts.stored)
+
+
+def _trial_error(model: Model, candidate: Candidate, contest: Contest) -> float:
+    """The validation error of a copy after the same stages of training, each a fraction as long."""
+    recipe, choices = candidate.plan.recipe, model.choices
+    assert recipe
+    steps, step_size = (math.ceil(TRIAL * count) for count in (recipe.steps, recipe.step_size))
+    plan = replace(candidate.plan, recipe=replace(recipe, steps=steps, step_size=step_size))
+    operator = deepcopy(candidate.operator).to(find_device(choices.given("device")))
+    fitter = GradientDescent(plan, model.facts.problem, candidate.train, choices.config["seed"], trust=True)
+    try:
+        list(fitter.fit(operator, {"steps": steps}))
+    except RunFailed:
+        return math.inf
+    error = _error(model, operator, contest)
+    print(f"{candidate.name}: validation error {percent(error)} after a trial of {steps} steps", flush=True)
+    return error
 
 
 def validation_error(operator: Operator, signature: Signature, cases: Observations, generated: bool) -> float:

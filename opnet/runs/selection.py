@@ -11,7 +11,7 @@ from opnet.data.cases import Observations, Signature
 from opnet.errors import RunFailed, UserError
 from opnet.fit.loop import GradientDescent
 from opnet.model.operator import Operator
-from opnet.planning.devices import find_device
+from opnet.planning.devices import CPU, failure_of, find_device
 from opnet.planning.model import Candidate, Contest, Model
 from opnet.report.metrics import errors, largest_error
 from opnet.report.wording import percent
@@ -79,13 +79,15 @@ def _trial_error(model: Model, candidate: Candidate, contest: Contest) -> float:
     assert recipe
     steps, step_size = (math.ceil(TRIAL * count) for count in (recipe.steps, recipe.step_size))
     plan = replace(candidate.plan, recipe=replace(recipe, steps=steps, step_size=step_size))
-    operator = deepcopy(candidate.operator).to(find_device(choices.given("device")))
+    device = find_device(choices.given("device"))[0]
+    operator = deepcopy(candidate.operator)
+    operator.to(CPU if failure_of(device, operator.like.dtype) else device)
     fitter = GradientDescent(plan, model.facts.problem, candidate.train, choices.config["seed"], trust=True)
     try:
         list(fitter.fit(operator, {"steps": steps}))
     except RunFailed:
         return math.inf
-    error = _error(model, operator, contest)
+    error = _error(model, operator.cpu(), contest)
     print(f"{candidate.name}: validation error {percent(error)} after a trial of {steps} steps", flush=True)
     return error
 

@@ -15,9 +15,12 @@ from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.numerics.curved import fields_of
 from opnet.numerics.simplices import ElementValues, Simplices, lattice
+from opnet.planning.supply import Supply
+from opnet.planning.testing import VALIDATION_CASES
 from opnet.problem.answers import Answers
 from opnet.problem.problem import read_problem
 from opnet.problem.reductions import measure
+from opnet.runs import start
 from opnet.runs.refusals import Outside
 
 PIPE = """
@@ -63,6 +66,17 @@ equations:
   - diff(k * T_x, x) + diff(k * T_y, y) = 0
   - T(0, y) = hot
   - T(4, y) = 0
+  - {eq: T_n = 0, boundary: rest}
+"""
+KIRCHHOFF = """
+domain: {x: [0, 1], y: [0, 1]}
+inputs: {b: {range: [0.2, 2]}}
+shape: domain - rectangle(0, 0.5, 1, 0.7)
+outputs: [T]
+equations:
+  - diff((1 + b * T) * T_x, x) + diff((1 + b * T) * T_y, y) = 0
+  - T(0, y) = 0
+  - T(1, y) = 1
   - {eq: T_n = 0, boundary: rest}
 """
 TRIANGLE = """$MeshFormat\n2.2 0 8\n$EndMeshFormat
@@ -244,3 +258,32 @@ def test_a_shape_from_a_file_is_answered_without_that_file(tmp_path):
 def test_a_model_for_boxes_is_refused_on_a_shape(elbow):
     with pytest.raises(UserError, match="model=pod takes only boxes"):
         train(elbow.path.parent / "other", f"problem={elbow.path.parent / 'problem.yaml'}", "model=pod")
+
+
+def solved_for_training(monkeypatch):
+    """The sizes of the batches that are solved before a run's test cases are made."""
+    sizes, solve, tests = [], Supply.solve, start.with_tests
+
+    def counted(supply, sample):
+        sizes.append(len(sample))
+        return solve(supply, sample)
+
+    def uncounted(*arguments):
+        monkeypatch.setattr(Supply, "solve", solve)
+        return tests(*arguments)
+
+    monkeypatch.setattr(Supply, "solve", counted)
+    monkeypatch.setattr(start, "with_tests", uncounted)
+    return sizes
+
+
+@pytest.mark.parametrize("loss", ["physics", "hybrid"])
+def test_residuals_at_unsolved_inputs_train_an_operator_on_a_mesh(loss, tmp_path, monkeypatch):
+    pytest.importorskip("ngsolve")
+    solved = solved_for_training(monkeypatch)
+    run = trained(tmp_path, KIRCHHOFF + f"loss: {loss}")
+    settings, b, x = run.metrics["settings"], 1.3, np.array([0.2, 0.5, 0.9])
+    found = opnet.load(run.path).predict({"b": b}, points={"x": x, "y": 0.05})["T"][0]
+    assert found == pytest.approx((np.sqrt(1 + b * (2 + b) * x) - 1) / b, rel=2e-4)
+    assert settings["model"] == "mesh" and settings["loss.cases"] > 0 and 0 < run.metrics["residual"] < 1e-4
+    assert sum(solved) == (0 if loss == "physics" else VALIDATION_CASES + settings["data.cases"])

@@ -22,6 +22,7 @@ equations:
   outflow_v: v_x(2.2, y) = 0
   wall_u: {eq: u = 0, boundary: rest}
   wall_v: {eq: v = 0, boundary: rest}
+loss: hybrid
 # The normal points out of the fluid, and so into the body.
 quantities:
   drag: {integral: (p * nx - nu * u_n) / force, boundary: body}

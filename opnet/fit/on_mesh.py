@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from opnet.model.elements import ElementMesh, MeshOperator
 from opnet.model.part import Part
 from opnet.numerics.chebyshev import Partition
 from opnet.problem.inputs import Sample
+from opnet.problem.problem import Problem
 from opnet.solvers.solver import Solution, Solver
 
 #: Where a shape varies, its nodes' positions are decomposed like one more output. No output has this name.
@@ -39,9 +40,10 @@ class MeshBasis(Basis):
 
 
 class MeshSnapshots(Snapshots):
-    def __init__(self, outputs: Sequence[str], box: list[Partition], tolerance: float, moves: bool) -> None:
-        super().__init__(outputs, box, tolerance, 0)
-        self.moves, self.tables = moves, {}
+    def __init__(self, problem: Problem, tolerance: float) -> None:
+        box = [Partition(list(ends), [1]) for ends in problem.domain.values()]
+        super().__init__(problem.outputs, box, tolerance, 0)
+        self.moves, self.tables = bool(problem.shape and problem.shape.inputs), {}
 
     def add(self, solution: Solution) -> Tensor:
         solved, cases = solution.converged, solution.mesh
@@ -83,19 +85,23 @@ class MeshAdaptive(Adaptive):
         super().__init__(solver, solve, affine, tolerance, modes)
         self.goal = max(self.goal, solver.error / BELOW_MESH)
         self.kernel_goal = max(self.kernel_goal, self.goal)
-        box, moves = (
-            self.snapshots.resolution.partitions,
-            bool(self.problem.shape and self.problem.shape.inputs),
-        )
-        self.snapshots = MeshSnapshots(self.problem.outputs, box, self.snapshots.tolerance, moves)
+        self.snapshots = MeshSnapshots(self.problem, self.snapshots.tolerance)
+
+    def wide(self) -> list[str]:
+        """The scalars that are worth reading by their logarithms: an answer often goes as 1 / k."""
+        spans = {name: span for (name, _), span in self.problem.ranges.items()}
+        scalars = [name for name in spans if not self.problem.inputs[name].sensors]
+        return [name for name in scalars if spans[name].log or 0 < WIDE * spans[name].low <= spans[name].high]
 
     def _over_scalars(self) -> Iterator[Fit]:
-        """Cases are costly here, and so are tried on one more scale: an answer often goes as 1 / k."""
         yield from super()._over_scalars()
-        spans = {name: span for (name, _), span in self.problem.ranges.items()}
-        wide = [name for name, span in spans.items() if not span.log and 0 < WIDE * span.low <= span.high]
-        if wide and self.history and self.history[-1][1] > self.goal:
-            marks = {name: torch.tensor(True) for name, span in spans.items() if span.log or name in wide}
+        yield from self._logarithmic()
+
+    def _logarithmic(self) -> Iterator[Fit]:
+        """Cases are costly here, and so are tried on one more scale."""
+        untried = [name for name in self.wide() if not self.problem.ranges[name, name].log]
+        if untried and not self.affine and self.history and self.history[-1][1] > self.goal:
+            marks = dict.fromkeys(self.wide(), torch.tensor(True))
             encoding = encode(self._inputs(), self.problem.signature, marks)
             basis, targets = self._basis(self.history[-1][1] / NEGLIGIBLE**2)
             yield Fit("logarithmic", basis.operator(encoding.encoder(), fit_polynomial(encoding, targets)))

@@ -82,6 +82,8 @@ class Plan:
     constants: dict[str, float] = field(default_factory=dict)
     noise: dict[str, float] = field(default_factory=dict)
     ridge: float | None = None
+    #: On a mesh: the weak residual on unseen inputs, which only the solver can evaluate.
+    residual: float | None = None
     decisions: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

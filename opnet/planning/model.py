@@ -76,7 +76,7 @@ class Model(ABC):
     #: `auto` does not try it once a candidate's validation error is below this, which it would hardly beat.
     floor: float = 0.0
     #: Once it has been tried, no later model's floor is lower than this.
-    hard_to_beat: ClassVar[float] = 0.0
+    hard_to_beat: float = 0.0
     #: Whether it works from the equations on a shape, and not only on a box.
     takes_shapes: ClassVar[bool] = False
 

@@ -34,6 +34,7 @@ def evaluate(run: StoredRun, cases: Cases) -> dict[str, Any]:
 
     limits = run.coverage.figures()
     residual, notes = mean_residual(run, cases, "residual"), [*plan.notes, *limits.get("refused", [])]
+    residual = plan.residual if residual is None else residual
     if plan.physics and residual is not None and not residual < LARGE_RESIDUAL:
         notes.append(
             "The residual is large: the equations are not met. Train longer, or check that they have "

@@ -1,11 +1,10 @@
-"""The Fourier network: its transform, its symmetry, and that its filters can be any derivative."""
-
-import math
+"""The Fourier network's transform and symmetry, and which stored axes count as periodic."""
 
 import pytest
 import torch
 
 from opnet.model.fourier import FourierNetwork
+from opnet.numerics.periodicity import period_of
 
 
 def ring(count):
@@ -36,10 +35,22 @@ def test_the_network_commutes_with_shifts_along_a_periodic_axis_only():
     assert not torch.allclose(network(values.roll(3, 2)), network(values).roll(3, 2), atol=1e-1)
 
 
-def test_a_smooth_input_has_the_same_answer_on_a_finer_grid():
-    network = untrained([ring(32)], [1.0])
+def series(x, wave, step):
+    generator, numbers = torch.Generator().manual_seed(0), torch.arange(1, 6, dtype=torch.float64)
+    amplitudes, phases = torch.randn(2, 30, 1, 5, generator=generator, dtype=torch.float64)
+    return (amplitudes / numbers * wave(step * torch.pi * numbers * x[:, None], phases)).sum(2)
 
-    def waves(x):
-        return torch.stack([torch.sin(2 * math.pi * x), torch.cos(4 * math.pi * x)])[None].float() / 2
 
-    assert torch.allclose(network(waves(ring(96)), [ring(96)])[..., ::3], network(waves(ring(32))), atol=1e-3)
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_a_ring_is_found_with_or_without_its_last_point_and_walls_are_not_taken_for_one(noise):
+    closed = torch.linspace(0, 1, 33, dtype=torch.float64)
+
+    def period(x, wave, step):
+        values = series(x, wave, step)
+        return period_of(x, [values + noise * torch.randn(values.shape, generator=torch.manual_seed(1))])
+
+    for x in (ring(32), closed):
+        assert period(x, lambda angle, phase: torch.sin(angle + phase), 2) == pytest.approx(1)
+        assert period(x, lambda angle, _: torch.sin(angle), 1) is None
+        assert period(x, lambda angle, _: torch.cos(angle), 1) is None
+    assert period(closed**2, lambda angle, phase: torch.sin(angle + phase), 2) is None

@@ -8,6 +8,8 @@ from opnet.problem.equations import Equation
 from opnet.problem.problem import Problem
 from opnet.problem.scales import balanced
 
+WARM_UP = 20
+
 
 @dataclass(frozen=True)
 class DataFit:
@@ -41,7 +43,10 @@ class PhysicsFit:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A gradient fit. The rate is multiplied by `gamma` every `step_size` steps, from `start` to `steps`."""
+    """A gradient fit. The rate is multiplied by `gamma` every `step_size` steps, from `start` to `steps`.
+
+    A `linear` rate warms up instead, and then falls evenly to zero (Defazio et al., 2023).
+    """
 
     optimizer: str
     options: dict[str, Any]
@@ -51,9 +56,13 @@ class Recipe:
     steps: int
     threads: int
     start: int = 0
+    linear: bool = False
 
     def rate(self, step: int) -> float:
-        return self.lr * self.gamma ** ((min(step, self.steps - 1) - self.start) // self.step_size)
+        taken = min(step, self.steps - 1) - self.start
+        if self.linear:
+            return self.lr * min(1, (taken + 1) / WARM_UP) * (1 - taken / (self.steps - self.start))
+        return self.lr * self.gamma ** (taken // self.step_size)
 
     def restarted(self, factor: int) -> "Recipe":
         """A warm restart (Loshchilov and Hutter, 2017): the same stages, each `factor` times as long."""

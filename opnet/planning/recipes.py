@@ -36,6 +36,8 @@ class Schedule:
     heavy: bool
     options: dict[str, Any] = field(default_factory=dict)
     optimizer: str = "soap"
+    #: Whether the rate falls evenly to zero. It is halved in stages if the user has set those.
+    linear: bool = False
 
 
 def network_schedule(operator: Operator, heavy: bool) -> Schedule:
@@ -140,12 +142,18 @@ def recipe(choices: Choices, operator: Operator, schedule: Schedule, why: str) -
     if target != OPTIMIZERS[schedule.optimizer]:
         schedule = Schedule(schedule.steps, 3e-3, 5, schedule.heavy)
     steps, stages = choices.pick("steps", schedule.steps, why), 1 + schedule.halvings
+    linear = schedule.linear and not choices.changed(["optimizer.step_size", "optimizer.gamma"])
+    step_size, gamma = steps, 1.0
+    if not linear:
+        step_size = choices.pick("optimizer.step_size", math.ceil(steps / stages), f"{stages} stages")
+        gamma = choices.pick("optimizer.gamma", 0.5, "the default")
     found = Recipe(
         optimizer=target,
         options=schedule.options | choices.given("optimizer.options"),
         lr=choices.pick("optimizer.lr", schedule.lr, "the default"),
-        step_size=choices.pick("optimizer.step_size", math.ceil(steps / stages), f"{stages} stages"),
-        gamma=choices.pick("optimizer.gamma", 0.5, "the default"),
+        step_size=step_size,
+        gamma=gamma,
+        linear=linear,
         steps=steps,
         threads=torch.get_num_threads() if schedule.heavy else 1,
     )

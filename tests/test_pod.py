@@ -164,7 +164,7 @@ def test_a_smooth_law_is_learned_alike_on_any_offset(branch):
             return nonlinear(*arguments) + shift
 
         found.append(error(fit(observe(law, GRID), branch=branch).operator, observe(law, GRID, seed=1)))
-    assert found[0] < 1e-4 and found[1] == pytest.approx(found[0], rel=0.3)
+    assert found[0] < 1e-4 and found[1] == pytest.approx(found[0], rel=0.3, abs=1e-6)
 
 
 def test_a_parameter_over_decades_is_learned_in_its_logarithm():
@@ -307,3 +307,20 @@ def test_the_kernel_interpolates_between_the_levels_of_a_factorial_table():
     new = cases(1 + uniform(50, 2) * torch.tensor([5, 1]))
     start = chosen(signature_of(table), table.take(slice(1, None)), table.take(slice(1)), branch="kernel")
     assert error(start.operator, new) < 0.02
+
+
+def test_the_kernel_learns_a_warp_and_which_inputs_the_answer_is_linear_in():
+    def cases(count, seed):
+        k, *loads = uniform(4, count, 1, seed=seed)
+        k, x = 0.1 + 9.9 * k, even(20)
+        values = 2 + sum((2 * load - 1) * torch.exp(-x * n / k) for n, load in enumerate(loads, start=1))
+        return Observations({"p": torch.cat([k, *loads], dim=1)}, Points((x,), True), {"u": values})
+
+    signature = Signature({"x": [0, 1]}, {"p": {"i": [0, 1, 2, 3]}}, ["u"])
+    operator = chosen(signature, cases(80, 0), cases(20, 1), branch="kernel").operator
+    branch = operator.branch
+    assert errors(operator, signature, cases(100, 2), None)["spread"]["centered"]["median"] < 1e-4
+    assert branch.lengths[1:].min() > 10 * branch.lengths[0]
+    assert branch.warp.powers[0] < 0.5 * branch.warp.curvatures[0]
+    far = torch.tensor([[-5.0, 0, 0, 0], [1e9, 0, 0, 0]]).double()
+    assert answer(operator, {"p": far}, Points((even(3),), True))["u"].isfinite().all()

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from opnet.model.part import Part
 from opnet.numerics.chebyshev import chebyshev_table
-from opnet.numerics.gaussian_process import matern
+from opnet.numerics.gaussian_process import covariance
 
 #: Past its cell a polynomial is followed until it would amplify its errors this much, and is then constant.
 MOST_AMPLIFIED = 1e4
+#: These limits on a logarithm's and an exponential's argument keep a warp finite for any input.
+NEAREST_ZERO, MOST_STRETCHED = 1e-12, 20
 
 
 class LinearBranch(Part):
@@ -67,20 +69,56 @@ class PolynomialBranch(Part):
         return terms.T @ self.weights
 
 
+def warped(features: Tensor, curvatures: Tensor, powers: Tensor) -> Tensor:
+    """The transform of Box and Cox (1964) of `1 + curvatures * features`, with a slope of one at zero.
+
+    Its exponents are `powers / curvatures`. With no curvature it is an exponential (Manly, 1976).
+    """
+    curved, bent = curvatures != 0, powers != 0
+    curvatures, powers = torch.where(curved, curvatures, 1), torch.where(bent, powers, 1)
+    logarithms = (1 + curvatures * features).clamp(min=NEAREST_ZERO).log() / curvatures
+    features = torch.where(curved, logarithms, features)
+    return torch.where(bent, ((powers * features).clamp(max=MOST_STRETCHED).exp() - 1) / powers, features)
+
+
+class Warp(Part):
+    curvatures: Tensor
+    powers: Tensor
+
+    def __init__(self, curvatures: Tensor, powers: Tensor) -> None:
+        super().__init__()
+        self.keep("curvatures", curvatures)
+        self.keep("powers", powers)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return warped(features, self.curvatures, self.powers)
+
+
 class KernelBranch(Part):
-    """A weighted sum of kernels around the `centres`, with each feature counted in its own length."""
+    """A weighted sum of kernels around the `centres`, on the features after their `warp`."""
 
     centres: Tensor
     lengths: Tensor
+    slopes: Tensor
 
-    def __init__(self, centres: Tensor, lengths: Tensor, smoothness: float, linear: LinearBranch) -> None:
+    def __init__(
+        self,
+        centres: Tensor,
+        lengths: Tensor,
+        smoothness: float,
+        linear: LinearBranch,
+        slopes: Tensor | None = None,
+        warp: Warp | None = None,
+    ) -> None:
         super().__init__()
         self.keep("centres", centres)
         self.keep("lengths", lengths)
-        self.smoothness, self.linear = smoothness, linear
+        self.keep("slopes", torch.zeros_like(lengths) if slopes is None else slopes)
+        self.smoothness, self.linear, self.warp = smoothness, linear, warp
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.linear(matern(features / self.lengths, self.centres / self.lengths, self.smoothness))
+        places = self.warp(features) if self.warp else features
+        return self.linear(covariance(places, self.centres, self.lengths, self.slopes, self.smoothness))
 
 
 class Rescaled(Part):

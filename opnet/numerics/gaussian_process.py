@@ -27,6 +27,11 @@ def matern(left: Tensor, right: Tensor, smoothness: float) -> Tensor:
     return (1 + distance + scaled / 3 if smoothness > 2 else 1 + distance) * torch.exp(-distance)
 
 
+def covariance(left: Tensor, right: Tensor, lengths: Tensor, slopes: Tensor, smoothness: float) -> Tensor:
+    """A Matérn kernel times a linear one. Along an axis with a slope and a great length, a draw is linear."""
+    return matern(left / lengths, right / lengths, smoothness) * (1 + (left * slopes.square()) @ right.mT)
+
+
 @dataclass(frozen=True)
 class Process:
     """`noise` is a share of the variance, and `evidence` twice the log likelihood of one value, nearly.

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from opnet.fit.regression.design import Design, frontier
 from opnet.fit.regression.encoding import encode
+from opnet.fit.regression.kernel import tuned_kernel
 from opnet.fit.regression.polynomial import Cell, Regression, branch_of
-from opnet.fit.regression.ridge import MOST_CENTRES, RidgePath, Targets, fit_linear, tuned_kernel
+from opnet.fit.regression.ridge import MOST_CENTRES, RidgePath, Targets, fit_linear
 from opnet.fit.regression.screening import DRAWS, suspects
 from opnet.fit.regression.snapshots import Basis
 from opnet.fit.regression.solved import Snapshots

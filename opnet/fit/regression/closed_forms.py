@@ -9,8 +9,9 @@ import torch
 
 from opnet.data.cases import Observations, Signature
 from opnet.fit.regression.encoding import Encoding, encode, over_decades
+from opnet.fit.regression.kernel import TUNING_CASES, fit_kernel
 from opnet.fit.regression.polynomial import Regression, fit_polynomial
-from opnet.fit.regression.ridge import TUNING_CASES, Targets, fit_kernel, fit_linear
+from opnet.fit.regression.ridge import Targets, fit_linear
 from opnet.fit.regression.snapshots import fixed_basis, moving_basis
 from opnet.model.operator import Operator
 from opnet.model.part import Part

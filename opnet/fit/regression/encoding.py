@@ -17,6 +17,8 @@ from opnet.problem.ranges import LOGARITHMIC_RATIO
 CUT = 1e-5
 #: Neighbours whose variances differ by more than this in the logarithm, as a rule, are separate parameters.
 JUMP = 1.5
+#: The logarithm of a parameter that varies by less than this share is a straight line.
+LEAST_CURVATURE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,16 @@ class Encoding:
     """Each function has a total variance of one, and so has each parameter.
 
     `features` is (cases, count). `logarithmic` marks the parameters that are read as their logarithms.
+    `parameters` marks the features that are not components of a function. Where one of them keeps its sign,
+    `1 + curvatures * features` is its value over its mean; elsewhere the curvature is zero.
     """
 
     means: dict[str, Tensor]
     axes: dict[str, Tensor]
     features: Tensor
     logarithmic: dict[str, Tensor]
+    parameters: Tensor
+    curvatures: Tensor
 
     def take(self, cases: Tensor) -> Encoding:
         return replace(self, features=self.features[cases])
@@ -69,6 +75,7 @@ def encode(
     cut: float = CUT,
 ) -> Encoding:
     means, axes, features, marks = {}, {}, [], dict(logarithmic or {})
+    parameters, curvatures = [], []
     for name, values in as_learned(inputs, (), marks).items():
         means[name], variance = moments(values)
         sensors = signature.sensors[name]
@@ -86,12 +93,22 @@ def encode(
         if len(scale) <= MOST_PARAMETERS and not any(along):
             axes[name] = torch.diag(1 / scale)
             features.append((values.reshape(len(values), -1) - means[name]) / scale)
+            parameters.append(pooled > 0)
+            ratios = scale / means[name]
+            one_sign = (ratios * features[-1] > -1).all(0) & (ratios.abs() > LEAST_CURVATURE)
+            if name in marks:
+                one_sign &= ~marks[name].flatten()
+            curvatures.append(torch.where(one_sign, ratios, 0))
             continue
         scale *= float((variance.flatten() / scale.square()).sum().sqrt()) or 1.0
         vectors, coefficients = leading_modes(values, means[name], scale, cut)
         axes[name] = vectors.div_(scale[:, None])
         features.append(coefficients)
-    return Encoding(means, axes, torch.cat(features, dim=1), marks)
+        parameters.append(torch.zeros(coefficients.shape[1], dtype=torch.bool))
+        curvatures.append(torch.zeros_like(coefficients[0]))
+    return Encoding(
+        means, axes, torch.cat(features, dim=1), marks, torch.cat(parameters), torch.cat(curvatures)
+    )
 
 
 def _is_a_list(variance: Tensor) -> bool:

@@ -13,8 +13,9 @@ from opnet.data.cases import Observations
 from opnet.data.split import observed
 from opnet.fields import Points
 from opnet.fit.regression.encoding import Encoding
+from opnet.fit.regression.kernel import fit_kernel
 from opnet.fit.regression.resampling import common_points, places_of, resample
-from opnet.fit.regression.ridge import Targets, fit_kernel
+from opnet.fit.regression.ridge import Targets
 from opnet.model.nodes import Lattice, Mesh, Nodes, local_fit
 from opnet.model.operator import Operator
 from opnet.model.part import Part

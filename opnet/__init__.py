@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from opnet.runs.surrogate import Surrogate
 
 # The work is imported on first use, so that the command line starts without torch.
-__all__ = ["load", "train"]
+__all__ = ["load", "solve", "train"]
 
 
 def train(overrides: Sequence[str] = (), config_dir: str | None = None) -> Run:
@@ -27,3 +27,23 @@ def load(path: str | Path, trust: bool = False, device: str = "cpu") -> Surrogat
     from opnet.runs import surrogate
 
     return surrogate.load(path, trust=trust, device=device)
+
+
+def solve(
+    overrides: Sequence[str],
+    inputs: Mapping[str, Any] | None = None,
+    grid: Mapping[str, Any] | None = None,
+    points: Mapping[str, Any] | None = None,
+    fields: Sequence[str] | None = None,
+    config_dir: str | None = None,
+) -> dict[str, Any]:
+    """The classical solver's answers, with no training: fields, coordinates, quantities and `error`.
+
+    The inputs, the points and the fields are given as to an operator's `predict`.
+    """
+    from opnet.runs import classical
+
+    settings = classical.read_settings(
+        overrides.split() if isinstance(overrides, str) else overrides, config_dir
+    )
+    return classical.solve(*settings, inputs or {}, grid, points, fields).answers.arrays()

@@ -24,6 +24,9 @@ Overrides = Annotated[
 ]
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 RunOrSweep = Annotated[Path, Argument(metavar="RUN_OR_SWEEP", help="A run's folder, or a sweep's.")]
+Grid = Annotated[list[str] | None, Option(help="One axis: x=0:1:101 or t=0.3,0.4. Repeat it.")]
+PointsFile = Annotated[Path | None, Option(help="A file of points, in place of a grid.")]
+Field = Annotated[list[str] | None, Option(help="An output or a derivative, as u_xx. Repeat it.")]
 AllowOutside = Annotated[bool, Option("--allow-outside", help="Answer beyond the training.")]
 Trust = Annotated[bool, Option("--trust", help="Let the run import code from outside opnet.")]
 
@@ -81,9 +84,13 @@ def predict(
         Path | None,
         Argument(metavar="INPUTS", help="New inputs, in any data format. A run without inputs needs none."),
     ] = None,
-    grid: Annotated[list[str] | None, Option(help="One axis: x=0:1:101 or t=0.3,0.4. Repeat it.")] = None,
-    points: Annotated[Path | None, Option(help="A file of points, in place of a grid.")] = None,
-    field: Annotated[list[str] | None, Option(help="An output or a derivative, as u_xx. Repeat it.")] = None,
+    grid: Grid = None,
+    points: PointsFile = None,
+    field: Field = None,
+    tolerance: Annotated[
+        float | None, Option(help="Correct the answers with the equations, to this error.")
+    ] = None,
+    error: Annotated[bool, Option(help="Estimate each answer's error.")] = True,
     allow_outside: AllowOutside = False,
     trust: Trust = False,
 ) -> None:
@@ -91,7 +98,25 @@ def predict(
     with command():
         from opnet.runs import commands
 
-        commands.predict(run, inputs, output, grid, points, field, allow_outside, trust)
+        commands.predict(run, inputs, output, grid, points, field, allow_outside, trust, tolerance, error)
+
+
+@app.command()
+def solve(
+    words: Annotated[
+        list[str],
+        Argument(metavar="problem=FILE [INPUTS]", help="Settings, and a file of inputs if there are any."),
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="The .npz or .csv file to write.")],
+    grid: Grid = None,
+    points: PointsFile = None,
+    field: Field = None,
+) -> None:
+    """Solve with the classical solver, and train nothing."""
+    with command():
+        from opnet.runs import commands
+
+        commands.solve(words, output, grid, points, field)
 
 
 @app.command()

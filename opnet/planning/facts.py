@@ -57,9 +57,7 @@ class Facts:
 def analyse(choices: Choices) -> Facts:
     """Read the problem and the data. Where cases are to be generated, find a solver, on a few draws."""
     file, seed, loss = choices.config["problem"], choices.given("data.seed"), choices.peek("loss.name")
-    if path := shape_file(file):
-        # The settings keep the whole domain, so that the trained run needs the file no more.
-        file["domain"] = _whole_domain(path, file.get("domain"))
+    complete_domain(file)
     problem = None if file == {"name": "dataset"} else read_problem(file)
     if problem is None:
         signature, stored = read_stored(choices, None)
@@ -125,6 +123,12 @@ def needs_measurements(problem: Problem) -> UserError:
         f"Fitting the constant '{next(iter(problem.unknowns))}' takes both equations and measurements: "
         "use loss=hybrid with data.train=FILE, and give both some weight."
     )
+
+
+def complete_domain(file: dict[str, Any]) -> None:
+    """The settings keep the whole domain of a shape's file, so that the trained run needs that no more."""
+    if path := shape_file(file):
+        file["domain"] = _whole_domain(path, file.get("domain"))
 
 
 def solver_tolerance(tolerance: float | None) -> float:

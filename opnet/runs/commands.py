@@ -1,33 +1,36 @@
-"""The work of `opnet predict` and `opnet evaluate`."""
+"""The work of `opnet predict`, `opnet solve` and `opnet evaluate`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from opnet.data import queries, stored
-from opnet.data.cases import Cases
+from opnet.data.cases import Cases, Signature
 from opnet.errors import UserError
 from opnet.fields import Points
-from opnet.files import check_output, refuse_foreign
+from opnet.files import check_output, refuse_foreign, write_output
 from opnet.memory import require_memory
 from opnet.report.metrics import errors, spread_of
 from opnet.report.summary import physical_errors
 from opnet.report.wording import aligned, counted, percent
-from opnet.runs import paraview
+from opnet.runs import classical, paraview
 from opnet.runs.folder import open_cases
-from opnet.runs.predictions import QUANTITIES_SUFFIX, RESIDUALS_SUFFIX, WRITERS, Predictions
-from opnet.runs.questions import as_points, read_coordinates, read_inputs
+from opnet.runs.predictions import BESIDE, WRITERS, Predictions
+from opnet.runs.questions import as_points, grid_order, quantity_times, read_coordinates, read_inputs
 from opnet.runs.refusals import SHOWN, Outside, cases_outside
 from opnet.runs.residuals import case_residuals, problem_of, sample_residuals, unseen
-from opnet.runs.surrogate import grid_order, load
+from opnet.runs.surrogate import Surrogate, load
 
 COLUMNS = {"mean": "mean", "median": "median", "p95": "95th percentile", "worst": "worst"}
 #: A position on an axis is copied a few times on its way to the operator.
 BYTES_A_POSITION = 48
+
+Arrays = dict[str, np.ndarray]
 
 
 def predict(
@@ -39,66 +42,147 @@ def predict(
     fields: Sequence[str] | None,
     allow_outside: bool,
     trust: bool,
+    tolerance: float | None = None,
+    with_errors: bool = True,
 ) -> None:
     check_output(output, [*WRITERS, paraview.SUFFIX])
-    if (on_mesh := output.suffix.lower() == paraview.SUFFIX) and (grid or points):
-        raise UserError("A .vtu file has the mesh's own nodes, so leave out --grid and --points.")
+    if (on_mesh := output.suffix.lower() == paraview.SUFFIX) and (grid or points or tolerance is not None):
+        raise UserError(
+            "A .vtu file has the operator's own answer at the mesh's own nodes, so leave out --grid, "
+            "--points and --tolerance."
+        )
     axes = _parse_grid(grid) if grid else None
     operator = load(run, trust)
-    signature = operator.run.signature
-    if signature.sensors and not inputs:
-        raise UserError(f"Name a file with the inputs ({', '.join(signature.sensors)}) after {run}.")
-    problem = problem_of(operator.run)
-    if output.suffix.lower() == ".csv" and problem:
-        refuse_foreign(output.with_suffix(RESIDUALS_SUFFIX))
-        if problem.quantities:
-            refuse_foreign(output.with_suffix(QUANTITIES_SUFFIX))
-    given, labels = (
-        queries.read_inputs(inputs, signature, allow_outside) if inputs and signature.sensors else ({}, None)
-    )
-    values = read_inputs(given, signature, allow_outside)
+    signature, problem = operator.run.signature, problem_of(operator.run)
+    _check_tables(output, residuals=problem, errors=with_errors, quantities=problem and problem.quantities)
+    values, labels = _read_inputs(inputs, signature, allow_outside, f"after {run}")
     if on_mesh:
-        paraview.write_vtu(operator, values, fields, allow_outside, output)
+        paraview.write_vtu(
+            operator, read_inputs(values, signature, allow_outside), fields, allow_outside, output
+        )
         return
     listed = queries.read_points(points, signature) if points else None
-    arrays = {name: own.numpy() for name, own in values.items()}
     try:
-        answers = operator.predict(arrays, axes, listed, fields, allow_outside)
+        if tolerance is None:
+            found = _predicted(operator, values, axes, listed, fields, allow_outside)
+        else:
+            found = _corrected(operator, values, axes, listed, fields, allow_outside, tolerance)
     except Outside as refusal:
         if labels is None or not refusal.cases:
             raise
         named = ", ".join(f"{case} is '{labels[case]}'" for case in refusal.cases[:SHOWN])
-        raise Outside(
-            f"{refusal.reason}\nCases are counted from 0 as they come: {named}.", refusal.cases
-        ) from None
-    asked, names = operator.run.layout, list(signature.domain)
+        reason = f"{refusal.reason}\nCases are counted from 0 as they come: {named}."
+        raise Outside(reason, refusal.cases, refusal.remedy) from None
+    unknown = None
+    if with_errors and found.errors is None:
+        try:
+            found = replace(found, errors=operator.error(values))
+        except UserError as error:
+            unknown = error
+    _write(replace(found, labels=labels), output)
+    if unknown:
+        print(unknown)
+
+
+def _predicted(
+    operator: Surrogate,
+    inputs: Arrays,
+    axes: Arrays | None,
+    listed: Arrays | None,
+    fields: Sequence[str] | None,
+    allow_outside: bool,
+) -> Predictions:
+    answers = operator.predict(inputs, axes, listed, fields, allow_outside)
+    (names, asked), problem, quantities = _asked(operator, axes, listed), problem_of(operator.run), {}
+    residuals = case_residuals(operator.run, read_inputs(inputs, operator.run.signature, allow_outside))
+    if problem and problem.quantities:
+        quantities = operator.quantities(inputs, quantity_times(asked, names), allow_outside)
+    return Predictions(
+        names, asked, answers, None if residuals is None else residuals.numpy(), quantities=quantities
+    )
+
+
+def _corrected(
+    operator: Surrogate,
+    inputs: Arrays,
+    axes: Arrays | None,
+    listed: Arrays | None,
+    fields: Sequence[str] | None,
+    allow_outside: bool,
+    tolerance: float,
+) -> Predictions:
+    found = operator.corrected(inputs, tolerance, axes, listed, fields, allow_outside, quantities=True)
+    return found.predictions(*_asked(operator, axes, listed))
+
+
+def _asked(operator: Surrogate, axes: Arrays | None, listed: Arrays | None) -> tuple[list[str], Points]:
+    """The coordinates and the points, with a grid's axes in the order of the answers'."""
+    signature, asked = operator.run.signature, operator.run.layout
+    names = list(signature.domain)
     if axes or listed:
         asked = as_points(read_coordinates(axes or listed or {}, signature, bool(axes)), bool(axes))
-    if asked.grid:
-        order = grid_order(signature, axes)
-        asked, names = Points(tuple(asked.coords[names.index(name)] for name in order), grid=True), order
-    residuals = case_residuals(operator.run, values)
-    quantities = {}
-    if problem and problem.quantities:
-        quantities = operator.quantities(arrays, _times(asked, names), allow_outside)
-    found = Predictions(
-        names, asked, answers, None if residuals is None else residuals.numpy(), labels, quantities
+    if not asked.grid:
+        return names, asked
+    order = grid_order(signature, axes)
+    return order, Points(tuple(asked.coords[names.index(name)] for name in order), grid=True)
+
+
+def solve(
+    words: Sequence[str],
+    output: Path,
+    grid: Sequence[str] | None,
+    points: Path | None,
+    fields: Sequence[str] | None,
+) -> None:
+    """Of the `words`, one that is no setting names the inputs."""
+    files = [word for word in words if ("=" not in word and not word.startswith("~")) or Path(word).exists()]
+    if len(files) > 1:
+        raise UserError(
+            f"Name one file of inputs, not {' and '.join(files)}. A problem is given as problem=FILE."
+        )
+    check_output(output, WRITERS)
+    refuse_foreign(figure := output.with_suffix(".png"))
+    axes = _parse_grid(grid) if grid else None
+    config, problem = classical.read_settings([word for word in words if word not in files])
+    _check_tables(output, errors=True, quantities=problem.quantities)
+    values, labels = _read_inputs(
+        Path(files[0]) if files else None, problem.signature, False, "among the settings"
     )
+    listed = queries.read_points(points, problem.signature) if points else None
+    found = classical.solve(config, problem, values, axes, listed, fields)
+    print(f"Solved by {found.first.solver.title}.")
+    _write(replace(found.answers, labels=labels), output)
+    write_output(figure, found.figure())
+    print(f"Drew it in {figure}.")
+
+
+def _check_tables(output: Path, **written: Any) -> None:
+    for name, suffix in BESIDE.items():
+        if output.suffix.lower() == ".csv" and written.get(name):
+            refuse_foreign(output.with_suffix(suffix))
+
+
+def _read_inputs(
+    path: Path | None, signature: Signature, allow_outside: bool, where: str
+) -> tuple[Arrays, np.ndarray | None]:
+    if not signature.sensors:
+        return {}, None
+    if not path:
+        raise UserError(f"Name a file with the inputs ({', '.join(signature.sensors)}) {where}.")
+    return queries.read_inputs(path, signature, allow_outside)
+
+
+def _write(found: Predictions, output: Path) -> None:
     written = WRITERS[output.suffix.lower()](found, output)
-    extent = f"{counted(len(found), 'case')} at {counted(asked.count, 'point')}"
-    print(f"Wrote {', '.join([*answers, *quantities])} for {extent} to {written}.")
-    if residuals is not None:
-        worst, index = residuals.max(0)
-        case = int(index) if labels is None else labels[int(index)]
-        print(f"Relative residual: median {residuals.median():.2e}, worst {worst:.2e} (case {case}).")
-
-
-def _times(asked: Points, names: list[str]) -> np.ndarray | None:
-    """For the quantities: a grid's times, or the latest of a list of points."""
-    if "t" not in names:
-        return None
-    times = asked.coords[names.index("t")]
-    return (times if asked.grid else times.max()).numpy()
+    extent = f"{counted(len(found), 'case')} at {counted(found.points.count, 'point')}"
+    print(f"Wrote {', '.join([*found.fields, *found.quantities])} for {extent} to {written}.")
+    for name, column in (("residual", found.residuals), ("error", found.errors)):
+        if column is not None:
+            worst = int(column.argmax())
+            case = worst if found.labels is None else found.labels[worst]
+            print(
+                f"Relative {name}: median {np.median(column):.2e}, worst {column[worst]:.2e} (case {case})."
+            )
 
 
 def evaluate(run: Path, data: Path | None = None, trust: bool = False) -> None:

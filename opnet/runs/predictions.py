@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,44 +14,60 @@ from opnet.files import replacing_output
 from opnet.report.wording import inert
 
 ROWS_AT_ONCE = 2**16
-RESIDUALS_SUFFIX, QUANTITIES_SUFFIX = ".residual.csv", ".quantities.csv"
+#: The tables that may be written beside a .csv.
+BESIDE = {"residuals": ".residual.csv", "errors": ".error.csv", "quantities": ".quantities.csv"}
 
 
 @dataclass(frozen=True)
 class Predictions:
     """Each field as (cases, ...), with a value for each of the `points`, whose coordinates have the `names`.
 
-    A case has one residual, and one label if the file of inputs gave it one. Each of the `quantities` is
+    A case may have a residual, an error, and a label from the file of inputs. Each of the `quantities` is
     (cases,), or (cases, times) on a grid in time.
     """
 
     names: list[str]
     points: Points
     fields: dict[str, np.ndarray]
-    residuals: np.ndarray | None
+    residuals: np.ndarray | None = None
+    errors: np.ndarray | None = None
     labels: np.ndarray | None = None
     quantities: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.fields.values())))
 
+    def in_order(self, names: list[str]) -> Predictions:
+        """With a grid's axes in another order."""
+        if not self.points.grid:
+            return self
+        axes = [self.names.index(name) for name in names]
+        points = Points(tuple(self.points.coords[axis] for axis in axes), grid=True)
+        fields = {name: own.transpose(0, *(1 + axis for axis in axes)) for name, own in self.fields.items()}
+        return replace(self, names=names, points=points, fields=fields)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Everything by name. Where a field has taken a name, the other array's ends in an underscore."""
+        shape, arrays = next(iter(self.fields.values())).shape[1:], {}
+        for name, values in zip(self.names, self.points.coords, strict=True):
+            listed = self.points.shared and not self.points.grid
+            arrays[name] = values.numpy().reshape(shape) if listed else values.numpy()
+        arrays |= self.fields
+        columns = {"residual": self.residuals, "error": self.errors, "case": self.labels}
+        for name, column in (*self.quantities.items(), *columns.items()):
+            if column is not None:
+                arrays[f"{name}_" if name in arrays else name] = column
+        return arrays
+
 
 def write_npz(found: Predictions, path: Path) -> str:
-    shape, arrays = next(iter(found.fields.values())).shape[1:], {}
-    for name, values in zip(found.names, found.points.coords, strict=True):
-        listed = found.points.shared and not found.points.grid
-        arrays[name] = values.numpy().reshape(shape) if listed else values.numpy()
-    arrays |= found.fields
-    for name, column in (*found.quantities.items(), ("residual", found.residuals), ("case", found.labels)):
-        if column is not None:
-            arrays[f"{name}_" if name in arrays else name] = column
     with replacing_output(path) as file:
-        np.savez(file, allow_pickle=False, **arrays)
+        np.savez(file, allow_pickle=False, **found.arrays())
     return str(path)
 
 
 def write_csv(found: Predictions, path: Path) -> str:
-    """Columns `case`, coordinates and fields. The residuals and the quantities go in tables beside it."""
+    """Columns `case`, coordinates and fields. All else goes in tables beside it."""
     cases: np.ndarray = np.arange(len(found)) if found.labels is None else found.labels
     if cases.dtype.kind == "U":
         cases = np.array([_cell(label) for label in cases.tolist()], dtype=object)
@@ -62,16 +78,15 @@ def write_csv(found: Predictions, path: Path) -> str:
     ]
     _write_table(path, ["case", *found.names, *found.fields], columns)
     written = [str(path)]
-    if found.residuals is not None:
-        _write_table(
-            beside := path.with_suffix(RESIDUALS_SUFFIX), ["case", "residual"], [cases, found.residuals]
-        )
-        written.append(f"residuals in {beside}")
+    for name, column in (("residual", found.residuals), ("error", found.errors)):
+        if column is not None:
+            _write_table(beside := path.with_suffix(BESIDE[f"{name}s"]), ["case", name], [cases, column])
+            written.append(f"{name}s in {beside}")
     if found.quantities:
         keys = {"case": cases}
         if found.points.grid and "t" in found.names:
             keys = {"case": cases[:, None], "t": found.points.coords[found.names.index("t")].numpy()}
-        beside = path.with_suffix(QUANTITIES_SUFFIX)
+        beside = path.with_suffix(BESIDE["quantities"])
         _write_table(beside, [*keys, *found.quantities], [*keys.values(), *found.quantities.values()])
         written.append(f"quantities in {beside}")
     return ", with ".join(written)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,15 @@ from opnet.data.headers import column_order
 from opnet.data.positions import at_sensors, locators, measured_shape, under_own_names
 from opnet.errors import UserError, suggest
 from opnet.fields import Field, Points
+from opnet.memory import require_memory
 from opnet.problem.expression import Node
 from opnet.problem.parser import read_field
+from opnet.report.wording import counted
 from opnet.runs.folder import StoredRun
 from opnet.runs.quantities import names_of
+
+#: Beside a large answer, the pieces in which it is worked out and written take up to this share of it.
+WORKING_SHARE = 0.25
 
 
 def read_inputs(given: Mapping[str, Any], signature: Signature, allow_outside: bool) -> dict[str, Tensor]:
@@ -88,6 +94,38 @@ def read_coordinates(given: Mapping[str, Any], signature: Signature, grid: bool)
 
 def as_points(coords: Sequence[np.ndarray], grid: bool) -> Points:
     return Points(tuple(torch.tensor(np.ascontiguousarray(c)) for c in coords), grid or not coords)
+
+
+def grid_order(signature: Signature, grid: Mapping[str, Any] | None) -> list[str]:
+    """The coordinates in the order of an answer's axes: that of `grid`, or else of the training data."""
+    if grid is not None:
+        return list(under_own_names(grid, signature))
+    stored = [name for name in signature.axes if name in signature.domain]
+    return stored + [name for name in signature.domain if name not in stored]
+
+
+def check_size(points: Points, cases: int, fields: int, dtype: torch.dtype) -> None:
+    if not points.shared and len(points.coords[0]) != cases:
+        raise UserError(f"There are points for {len(points.coords[0])} cases, but inputs for {cases}.")
+    require_memory(
+        cases * points.count * fields * dtype.itemsize * (1 + WORKING_SHARE),
+        f"The answer for {counted(cases, 'case')} at {points.count:,} points",
+        "Ask for fewer cases or points at a time.",
+    )
+
+
+def quantity_times(points: Points, names: Sequence[str]) -> np.ndarray | None:
+    """A grid's times, or the latest of a list of points."""
+    if "t" not in names:
+        return None
+    times = points.coords[names.index("t")]
+    return (times if points.grid else times.max()).numpy()
+
+
+def read_tolerance(given: Any) -> float:
+    if isinstance(given, bool) or not isinstance(given, Real) or not 0 < float(given) < 1:
+        raise UserError(f"The tolerance is a relative error between 0 and 1, such as 1e-5; found {given!r}.")
+    return float(given)
 
 
 def read_fields(names: Sequence[str] | None, run: StoredRun) -> tuple[dict[str, Field], dict[str, Node]]:

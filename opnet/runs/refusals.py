@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from opnet.data.cases import Observations
+from opnet.data.cases import Observations, Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.model.chunks import count_cases
@@ -23,7 +23,9 @@ from opnet.runs.folder import StoredRun, read_metrics
 from opnet.runs.lock import resume_command
 from opnet.runs.residuals import problem_of
 
-SHOWN = 5
+SHOWN, MOST_LISTED = 5, 20
+UNSOLVED_THERE = "The equations are not solved there."
+ANYWAY = "To answer anyway, use --allow-outside (allow_outside=True in Python)."
 #: So many values of the inputs, and so many cases, are judged at a time, to stay in the processor's cache.
 VALUES_AT_ONCE, CASES_AT_ONCE = 2**18, 2048
 #: A point may pass an end by its rounding in single precision, but always between these shares of the span.
@@ -33,12 +35,12 @@ LEAST_ROUNDING, MOST_ROUNDING = 1e-6, 1e-4
 class Outside(UserError):
     """A question that training did not cover. `cases` lists every refused case, if inputs are the cause."""
 
-    def __init__(self, reason: str, cases: tuple[int, ...] = ()) -> None:
-        super().__init__(f"{reason}\nTo answer anyway, use --allow-outside (allow_outside=True in Python).")
-        self.reason, self.cases = reason, cases
+    def __init__(self, reason: str, cases: tuple[int, ...] = (), remedy: str = ANYWAY) -> None:
+        super().__init__(f"{reason}\n{remedy}")
+        self.reason, self.cases, self.remedy = reason, cases, remedy
 
-    def __reduce__(self) -> tuple[type, tuple[str, tuple[int, ...]]]:
-        return Outside, (self.reason, self.cases)
+    def __reduce__(self) -> tuple[type, tuple[str, tuple[int, ...], str]]:
+        return Outside, (self.reason, self.cases, self.remedy)
 
 
 class PointRule(NamedTuple):
@@ -73,23 +75,49 @@ def refuse_questions(run: StoredRun, points: Points, fields: Mapping[str, Field]
                 raise Outside(reason)
 
 
+def refuse_outside_the_domain(signature: Signature, points: Points) -> None:
+    """The only limit on the points of a solved case."""
+    for axis, (name, (low, high)) in enumerate(signature.domain.items()):
+        places = points.coords[axis].reshape(-1, 1).double()
+        if len(refused := places[~_interval(axis, low, high, "").covers(places)]):
+            raise Outside(
+                f"{_place([name], refused[0])} is outside the domain, {low:.12g} to {high:.12g}.",
+                (),
+                UNSOLVED_THERE,
+            )
+
+
+def refuse_uncorrected(errors: Tensor, tolerance: float) -> None:
+    if cases := (~(errors <= tolerance)).nonzero()[:, 0].tolist():
+        raise Outside(
+            f"{len(cases)} of {len(errors)} cases cannot be solved to within {tolerance:g}: {listed(cases)}.",
+            tuple(cases),
+            "Ask for a larger tolerance, or leave those cases out.",
+        )
+
+
+def listed(cases: Sequence[int]) -> str:
+    return ", ".join(map(str, cases[:MOST_LISTED])) + (", ..." if cases[MOST_LISTED:] else "")
+
+
 def shape_of(run: StoredRun) -> Shape | None:
     """None for a box, which this finds out without reading the problem."""
     problem = problem_of(run) if run.config["problem"].get("shape") else None
     return problem.shape if problem else None
 
 
-def refuse_off_the_shape(run: StoredRun, inside: Tensor, points: Points) -> None:
+def refuse_off_the_shape(signature: Signature, inside: Tensor, points: Points, remedy: str = ANYWAY) -> None:
     """`inside` flags the points, for one shape or for each case's."""
     if inside.all():
         return
     case, index = (~inside).nonzero()[0].tolist()
-    place = _place(list(run.signature.domain), torch.stack([x[case % len(x), index] for x in points.coords]))
+    place = _place(list(signature.domain), torch.stack([x[case % len(x), index] for x in points.coords]))
     whose = f"the shape of case {case}" if len(inside) > 1 else "the shape"
     raise Outside(
         f"{int((~inside).sum())} of the {inside.numel()} points cannot be answered: "
         f"{place} is outside {whose}.\nOn a grid, such points are NaN.",
         tuple((~inside).any(1).nonzero()[:, 0].tolist()) if len(inside) > 1 else (),
+        remedy,
     )
 
 
@@ -238,5 +266,5 @@ def refuse_unlike_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> None:
         own = {name: values[case : case + 1].detach().cpu() for name, values in inputs.items()}
         lines.append(f"  case {case}: {run.coverage.explain(own)}")
     if rest := cases[SHOWN:]:
-        lines.append(f"  also cases {', '.join(map(str, rest[:20]))}{', ...' if rest[20:] else ''}")
+        lines.append(f"  also cases {listed(rest)}")
     raise Outside("\n".join(lines), tuple(cases))

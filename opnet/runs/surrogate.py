@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +14,44 @@ import torch
 from torch import Tensor
 
 from opnet.data.cases import Signature
-from opnet.data.positions import under_own_names
 from opnet.errors import UserError
 from opnet.fields import Field, Points
-from opnet.memory import require_memory
 from opnet.model.chunks import basis_of, coefficients_of, count_cases, in_chunks
 from opnet.problem.expression import Node, leaves, name_of
 from opnet.report.wording import counted
+from opnet.runs.correction import Corrector
 from opnet.runs.folder import StoredRun, open_run
 from opnet.runs.quantities import answers_of, names_of, quantities_of
-from opnet.runs.questions import as_points, read_coordinates, read_fields, read_inputs, read_times
+from opnet.runs.questions import (
+    as_points,
+    check_size,
+    grid_order,
+    read_coordinates,
+    read_fields,
+    read_inputs,
+    read_times,
+    read_tolerance,
+)
 from opnet.runs.refusals import (
     SHOWN,
+    UNSOLVED_THERE,
     Outside,
+    cases_outside,
     refuse_off_the_shape,
+    refuse_outside_the_domain,
     refuse_questions,
+    refuse_uncorrected,
     refuse_uncovered,
     refuse_unfinished,
     refuse_unlike_cases,
     shape_of,
 )
+from opnet.runs.residuals import problem_of
+from opnet.runs.solved import Question, Solved, as_expressions, gather
+from opnet.solvers.solver import Unsolved
 
 REMEMBERED_PLACES = 4
 MOST_BASIS_VALUES, MOST_BASIS_FUNCTIONS = 2**23, 256
-#: Beside a large answer, the pieces in which it is worked out and written take up to this share of it.
-WORKING_SHARE = 0.25
 
 
 def load(path: str | Path, trust: bool = False, device: str = "cpu") -> Surrogate:
@@ -52,7 +65,7 @@ def load(path: str | Path, trust: bool = False, device: str = "cpu") -> Surrogat
         run.operator.to(device)
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise UserError(f"Cannot use device '{device}': {str(error).splitlines()[0]}") from error
-    return Surrogate(run)
+    return Surrogate(run, trust)
 
 
 @dataclass(eq=False)
@@ -67,9 +80,9 @@ class _Place:
 class Surrogate:
     """`sensors[input][coordinate]`, or `mesh[coordinate]`, says where an input is read; `predict` answers."""
 
-    def __init__(self, run: StoredRun) -> None:
+    def __init__(self, run: StoredRun, trust: bool = False) -> None:
         run.operator.eval().requires_grad_(False)
-        self.run = run
+        self.run, self.trust = run, trust
         self.domain, self.outputs = run.signature.domain, run.signature.outputs
         self.sensors = {
             name: {coordinate: np.array(positions) for coordinate, positions in sensors.items()}
@@ -90,22 +103,30 @@ class Surrogate:
         points: Mapping[str, Any] | None = None,
         fields: Sequence[str] | None = None,
         allow_outside: bool = False,
+        tolerance: float | None = None,
     ) -> dict[str, Any]:
         """Outputs, or the derivatives, definitions and expressions in `fields`, for new inputs.
 
         A function input is (cases, *sensors) and a scalar one (cases,). On a `grid` each answer is
         (cases, *axes) in the grid's own order; at `points` it is (cases, count); with neither it is laid out
         like the training data. Arrays give arrays; tensors give tensors, differentiable in the inputs.
+
+        With a `tolerance`, the answers to any inputs are corrected by the equations until they are within it.
         """
+        if tolerance is not None:
+            found = self.corrected(inputs, tolerance, grid, points, fields, allow_outside)
+            return self._as_given(found.fields, inputs)
         wanted, expressions = read_fields(fields, self.run)
         values = self._read(inputs, allow_outside)
         place = self._place(grid, points)
-        self._check_size(place.points, count_cases(values), len(wanted) + len(expressions))
+        check_size(
+            place.points, count_cases(values), len(wanted) + len(expressions), self.run.operator.like.dtype
+        )
         if not allow_outside:
             refuse_uncovered(self.run, values, place.points, wanted)
         inside = self._inside(place, values)
         if inside is not None and points is not None and not allow_outside:
-            refuse_off_the_shape(self.run, inside, place.points)
+            refuse_off_the_shape(self.run.signature, inside, place.points)
         answers = self._answer(values, place, wanted, allow_outside) if wanted else {}
         if expressions:
             cases = answers_of(
@@ -119,6 +140,55 @@ class Surrogate:
         if place is self._layout and (holes := self.run.history.get("holes")):
             answers = _with_holes(answers, holes, wanted, expressions)
         return self._as_given(answers if points is not None else self._laid_out(answers, grid), inputs)
+
+    def error(self, inputs: Mapping[str, Any]) -> Any:
+        """(cases,): the estimated relative error of each answer, in its worst output, for any inputs.
+
+        It is never less than the solver's own error, and is infinite for a case that cannot be solved.
+        """
+        values = read_inputs(inputs, self.run.signature, allow_outside=True)
+        try:
+            errors = self._corrector.errors(values, ~cases_outside(self.run, values))
+        except Unsolved as cause:
+            raise UserError(f"The error of an answer cannot be estimated: {_sentence(cause)}") from None
+        return self._as_given({"error": errors}, inputs)["error"]
+
+    def corrected(
+        self,
+        inputs: Mapping[str, Any],
+        tolerance: float,
+        grid: Mapping[str, Any] | None = None,
+        points: Mapping[str, Any] | None = None,
+        fields: Sequence[str] | None = None,
+        allow_outside: bool = False,
+        quantities: bool = False,
+    ) -> Solved:
+        """What `predict` gives for a tolerance, with each case's error, and its `quantities` if wanted."""
+        tolerance, (wanted, expressions) = read_tolerance(tolerance), read_fields(fields, self.run)
+        values, place = read_inputs(inputs, self.run.signature, allow_outside), self._place(grid, points)
+        if any(own.requires_grad for own in values.values()) and torch.is_grad_enabled():
+            raise UserError("Corrected answers have no gradients. Detach the inputs, or leave out tolerance.")
+        count, asked = count_cases(values), place.points.to("cpu", torch.float64)
+        check_size(asked, count, len(wanted) + len(expressions), torch.float64)
+        if not allow_outside:
+            refuse_unfinished(self.run)
+        refuse_outside_the_domain(self.run.signature, asked)
+        if points is not None and (inside := self._inside(place, values)) is not None:
+            refuse_off_the_shape(self.run.signature, inside, asked, UNSOLVED_THERE)
+        question = Question(as_expressions(wanted) | expressions, asked, quantities)
+        try:
+            batches = self._corrector.corrected(values, ~cases_outside(self.run, values), tolerance)
+            found = gather(batches, count, question)
+        except Unsolved as cause:
+            raise UserError(f"The answers cannot be corrected: {_sentence(cause)}") from None
+        refuse_uncorrected(found.error, tolerance)
+        return found if points is not None else replace(found, fields=self._laid_out(found.fields, grid))
+
+    @cached_property
+    def _corrector(self) -> Corrector:
+        if not (problem := problem_of(self.run)):
+            raise Unsolved("this run has no equations")
+        return Corrector(self.run, problem, self.trust)
 
     def quantities(
         self, inputs: Mapping[str, Any], t: Any = None, allow_outside: bool = False
@@ -186,16 +256,6 @@ class Surrogate:
         self._places = dict([*self._places.items(), (key, place)][-REMEMBERED_PLACES:])
         return place
 
-    def _check_size(self, points: Points, cases: int, fields: int) -> None:
-        if not points.shared and len(points.coords[0]) != cases:
-            raise UserError(f"There are points for {len(points.coords[0])} cases, but inputs for {cases}.")
-        size = cases * points.count * fields * self.run.operator.like.element_size()
-        require_memory(
-            size * (1 + WORKING_SHARE),
-            f"The answer for {counted(cases, 'case')} at {points.count:,} points",
-            "Ask for fewer cases or points at a time.",
-        )
-
     def _answer(
         self, inputs: dict[str, Tensor], place: _Place, wanted: dict[str, Field], allow_outside: bool
     ) -> dict[str, Tensor]:
@@ -226,12 +286,8 @@ class Surrogate:
         }
 
 
-def grid_order(signature: Signature, grid: Mapping[str, Any] | None) -> list[str]:
-    """The coordinates in the order of an answer's axes: that of `grid`, or else of the training data."""
-    if grid is not None:
-        return list(under_own_names(grid, signature))
-    stored = [name for name in signature.axes if name in signature.domain]
-    return stored + [name for name in signature.domain if name not in stored]
+def _sentence(cause: Exception) -> str:
+    return str(cause).removesuffix(".") + "."
 
 
 def _with_holes(

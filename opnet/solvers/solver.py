@@ -82,7 +82,10 @@ class Solver(ABC):
         """Up to a few hundred cases. One that fails is marked as that, and stops no other."""
 
     def correct(self, sample: Sample, start: Fields) -> Solution:
-        """The same, given other answers to `start` from. One that is too rough for `solve` may be kept."""
+        """The same, as quickly as it can, for cases of the family whose answers are nearly those of `start`.
+
+        It may leave out its checks, and infer each error from the draws on which it was set up.
+        """
         return self.solve(sample)
 
 

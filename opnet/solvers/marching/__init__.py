@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opnet.fields import Field, Points
+from opnet.fields import Field, Fields, Points
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source, seeded
 from opnet.solvers.marching.adaptation import Batch, Budget, Resolution, Result, within_reach
 from opnet.solvers.marching.evolution import Evolution, read_evolution
+from opnet.solvers.marching.radau import March
 from opnet.solvers.marching.terms import Array, Known
 from opnet.solvers.solver import Solution, Solver, Unsolved
 
@@ -23,6 +24,8 @@ from opnet.solvers.solver import Solution, Solver, Unsolved
 DRAWS = 4
 #: Cases marched together: enough to share the interpreter's work, and in space few enough to stay in cache.
 BATCH, BATCH_IN_SPACE = 256, 32
+#: A correction marches more of them while they have so few unknowns, and judges them at so many times.
+UNKNOWNS_AT_ONCE, ROUGHNESS_TIMES = 2**13, 8
 #: Where kinks or narrow sources lie elsewhere in each case, every case adds elements to its batch.
 BATCH_OF_OWN_MESH = 4
 #: Operations for one march of a case: of a family, and of a problem that is one case.
@@ -31,7 +34,7 @@ FAMILY_BUDGET, SINGLE_BUDGET = 5e7, 1.5e9
 TAIL_SLACK = 3.0
 #: The check is the coarser of two marches, so a distance of this many times the tolerance meets it.
 CHECK_SLACK = 10.0
-#: A case counts as converged up to this error, where the budget allows no better.
+#: A case counts as converged up to this error, where the budget allows no better and the tolerance is less.
 ACCEPTED = 2e-3
 #: Work is counted in passes over an array's entry. With the check's, each is worth this many of BLAS's flops.
 FLOPS = 20.0
@@ -51,7 +54,7 @@ class Marching(Solver):
 
     def __init__(self, source: Source, seed: int, tolerance: float) -> None:
         super().__init__(source, seed, tolerance)
-        self.evolution = read_evolution(self.problem)
+        self.evolution, self.accepted = read_evolution(self.problem), max(ACCEPTED, CHECK_SLACK * tolerance)
         generator = seeded(seed, "marching")
         count = DRAWS if len(self.evolution.axes) < 2 else DRAWS // 2
         sample = source.draw(count, generator)
@@ -68,7 +71,7 @@ class Marching(Solver):
                 batch = self._batch(sample.take(torch.arange(len(sample))[:BATCH_OF_OWN_MESH]), probing=True)
             self.probe = self._from_scratch(batch)
             self._judge(self.probe)
-        self.error = float(self.probe.errors[self.probe.errors <= ACCEPTED].max())
+        self.error = float(self.probe.errors[self.probe.errors <= self.accepted].max())
         self.cost = SURVEY_COST + FLOPS * (3 if self.own_meshes else 1) * self.budget.cost(self.probe.march)
 
     def _batch(self, sample: Sample, probing: bool = False) -> Batch:
@@ -82,7 +85,7 @@ class Marching(Solver):
         return batch.converged(first, CHECK_SLACK * self.tolerance)
 
     def _judge(self, result: Result) -> None:
-        good, march = result.errors <= ACCEPTED, result.march
+        good, march = result.errors <= self.accepted, result.march
         if 2 * good.sum() >= len(good):
             return
         origin, end = self.evolution.intervals[self.evolution.time]
@@ -102,11 +105,29 @@ class Marching(Solver):
             groups = np.array_split(np.arange(len(sample)), -(-len(sample) // self.budget.batch))
             with np.errstate(all="ignore"):
                 parts = [part for cases in groups for part in self._solved(sample, cases)]
-        errors, owners = np.full(len(sample), np.inf), np.zeros(len(sample), dtype=int)
+        return self._solution(parts, len(sample))
+
+    def correct(self, sample: Sample, start: Fields) -> Solution:
+        """One march at the probe's resolution. A case's error is the probe's, scaled by its last terms."""
+        if self.own_meshes or not self.problem.inputs:
+            return self.solve(sample)
+        resolution, parts = self.probe.resolution, []
+        size = max(self.budget.batch, UNKNOWNS_AT_ONCE // resolution.space.size)
+        with np.errstate(all="ignore"):
+            for cases in np.array_split(np.arange(len(sample)), -(-len(sample) // size)):
+                batch = self._batch(sample.take(torch.from_numpy(cases)))
+                march = batch.march(resolution, batch.stages)
+                excess = _roughness(march) / max(_roughness(self.probe.march).max(), self.error)
+                errors = np.where(march.finished, self.error * np.fmax(excess, 1), np.inf)
+                parts.append((cases, Result(resolution, march, errors)))
+        return self._solution(parts, len(sample))
+
+    def _solution(self, parts: Sequence[Part], count: int) -> Solution:
+        errors, owners = np.full(count, np.inf), np.zeros(count, dtype=int)
         for number, (cases, result) in enumerate(parts):
             better = result.errors < errors[cases]
             errors[cases[better]], owners[cases[better]] = result.errors[better], number
-        converged = errors <= ACCEPTED
+        converged = errors <= self.accepted
         fields = partial(_fields, self.evolution, parts, np.where(converged, owners, -1))
         return Solution(
             fields, torch.from_numpy(converged), torch.from_numpy(errors), _nodes(self.evolution, parts)
@@ -122,12 +143,26 @@ class Marching(Solver):
         resolution, goal = self.probe.resolution, max(CHECK_SLACK * self.tolerance, self.error)
         resolution = replace(resolution, space=batch.resolving(resolution.space))
         result = batch.checked(resolution, batch.march(resolution, batch.stages))
-        poor = (result.errors > min(3 * goal, ACCEPTED)) & ~result.march.exhausted
+        poor = (result.errors > min(3 * goal, self.accepted)) & ~result.march.exhausted
         if not poor.any():
             return [(cases, result)]
         batch = self._batch(sample.take(torch.from_numpy(cases[poor])))
         again = batch.converged(replace(resolution, aim=resolution.aim / 10), goal)
         return [(cases, result), (cases[poor], again)]
+
+
+def _roughness(march: March) -> Array:
+    """Each case's last terms in space as a share of its spread, at some steps, in its worst output."""
+    space, steps = march.trajectory.space, march.trajectory.tracks[0].times
+    if not space.meshes:
+        return np.zeros(len(march.lasted))
+    states = march.trajectory.states(np.linspace(0, steps[-1], ROUGHNESS_TIMES))
+    tails = np.square(np.concatenate(space.tails(states.reshape(-1, space.size)), axis=-1)).sum(-1)
+    spreads = np.square(space.norms(states - space.levels(states.mean(0)))).sum(0)
+    rounding = np.square(1e-9 * march.peaks) + 1e-300
+    return np.nan_to_num(
+        np.sqrt(tails.reshape(len(states), *spreads.shape).sum(0) / (spreads + rounding)).max(1)
+    )
 
 
 def _fields(

@@ -59,12 +59,15 @@ def train(overrides: Overrides = None) -> None:
 
 
 @app.command(context_settings=FOR_HYDRA)
-def check(overrides: Overrides = None) -> None:
+def check(
+    overrides: Overrides = None,
+    picture: Annotated[Path | None, Option(help="A .png file for the conditions on the mesh.")] = None,
+) -> None:
     """Show what a run would do, and train nothing."""
     with command():
         from opnet.launch import arguments
 
-        arguments.check(overrides or [])
+        arguments.check(overrides or [], picture)
 
 
 @app.command("list")

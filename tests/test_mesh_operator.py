@@ -2,15 +2,18 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import meshio
 import numpy as np
 import pytest
 import torch
 import yaml
+from PIL import Image
 from serving_runs import cli, train
 
 import opnet
+from opnet.config import problem_file
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.numerics.curved import fields_of
@@ -20,6 +23,7 @@ from opnet.planning.testing import VALIDATION_CASES
 from opnet.problem.answers import Answers
 from opnet.problem.problem import read_problem
 from opnet.problem.reductions import measure
+from opnet.report.figures import outlines, shaped
 from opnet.runs import start
 from opnet.runs.refusals import Outside
 
@@ -287,3 +291,39 @@ def test_residuals_at_unsolved_inputs_train_an_operator_on_a_mesh(loss, tmp_path
     assert found == pytest.approx((np.sqrt(1 + b * (2 + b) * x) - 1) / b, rel=2e-4)
     assert settings["model"] == "mesh" and settings["loss.cases"] > 0 and 0 < run.metrics["residual"] < 1e-4
     assert sum(solved) == (0 if loss == "physics" else VALIDATION_CASES + settings["data.cases"])
+
+
+def test_a_figure_shows_a_case_within_its_own_outline(pipe):
+    run = opnet.load(pipe.path).run
+    inputs = {"r": torch.tensor([0.48], dtype=torch.float64)}
+    with torch.no_grad():
+        plane = shaped.Portrait(run.operator, read_problem(yaml.safe_load(PIPE)), inputs).plane(["T"])["T"]
+    radii = np.hypot(*np.meshgrid(*plane.coords.values(), indexing="ij"))
+    assert (np.isfinite(plane.values) == ((radii >= 0.48) & (radii <= 1))).all()
+    # The shoelace formula gives the area only if each facet runs the right way, also round the hole.
+    area = np.linalg.det(np.stack([plane.outline[:, :-1], plane.outline[:, 1:]], axis=2)).sum() / 2
+    assert area == pytest.approx(np.pi * (1 - 0.48**2), rel=1e-3)
+
+
+def test_a_solid_shows_the_sides_that_face_the_viewer():
+    corners = torch.cat([torch.zeros(1, 3), torch.eye(3)]).double()
+    sides = torch.tensor([[0, side] for side in range(4)])
+    boundary = outlines.boundary(Simplices(1, torch.arange(4)[None], sides, {}, {}), corners)
+    assert boundary.normals == pytest.approx(np.vstack([np.full(3, 3**-0.5), -np.eye(3)]))
+    views = outlines.surfaces(boundary, np.arange(4)[:, None].repeat(boundary.points.shape[1], axis=1))
+    assert [set(own.values) for own in views.values()] == [{0, 2}, {0, 1, 3}]
+
+
+@pytest.mark.parametrize(("name", "flow"), [("cylinder", ["u", "v"]), ("plate", []), ("wave", [])])
+def test_a_flow_is_known_by_its_continuity_equation(name, flow):
+    file = problem_file.read_problem(Path(__file__).parents[1] / "conf" / "problem" / f"{name}.yaml")
+    assert shaped.velocities(read_problem(file)) == flow
+
+
+def test_check_lists_and_draws_the_conditions_on_each_piece_of_boundary(tmp_path):
+    pytest.importorskip("ngsolve")
+    (tmp_path / "bar.yaml").write_text(LAYERS)
+    done = cli("check", f"problem={tmp_path / 'bar.yaml'}", "--picture", tmp_path / "bar.png")
+    rows = done.output.partition("Boundary\n")[2].partition("\n\n")[0].splitlines()
+    assert len(rows) == 8 and sum("on 'third' with x = 4 and y from 0 to 1" in row for row in rows) == 1
+    assert Image.open(tmp_path / "bar.png").width > 500

@@ -30,7 +30,7 @@ from opnet.solvers.elements import Elements
 from opnet.solvers.elements.weak_residual import WeakResidual
 from opnet.solvers.solver import Solution
 
-#: The unseen inputs on which a residual is measured. Each takes a factorisation.
+#: The unseen inputs on which a residual is measured. Each takes a factorisation, so a solid gets one.
 UNSEEN = 3
 #: Nonlinear equations are not linearised at an answer that is further than this from meeting them.
 TRUSTED = 0.05
@@ -52,7 +52,8 @@ def answered(operator: Operator, sample: Sample) -> Solution:
 
 
 def unseen_residual(solver: Elements, operator: Operator) -> float:
-    sample = solver.source.draw(UNSEEN if solver.problem.inputs else 1, seeded(solver.seed, "residual"))
+    plane = solver.problem.inputs and len(solver.problem.domain) == 2
+    sample = solver.source.draw(UNSEEN if plane else 1, seeded(solver.seed, "residual"))
     return float(WeakResidual(solver.family).linearised(sample, on_mesh(operator, sample)).error.mean())
 
 

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from difflib import get_close_matches
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from hydra.types import RunMode
@@ -55,7 +56,7 @@ def asks_for_sweep(flags: Namespace, loader: Loader) -> bool:
     return config.hydra.mode == RunMode.MULTIRUN
 
 
-def check(arguments: list[str]) -> None:
+def check(arguments: list[str], picture: Path | None = None) -> None:
     flags, loader = read(arguments)
     with explained():
         if show(flags, loader):
@@ -65,7 +66,7 @@ def check(arguments: list[str]) -> None:
 
     from opnet.runs import pipeline
 
-    print(pipeline.check(settings, task_overrides(flags.overrides)))
+    print(pipeline.check(settings, task_overrides(flags.overrides), picture))
 
 
 def complete(query: str) -> None:

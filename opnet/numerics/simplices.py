@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
+from itertools import permutations, product
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,16 @@ def lattice(dimensions: int, degree: int) -> Tensor:
     """
     rows = [row for row in product(range(degree, -1, -1), repeat=dimensions + 1) if sum(row) == degree]
     return torch.tensor(sorted(rows, key=lambda row: degree not in row))
+
+
+def subdivision(dimensions: int, degree: int) -> np.ndarray:
+    """The straight simplices between an element's nodes (Freudenthal, 1942), as rows of their numbers."""
+    numbers = {
+        tuple(sums): n for n, sums in enumerate(lattice(dimensions, degree).cumsum(1)[:, :-1].tolist())
+    }
+    starts, orders = product(range(degree), repeat=dimensions), permutations(np.eye(dimensions, dtype=int))
+    paths = (list(map(tuple, np.cumsum([start, *order], 0))) for start, order in product(starts, orders))
+    return np.array([[numbers[node] for node in path] for path in paths if set(path) <= numbers.keys()])
 
 
 def lagrange(barycentric: Tensor, degree: int) -> Tensor:

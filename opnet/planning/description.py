@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from opnet.planning import boundaries
 from opnet.planning.facts import Facts
 from opnet.planning.model import Model
 from opnet.planning.testing import TEST_SETTINGS
@@ -44,6 +45,7 @@ def description(facts: Facts, models: Sequence[Model]) -> str:
                 for e in sorted(stated.values(), key=problem.equations.index)
             ]
         )
+        sections["Boundary"] = aligned(boundaries.listed(facts.solver))
         constants = [(name, f"{value:g}") for name, value in problem.constants.items()]
         sections["Constants"] = aligned(
             constants + [(name, f"unknown, guessed at {value:g}") for name, value in problem.unknowns.items()]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from itertools import permutations, product
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from opnet.errors import UserError
 from opnet.files import write_output
 from opnet.model.chunks import count_cases
 from opnet.model.elements import MeshOperator
-from opnet.numerics.simplices import lattice
+from opnet.numerics.simplices import subdivision
 from opnet.runs.refusals import refuse_unfinished, refuse_unlike_cases
 from opnet.runs.surrogate import Surrogate
 
@@ -50,7 +49,7 @@ def write_vtu(
         fields=fields,
         allow_outside=True,
     )
-    cells = mesh.simplices.elements.numpy()[:, _subdivision(dimensions, mesh.simplices.degree)]
+    cells = mesh.simplices.elements.numpy()[:, subdivision(dimensions, mesh.simplices.degree)]
     content = meshio.Mesh(
         np.pad(nodes, ((0, 0), (0, 3 - dimensions))),
         [("triangle" if dimensions == 2 else "tetra", cells.reshape(-1, dimensions + 1))],
@@ -64,13 +63,3 @@ def write_vtu(
         content.write(draft := Path(folder, path.name), "vtu")
         write_output(path, draft.read_bytes())
     print(f"Wrote {', '.join(answers)} at the mesh's {len(nodes):,} nodes to {path}.")
-
-
-def _subdivision(dimensions: int, degree: int) -> np.ndarray:
-    """The straight simplices between an element's nodes (Freudenthal, 1942), as rows of their numbers."""
-    numbers = {
-        tuple(sums): n for n, sums in enumerate(lattice(dimensions, degree).cumsum(1)[:, :-1].tolist())
-    }
-    starts, orders = product(range(degree), repeat=dimensions), permutations(np.eye(dimensions, dtype=int))
-    paths = (list(map(tuple, np.cumsum([start, *order], 0))) for start, order in product(starts, orders))
-    return np.array([[numbers[node] for node in path] for path in paths if set(path) <= numbers.keys()])

@@ -14,7 +14,9 @@ import torch
 from opnet.config.choices import Choices
 from opnet.data.cases import Cases
 from opnet.errors import RunFailed, UserError
+from opnet.files import check_output, write_output
 from opnet.fit import distributed
+from opnet.planning import boundaries
 from opnet.planning.description import description
 from opnet.planning.devices import find_device, full_precision
 from opnet.planning.facts import analyse
@@ -29,6 +31,7 @@ from opnet.runs import folder as files
 from opnet.runs.evaluation import cases_to_show, evaluate
 from opnet.runs.folder import StoredRun
 from opnet.runs.lock import locked, resume_command
+from opnet.runs.residuals import problem_of
 from opnet.runs.selection import select
 from opnet.runs.start import record_again, start
 from opnet.runs.training import finish_fit
@@ -41,12 +44,16 @@ class Run:
     metrics: dict[str, Any]
 
 
-def check(config: Mapping[str, Any], typed: Sequence[str]) -> str:
-    """What a run would do. It solves a few draws, and fits nothing."""
+def check(config: Mapping[str, Any], typed: Sequence[str], picture: Path | None = None) -> str:
+    """What a run would do. It solves a few draws, and fits nothing. `picture` is for the conditions."""
+    if picture:
+        check_output(picture, [".png"])
     with _deciding({**config, "overrides": typed}) as choices:
         facts = analyse(choices)
         models = choose(choices, facts)
         models[0].describe(Supply(facts.solver) if facts.solver else None)
+    if picture:
+        write_output(picture, boundaries.picture(facts.solver))
     return description(facts, models)
 
 
@@ -115,7 +122,13 @@ def _complete(
             metrics = evaluate(run, cases)
             board.hparams(metrics["settings"], metrics)
             figure_worker.paint(
-                folder, board, run.operator, run.signature, cases_to_show(run, cases), metrics
+                folder,
+                board,
+                run.operator,
+                run.signature,
+                cases_to_show(run, cases),
+                metrics,
+                problem_of(run),
             )
             write_metrics(folder, metrics)
     metrics = files.read_metrics(folder)

@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections.abc import Callable
 
-from opnet.report.figures import sheet, stills
+from opnet.report.figures import portraits, sheet, stills
 from opnet.report.figures.animation import animation
 from opnet.report.figures.scene import Scene
 from opnet.report.wording import yardstick
@@ -21,6 +21,10 @@ def draw(scene: Scene) -> dict[str, bytes | str]:
         )
     if scene.spectra:
         figures["basis.png"] = lambda: stills.basis(scene.spectra)
+    if scene.flow:
+        figures["flow.png"] = lambda: portraits.flow(scene.caption, *scene.flow)
+    if scene.solids:
+        figures["solid.png"] = lambda: portraits.solids(scene.caption, scene.solids)
     if scene.frames:
         figures["animation.gif"] = lambda: animation(scene.frames, end)
 

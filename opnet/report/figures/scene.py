@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,15 @@ def levels(positions: np.ndarray) -> np.ndarray | None:
 
 @dataclass(frozen=True)
 class PlotData:
-    """Values on a grid of ascending axes, or at a list of points."""
+    """Values on a grid of ascending axes, or at a list of points.
+
+    A plane shape may have an `outline`, (facets, points of one, 2), which runs with the shape on its left.
+    """
 
     coords: dict[str, np.ndarray]
     values: np.ndarray
     grid: bool
+    outline: np.ndarray | None = None
 
     def cut(self, name: str, position: float, thickness: float = 0.25) -> PlotData:
         """The section nearest to a position. Points that share no levels give a slab of the span."""
@@ -33,7 +37,8 @@ class PlotData:
         others = {other: axis for other, axis in self.coords.items() if other != name}
         distance = np.abs(along - position)
         if self.grid:
-            return PlotData(others, self.values.take(distance.argmin(), list(self.coords).index(name)), True)
+            values = self.values.take(distance.argmin(), list(self.coords).index(name))
+            return replace(self, coords=others, values=values)
         if not len(along):
             return replace(self, coords=others)
         reach = 0 if levels(along) is not None else thickness * np.ptp(along) / 2
@@ -81,6 +86,29 @@ class Spectrum:
 
 
 @dataclass(frozen=True)
+class Surface:
+    """A solid as it lies on the page. `values` and `light` are at its `points`, which `triangles` join."""
+
+    points: np.ndarray
+    triangles: np.ndarray
+    values: np.ndarray
+    light: np.ndarray
+    directions: np.ndarray
+    """Those of the three axes."""
+
+
+@dataclass(frozen=True)
+class Solid:
+    """One output in three dimensions: its surface from each viewpoint, and its section at some `place`."""
+
+    output: str
+    surfaces: dict[str, Surface]
+    place: str
+    section: PlotData
+    coordinates: list[str]
+
+
+@dataclass(frozen=True)
 class Scene:
     views: list[list[View]]
     """For each output, a view of each case shown. Outputs without coordinates have one view of all cases."""
@@ -89,3 +117,7 @@ class Scene:
     spectra: list[Spectrum]
     by_time: dict[str, Any] | None
     record_end: float | None
+    caption: str = ""
+    """That of the case in `flow`, which has the speed and its two components, and in `solids`."""
+    flow: list[PlotData] = field(default_factory=list)
+    solids: list[Solid] = field(default_factory=list)

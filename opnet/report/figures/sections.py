@@ -45,6 +45,6 @@ def _until(view: View, time: float) -> View:
 def through_peak(mode: PlotData) -> PlotData:
     """A section of at most two coordinates, through the peak because the middle is often a node."""
     for name in _hidden(mode):
-        peak = np.unravel_index(np.abs(mode.values).argmax(), mode.values.shape)
+        peak = np.unravel_index(np.nanargmax(np.abs(mode.values)), mode.values.shape)
         mode = mode.cut(name, mode.coords[name][peak[list(mode.coords).index(name) if mode.grid else 0]])
     return mode

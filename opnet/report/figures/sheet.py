@@ -20,10 +20,11 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.image import PcolorImage
+from matplotlib.path import Path
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from PIL import Image
 
-from opnet.report.figures.scene import PlotData, evenly
+from opnet.report.figures.scene import PlotData, Surface, evenly
 from opnet.report.wording import percent
 
 BLUE, ORANGE, GREY, INK = "#1f63b5", "#d9631e", "#b4b9c0", "#33373d"
@@ -122,7 +123,7 @@ def extent(arrays: Iterable[np.ndarray]) -> tuple[float, float]:
     return float(low - margin), float(high + margin)
 
 
-def colour_scale(samples: Iterable[PlotData], signed: bool = False) -> ScalarMappable:
+def colour_scale(samples: Iterable[PlotData | Surface], signed: bool = False) -> ScalarMappable:
     """Blue to red about zero for values that take both signs, and dark to light for others."""
     low, high = extent(sample.values for sample in samples)
     reach = max(-low, high)
@@ -171,13 +172,32 @@ def draw_map(axes: Axes, sample: PlotData, colours: ScalarMappable) -> Artist:
     across, up = (sample.coords[name] for name in names)
     if sample.grid:
         rows = sample.values.T if names == list(sample.coords) else sample.values
+        rows = rows if sample.outline is None else _widened(rows)
         cells = PcolorImage(
             axes, _edges(across), _edges(up), rows, cmap=colours.cmap, norm=Normalize(*colours.get_clim())
         )
-        return axes.add_image(cells)
+        axes.add_image(cells)
+        if sample.outline is not None:
+            cells.set_clip_path(_filled(sample.outline), axes.transData)
+        return cells
     shown = evenly(len(across), MOST_DOTS)
     area = float(np.clip(0.6 * axes.bbox.width * axes.bbox.height / max(len(shown), 1), 4, 36))
     return axes.scatter(across[shown], up[shown], area, colours.to_rgba(sample.values[shown]), linewidths=0)
+
+
+def _widened(rows: np.ndarray) -> np.ndarray:
+    """Empty cells take a neighbour's value, so that the colour reaches the outline that cuts them."""
+    for _ in range(2):
+        padded = np.pad(rows, 1, mode="edge")
+        for beside in (padded[2:, 1:-1], padded[:-2, 1:-1], padded[1:-1, 2:], padded[1:-1, :-2]):
+            rows = np.where(np.isnan(rows), beside, rows)
+    return rows
+
+
+def _filled(outline: np.ndarray) -> Path:
+    """Each facet is joined to one centre. These wedges add up to the shape, whatever their order."""
+    centres = np.broadcast_to(outline.mean((0, 1)), (len(outline), 1, 2))
+    return Path(np.concatenate([centres, outline], axis=1).reshape(-1, 2))
 
 
 def _edges(centres: np.ndarray) -> np.ndarray:

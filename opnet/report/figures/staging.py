@@ -12,8 +12,10 @@ from torch import Tensor
 from opnet.data.cases import Observations, Signature
 from opnet.fields import Points
 from opnet.model.operator import Operator
+from opnet.problem.problem import Problem
 from opnet.report.figures import sections
 from opnet.report.figures.scene import PlotData, Scene, Spectrum, View, evenly, levels
+from opnet.report.figures.shaped import Portrait
 from opnet.report.metrics import answer, even_grid
 from opnet.report.summary import shown_outputs
 from opnet.report.wording import percent
@@ -24,7 +26,13 @@ SURVEYED_POINTS, SHOWN_POINTS = 2500, 200_000
 
 
 @torch.no_grad()
-def stage(operator: Operator, signature: Signature, cases: Observations, metrics: Mapping[str, Any]) -> Scene:
+def stage(
+    operator: Operator,
+    signature: Signature,
+    cases: Observations,
+    metrics: Mapping[str, Any],
+    problem: Problem | None = None,
+) -> Scene:
     outputs = shown_outputs([name for name in signature.outputs if name in cases.values], metrics)
     cases = Observations(cases.inputs, cases.points, {name: cases.values[name] for name in outputs})
     cases = cases.take(slice(CASES))
@@ -35,10 +43,17 @@ def stage(operator: Operator, signature: Signature, cases: Observations, metrics
         views = [[_all_cases(name, answers[name], survey.values[name])] for name in outputs]
         return Scene(views, {}, [], None, None)
 
-    whole = [
-        _views(operator, signature, _thin(cases.take(slice(index, index + 1)), SHOWN_POINTS), caption, shaped)
+    shown = {
+        caption: _thin(cases.take(slice(index, index + 1)), SHOWN_POINTS)
         for index, caption in _cases_to_show(answers, survey).items()
-    ]
+    }
+    whole = [_views(operator, signature, case, caption, shaped) for caption, case in shown.items()]
+    caption, flow, solids = next(iter(shown)), [], []
+    if problem:
+        portraits = [Portrait(operator, problem, case.inputs) for case in shown.values()]
+        whole = [portrait.sharpened(own) for portrait, own in zip(portraits, whole, strict=True)]
+        flow, solids = portraits[0].flow(), portraits[0].solids(outputs)
+        caption += f", t = {problem.domain['t'][1]:.3g}" if "t" in problem.domain else ""
     views = [[sections.flatten(case[name]) for case in whole] for name in outputs]
     frames = sections.frames([whole[0][name] for name in outputs])
 
@@ -48,7 +63,7 @@ def stage(operator: Operator, signature: Signature, cases: Observations, metrics
         survey = Observations(survey.inputs, grid, dict.fromkeys(outputs, unknown))
         answers = answer(operator, survey.inputs, survey.points)
     spectra = [_spectrum(operator, signature, survey, name, answers[name]) for name in outputs]
-    return Scene(views, frames, spectra, by_time, record_end)
+    return Scene(views, frames, spectra, by_time, record_end, caption, flow, solids)
 
 
 def _within_shape(answers: dict[str, Tensor], cases: Observations, shaped: bool) -> dict[str, Tensor]:
@@ -172,6 +187,7 @@ def _spectrum(
     comparable = len(cases) > 1 and np.isfinite(truth).all()
     # Modes further down are rounding error.
     leading = modes[:MODES][learned[:MODES] > 1e-6 * learned[0]]
+    leading[:, answers.flatten(1).isnan().all(0).numpy()] = np.nan
     samples = (_sample(signature, cases.points, mode.reshape(cases.points.shape)) for mode in leading)
     true = np.linalg.svd(truth, compute_uv=False) if comparable else None
     size = trunk.size if trunk.fixed_basis else None

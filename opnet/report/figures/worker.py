@@ -19,6 +19,7 @@ from opnet.files import own_folder, write_atomically
 if TYPE_CHECKING:
     from opnet.data.cases import Observations, Signature
     from opnet.model.operator import Operator
+    from opnet.problem.problem import Problem
     from opnet.report.board import Board
     from opnet.report.figures.scene import Scene
 
@@ -51,13 +52,14 @@ class FigureWorker:
         signature: Signature,
         cases: Observations,
         metrics: Mapping[str, Any],
+        problem: Problem | None = None,
     ) -> None:
         """Write the figures to `folder/figures` and to the board. A failure is reported, never raised."""
         try:
             from opnet.report.figures.staging import stage
 
             figures = own_folder(folder / "figures")
-            for name, image in self._draw(stage(operator, signature, cases, metrics)).items():
+            for name, image in self._draw(stage(operator, signature, cases, metrics, problem)).items():
                 if isinstance(image, str):
                     _report(name, image)
                     continue

@@ -1,13 +1,15 @@
-"""Writing files: never half of one, never through a link, and never over one that opnet did not write."""
+"""Reading text, and writing files: never half of one, through a link, or over one that is not opnet's."""
 
 import contextlib
+import gzip
 import os
 import re
 import time
 import zlib
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 from opnet.errors import RunFailed, UserError
 
@@ -17,6 +19,26 @@ LEDGER = ".opnet-written"
 HEAD_BYTES = 2**14
 #: Seconds to wait after each refusal to rename a file.
 RENAME_PAUSES = (0.05, 0.2, 0.5, 1, 2, 4)
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+def open_text(path: Path) -> TextIO:
+    """A user's text file, which may be compressed."""
+    import chardet
+
+    opened: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opened(path, "rb") as raw:
+        detected = chardet.detect(raw.read(chardet.DEFAULT_MAX_BYTES), include_encodings=ENCODINGS)
+    return opened(path, "rt", encoding=detected["encoding"], errors="backslashreplace")
+
+
+def data_files(folder: Path) -> list[Path]:
+    """A folder's files, and those of subfolders that are named alike but for numbers, as a solver's runs."""
+    inside = [own for own in sorted(folder.glob("[!.]*/")) if not (own / "config.yaml").exists()]
+    patterns = [re.sub(r"[-+.\d]+", "0", own.name) for own in inside]
+    counts = Counter(patterns)
+    places = [folder, *(own for own, pattern in zip(inside, patterns, strict=True) if counts[pattern] > 1)]
+    return [file for place in places for file in sorted(place.glob("[!.]*")) if file.is_file()]
 
 
 @contextlib.contextmanager
@@ -123,7 +145,7 @@ def _entry(path: Path) -> bytes:
 
 def fingerprint(path: Path) -> str:
     """The size and checksum of a file, or of a folder's files with their names."""
-    files = [file for file in sorted(path.glob("[!.]*")) if file.is_file()] if path.is_dir() else [path]
+    files = data_files(path) if path.is_dir() else [path]
     size = checksum = 0
     for file in files:
         checksum = zlib.crc32(os.fsencode(file.relative_to(path)), checksum)

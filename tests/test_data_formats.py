@@ -104,7 +104,7 @@ def test_unknown_names_and_paths_say_what_there_is(tmp_path):
     np.savez(tmp_path / "f.npz", **ARRAYS, z=np.ones(2, complex))
     with pytest.raises(UserError, match=r"no array or column 'v'(.|\n)*a \(2, 3\), u \(2, 3, 4\)"):
         files.read(tmp_path / "f.npz")["v"]
-    with pytest.raises(UserError, match="complex"):
+    with pytest.raises(UserError, match=r"z\.re"):
         files.read(tmp_path / "f.npz")["z"]
     with pytest.raises(UserError, match="no file or folder"):
         files.read(tmp_path / "g.npz")

@@ -9,6 +9,7 @@ import yaml
 
 from opnet.config.options import CONF
 from opnet.errors import UserError
+from opnet.files import open_text
 
 # Aliases let a few lines of YAML stand for billions of values.
 MOST_VALUES = 20_000
@@ -59,14 +60,24 @@ ProblemLoader.add_implicit_resolver(f"{TAG}bool", re.compile(r"(?:true|false)$",
 
 def read_yaml(file: Path, loader: type[OptionLoader], kind: str) -> Any:
     try:
-        with file.open("rb") as stream:
-            return plain(yaml.load(stream, loader), iter(range(MOST_VALUES)))
+        # Detecting an encoding takes a tenth of a second, and opnet knows that of its own files.
+        with file.open(encoding="utf-8") if file.is_relative_to(CONF) else open_text(file) as stream:
+            text = with_plain_spaces(stream.read())
+        return plain(yaml.load(text, loader), iter(range(MOST_VALUES)))
     except OSError as error:
         raise UserError(f"Cannot read the {kind} {file}: {error.strerror}.") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"The {kind} {file} is not valid YAML:\n{error}") from None
+        cause = str(error).replace("<unicode string>", str(file))
+        raise UserError(f"The {kind} {file} is not valid YAML:\n{cause}") from None
     except RecursionError:
         raise UserError(f"The {kind} {file} is nested too deeply.") from None
+
+
+def with_plain_spaces(text: str) -> str:
+    """YAML allows only those. A tab is one level of the file's indentation."""
+    text = re.sub("[\u00a0\u2007\u2009\u202f\u3000]", " ", text)
+    level = min(map(len, re.findall(r"(?m)^ +(?=[^\s#])", text)), default=2)
+    return re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(level), text).replace("\t", " ")
 
 
 def read_problem(file: Path) -> dict[str, Any]:

@@ -8,15 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opnet.data.arrays import Stored
+from opnet.data.arrays import MOST_COMPONENTS, Stored, squeezed
 from opnet.data.naming import MOST_COORDINATES, Naming
 from opnet.errors import UserError
 
 Shape = tuple[int, ...]
 Placement = tuple[int | None, ...]
 """For each axis of a coordinate array: the axis of the outputs that it follows, or None for its columns."""
-
-MOST_COMPONENTS = 9
 
 
 @dataclass(frozen=True)
@@ -35,10 +33,6 @@ class Axes:
     @property
     def uncovered(self) -> list[int]:
         return [axis for axis in range(len(self.shape)) if axis != self.case and axis not in self.covered]
-
-
-def squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
 
 
 def without_repeats(column: np.ndarray) -> np.ndarray:
@@ -100,7 +94,10 @@ def is_one_run(naming: Naming) -> bool:
         return bool(labels) and "case" not in labels
     for axes in _place(naming, shape, None, labels):
         is_vector = axes.uncovered == [len(shape) - 1] and shape[-1] <= 3
-        if is_vector or not axes.uncovered:
+        # A coordinate with the first axis and only some of the others is each case's own.
+        spans = [set(own) - {None} for own in axes.placements.values() if 0 in own]
+        is_own = any(1 < len(span) < len(shape) for span in spans) and all(len(span) > 1 for span in spans)
+        if (is_vector or not axes.uncovered) and not is_own:
             return True
     return False
 

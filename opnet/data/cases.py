@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from opnet.data.names import split_parts
 from opnet.fields import Points
 
 #: An input of up to this many numbers, which lie along no coordinate, is a list of separate parameters.
@@ -18,7 +18,8 @@ MESH_AXIS = "point"
 
 def start_name(output: str) -> str:
     """The input that is an output's state at the first time: u0 for u, and u0.re for u.re."""
-    return re.sub(r"(\.(re|im|\d+))*$", r"0\g<0>", output, count=1)
+    whole, parts = split_parts(output)
+    return ".".join([f"{whole}0", *parts])
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,3 +112,5 @@ class Signature:
     axes: list[str] = field(default_factory=list)
     shape: list[int] = field(default_factory=list)
     cases_last: bool = False
+    #: The unit in the name of each input's, output's or coordinate's column: "K" for 'T (K)'.
+    units: dict[str, str] = field(default_factory=dict)

@@ -9,8 +9,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from opnet.data.arrays import stem_of
 from opnet.data.axes import stated
 from opnet.data.cases import MESH_AXIS, Signature
+from opnet.data.headers import require_same_unit
+from opnet.data.names import unit_of
 from opnet.data.naming import FileCases, Naming, unnamed
 from opnet.data.positions import at_sensors, same_positions, tolerance
 from opnet.errors import UserError
@@ -55,11 +58,12 @@ def with_layout(signature: Signature, reading: FileCases, naming: Naming) -> Sig
     for name, held in ({name: [name] for name in naming.inputs} | reading.named).items():
         array, source = (naming.inputs | naming.coords)[name], naming.sources[name]
         is_column = array.lines is not None and not array.is_table
-        stored_as[source.removeprefix(f"{array.file.stem}.") if is_column else source] = held
+        stored_as[source.removeprefix(f"{stem_of(array.file)}.") if is_column else source] = held
         if name in naming.coords:
             stored_as |= {title: [own] for title, own in zip(array.columns, held, strict=False)}
     # With the cases last, the columns' names are those of cases.
     tables = {} if reading.cases_last else naming.inputs | naming.outputs
+    used = naming.inputs | naming.outputs | naming.coords
     return replace(
         signature,
         stored_as={source: held for source, held in stored_as.items() if held != [source]},
@@ -68,6 +72,7 @@ def with_layout(signature: Signature, reading: FileCases, naming: Naming) -> Sig
         axes=reading.axes,
         shape=reading.shape,
         cases_last=reading.cases_last,
+        units={name: unit_of(array.name) for name, array in used.items() if unit_of(array.name)},
     )
 
 
@@ -123,6 +128,8 @@ def extent(coordinate: np.ndarray, grid: bool) -> list[float]:
 def conform(reading: FileCases, naming: Naming, signature: Signature) -> None:
     """Put the coordinates in the signature's order and the inputs at its sensors, or refuse."""
     path = naming.arrays.path
+    for name, array in (naming.inputs | naming.outputs | naming.coords).items():
+        require_same_unit(name, array, signature)
     for kind, found, known in [
         ("input", reading.inputs, signature.sensors),
         ("output", reading.values, signature.outputs),

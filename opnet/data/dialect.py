@@ -11,14 +11,21 @@ from pathlib import Path
 
 import numpy as np
 
+from opnet.data.times import is_time
 from opnet.errors import UserError
 
-NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?((\d[\d.,]*|[.,]\d+)([ed][-+]?\d+|[-+]\d{3})?|nan|inf)", re.I)
+#: As accountants write numbers, or with spaces between thousands. In a row of units, (1) is no number.
+TYPED = re.compile(r"\(\d[\d.,]+\)|\d[\d.,]*-|[-+\N{MINUS SIGN}]?\d{1,3}([\s']\d{3})+([.,]\d+)?")
+REAL = r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
+COMPLEX = re.compile(rf"\(?([-+]?{REAL} ?[-+]-? ?|[-+]?){REAL}(?-i:[ij])\)?", re.IGNORECASE)
+#: Between spaces, a name keeps its unit and COMSOL's settings: T (K) @ t=0.1, a=2.
+SPACED_NAME = re.compile(r'"[^"]*"|\S+(?: \((?:[^()]|\([^()]*\))*\)| \[[^]]*\])?(?: @ (?:\S+[,;] )*\S+)?')
 DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?")
 #: A spreadsheet's #DIV/0! or #N/A is a value, and no comment.
-COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
+COMMENT = re.compile(r" *(#(?![A-Z/0]+[!?]|N/A|##+[,;\t])|%(?![,;\t])|!|//|```)[#% ]*")
 #: In place of a number: a missing value, or a spreadsheet's error.
 NO_NUMBER = re.compile(r"n/a|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)
 
@@ -38,7 +45,13 @@ class Dialect:
     positions: np.ndarray | None = None
 
 
+def is_value(cell: str) -> bool:
+    return bool(NUMBER.fullmatch(cell) or TYPED.fullmatch(cell) or COMPLEX.fullmatch(cell) or is_time(cell))
+
+
 def separator_of(lines: list[str]) -> str:
+    if lines and (stated := re.fullmatch(r'"?sep=([,;\t|])"?\s*', lines[0])):  # as Excel is told
+        return stated[1]
     last = list(islice((line for line in reversed(lines) if line.strip() and not COMMENT.match(line)), 20))
     for separator in ";\t|,":
         if 2 * sum(separator in line for line in last) >= len(last):
@@ -46,13 +59,15 @@ def separator_of(lines: list[str]) -> str:
     return " " if all(len(line.split()) > 1 for line in last[:3]) else ","
 
 
-def dialect_of(lines: list[str], separator: str, file: Path) -> Dialect:
-    """From a file's first lines, among which may be titles, names, units and comments."""
-    rows = [cells_of(line, separator) for line in lines]
+def dialect_of(lines: list[str], separator: str, file: Path, certain: bool = False) -> Dialect:
+    """From a file's first lines, among which may be titles, names, units and comments.
+
+    Unless the separator is `certain`, a comma may turn out to be the decimal mark of a single column.
+    """
+    rows = [[] if line.startswith(("sep=", "```")) else cells_of(line, separator) for line in lines]
     filled = [sum(map(bool, row)) for row in rows]
     numbers = [
-        0 if COMMENT.match(line) else sum(bool(NUMBER.fullmatch(cell)) for cell in row)
-        for line, row in zip(lines, rows, strict=True)
+        0 if COMMENT.match(line) else sum(map(is_value, row)) for line, row in zip(lines, rows, strict=True)
     ]
     if not any(numbers):
         raise UserError(f"{file} has no rows of numbers.")
@@ -75,7 +90,8 @@ def dialect_of(lines: list[str], separator: str, file: Path) -> Dialect:
         numbers[first] = 1
     above = [at for at in range(first) if filled[at] and not numbers[at]]
     if (
-        separator == ","
+        not certain
+        and separator == ","
         and used == 2
         and all(DECIMAL_COMMA.fullmatch(x) or "," not in x for x in lines[first:])
     ):
@@ -86,6 +102,8 @@ def dialect_of(lines: list[str], separator: str, file: Path) -> Dialect:
                 f"Line {first + 1} of {file}, '{lines[first]}', may be two numbers or one with a decimal "
                 "comma. Name the columns in a first line."
             )
+    for at in above:
+        rows[at] = _names_of(lines[at], rows[at], separator, width)
     if above and len(rows[above[-1]]) == width - 1 and _has_row_names(lines[first:], separator):
         rows[above[-1]].insert(0, "")  # as R writes a table
     headers = _headers(above, rows, lines, used, width, file)
@@ -94,6 +112,16 @@ def dialect_of(lines: list[str], separator: str, file: Path) -> Dialect:
         width = max(width, *(len(rows[at]) for at in headers))
     separator = ";" if (width, separator) == (1, ",") else separator
     return Dialect(separator, [rows[at] for at in headers], first, width, decimal)
+
+
+def _names_of(line: str, cells: list[str], separator: str, width: int) -> list[str]:
+    """A line of text as a name for each column, if it can be. A comment may have another separator."""
+    comment = COMMENT.match(line)
+    if len(cells) == width or not (comment or separator == " "):
+        return cells
+    line = line[comment.end() if comment else 0 :].strip()
+    options = [SPACED_NAME.findall(line), re.split(r"\s{2,}|\t", line), re.split(r"\s*[,;]\s*", line)]
+    return next(([name.strip('"') for name in own] for own in options if len(own) == width), cells)
 
 
 def _headers(
@@ -105,6 +133,8 @@ def _headers(
     named = [
         at for at in above if fewest <= sum(map(bool, rows[at])) + (not rows[at][0] and used == 2) <= width
     ]
+    # A line such as "% Length unit: m" may have as many words as there are columns.
+    named = [at for at in named if not any(cell.endswith(":") for cell in rows[at])] or named[-1:]
     headers = [at for at in named if len(rows[at]) >= used]
     short = [at for at in named if at not in headers and not COMMENT.match(lines[at])]
     if short and not headers:
@@ -135,7 +165,9 @@ def _positions_after_label(rows: list[list[str]]) -> np.ndarray | None:
 
 def cells_of(line: str, separator: str) -> list[str]:
     """A line's cells. NumPy writes its header as a comment, so a comment's are read too."""
-    line = line.lstrip("# ") if COMMENT.match(line) else line.strip(" ")
+    comment = COMMENT.match(line)
+    line = line[comment.end() if comment else 0 :].strip(" ")
+    line = line.replace("\t", " ") if separator == " " else line
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 

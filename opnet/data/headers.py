@@ -9,6 +9,7 @@ import numpy as np
 
 from opnet.data.arrays import Arrays, Stored
 from opnet.data.cases import MOST_PARAMETERS, Signature
+from opnet.data.names import last_part, unit_of
 from opnet.data.positions import covers
 from opnet.errors import UserError
 
@@ -38,6 +39,12 @@ def column_order(name: str, given: Sequence[str], signature: Signature, place: o
     return [index[spell(own)] for own in known]
 
 
+def require_same_unit(name: str, array: Stored, signature: Signature) -> None:
+    trained, given = signature.units.get(name), unit_of(array.name)
+    if trained and given and trained != given:
+        raise UserError(f"{array} is in {given}, but in training '{name}' was in {trained}. Convert it.")
+
+
 def is_parameter_list(name: str, signature: Signature) -> bool:
     if name not in signature.sensors or signature.sensors[name].keys() & signature.domain.keys():
         return False
@@ -53,8 +60,8 @@ def in_trained_order(name: str, array: Stored, arrays: Arrays, signature: Signat
 
 def without_coordinates(array: Stored, arrays: Arrays, coordinates: Iterable[str]) -> Stored:
     """A table with a column for each case, less the columns that give its rows' positions."""
-    titles = {name.rpartition(".")[2].lower() for name in coordinates}
-    kept = [title for title in array.columns if title.lower() not in titles]
+    titles = {last_part(name).lower() for name in coordinates}
+    kept = [title for title in array.columns if last_part(title).lower() not in titles]
     return arrays.side_by_side(kept, array) if 0 < len(kept) < len(array.columns) else array
 
 

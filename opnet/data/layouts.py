@@ -7,14 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from opnet.data.arrays import Stored, in_order_of
+from opnet.data.arrays import MOST_COMPONENTS, Stored, in_order_of, squeezed
 from opnet.data.axes import (
-    MOST_COMPONENTS,
     Axes,
     case_axis,
     is_one_run,
     readings,
-    squeezed,
     stated,
     without_repeats,
 )

@@ -10,13 +10,15 @@ import numpy as np
 import torch
 
 from opnet.data.arrays import STORE_LESS, Arrays, Stored
-from opnet.data.cases import Observations, Signature, start_name
+from opnet.data.cases import MESH_AXIS, Observations, Signature, start_name
 from opnet.data.headers import (
     in_trained_order,
     require_named_positions,
     settle_first_lines,
     without_coordinates,
 )
+from opnet.data.names import last_part, split_parts
+from opnet.data.per_run import gather
 from opnet.errors import UserError, suggest
 from opnet.fields import Points
 from opnet.memory import require_memory
@@ -126,6 +128,13 @@ def name_arrays(
     inputs, outputs, coords = (_names(settings, key) for key in ("inputs", "outputs", "coords"))
     if signature is None and not outputs:
         raise no_names(arrays)
+    if signature is None:
+        arrays = gather(arrays, list(outputs.values()), inputs.values(), coords.values())
+    else:
+        given = {name: split_parts(name)[0] for name in signature.sensors} | inputs
+        keys = list(outputs.values()) or signature.outputs
+        arrays = gather(arrays, keys, given.values(), [*coords.values(), *signature.domain])
+    inputs, outputs = (_with_complex_parts(arrays, names, signature) for names in (inputs, outputs))
     starts = []
     if signature is not None:
         # By its own spelling, another letter case may be an input, an output or a coordinate.
@@ -154,6 +163,8 @@ def name_arrays(
     values = {name: arrays.find(source) for name, source in outputs.items()}
     first = next(iter(values.values()))
     found = {name: arrays.find(source, first) for name, source in inputs.items()}
+    if first.cells and not any(own.cells for source in coords.values() for own in arrays.matches(source)):
+        coords = {axis: axis for axis in "xyz" if axis in arrays} | coords
     where = {
         name: (spare if spare and source not in arrays else arrays).find(source, first)
         for name, source in coords.items()
@@ -161,6 +172,7 @@ def name_arrays(
     needed = sum(array.bytes for array in [*found.values(), *values.values(), *where.values()])
     require_memory(needed, f"The arrays of {arrays.path}", STORE_LESS)
     axes = _stated_axes(settings.get("axes"), [*inputs, *outputs, *coords], list(outputs))
+    axes = _axes_by_dims(found, values, where) | axes
     tables = {
         name: without_coordinates(own, arrays, coords.values()) for name, own in (found | values).items()
     }
@@ -173,6 +185,42 @@ def name_arrays(
     return Naming(arrays, found, values, where, axes, signature, inputs | coords, training, starts)
 
 
+def _with_complex_parts(arrays: Arrays, names: dict[str, str], signature: Signature | None) -> dict[str, str]:
+    """With u.re and u.im in place of a complex u. A real u is one, if it was in training."""
+    known = [*signature.sensors, *signature.outputs] if signature else []
+    parts = {}
+    for name, source in names.items():
+        is_complex = any(array.is_complex for array in arrays.matches(source))
+        is_apart = source not in arrays and f"{source}.re" in arrays
+        if is_complex or is_apart or f"{name}.re" in known:
+            parts |= {f"{name}.{part}": f"{source}.{part}" for part in ("re", "im")}
+        else:
+            parts[name] = source
+    return parts
+
+
+def _axes_by_dims(
+    inputs: dict[str, Stored], outputs: dict[str, Stored], coords: dict[str, Stored]
+) -> dict[str, list[str]]:
+    """What data.axes would say, where the file names its axes as NetCDF does."""
+    if not all(array.dims for array in outputs.values()):
+        return {}
+    roles: dict[str, str] = {}
+    for name, array in coords.items():
+        for dim in array.dims:
+            roles[dim] = name if len(array.dims) == 1 and dim not in roles else MESH_AXIS
+    first = next(iter(outputs.values()))
+    long = [dim for dim, size in zip(first.dims, first.shape, strict=True) if size > 1]
+    cases = [dim for dim in long if all(dim in array.dims for array in inputs.values() if array.dims)]
+    # Cases may have points of their own, but a coordinate does not run along them alone.
+    cases = [dim for dim in cases if not any(tuple(array.dims) == (dim,) for array in coords.values())]
+    if not cases or not coords or not all(array.dims for array in coords.values()):
+        return {}
+    roles[next((dim for dim in cases if dim not in roles), cases[0])] = "case"
+    named = {name: array for name, array in (inputs | outputs).items() if array.dims}
+    return {name: [roles.get(dim, dim) for dim in array.dims] for name, array in named.items()}
+
+
 def _without_starts(
     arrays: Arrays, inputs: dict[str, str], outputs: dict[str, str]
 ) -> tuple[dict[str, str], list[str]]:
@@ -180,7 +228,7 @@ def _without_starts(
     starts, left = [], dict(inputs)
     for output in outputs:
         start = start_name(output)
-        own = [name for name in inputs if start in (name, name.rpartition(".")[0])]
+        own = [name for name in inputs if split_parts(name)[0] == split_parts(start)[0]]
         if own and not any(inputs[name] != name or name in arrays for name in own):
             starts.append(output)
             left = {name: source for name, source in left.items() if name not in own}
@@ -203,7 +251,7 @@ def unnamed(arrays: Arrays, key: str, name: str) -> UserError:
 
 def is_another(arrays: Arrays, name: str, taken: set[str]) -> bool:
     """Whether `name` is found only in another letter case, which is itself one of the names `taken`."""
-    return name in arrays and arrays.matches(name)[0].name.rpartition(".")[2] in taken - {name}
+    return name in arrays and last_part(arrays.matches(name)[0].name) in taken - {name}
 
 
 def _names(settings: Mapping[str, Any], key: str) -> dict[str, str]:
@@ -219,6 +267,11 @@ def _stated_axes(given: Any, known: list[str], outputs: list[str]) -> dict[str, 
     if given is None:
         return {}
     by_array = given if isinstance(given, Mapping) else dict.fromkeys(outputs, given)
+    by_array = {
+        part: labels
+        for name, labels in by_array.items()
+        for part in ([f"{name}.re", f"{name}.im"] if f"{name}.re" in known else [name])
+    }
     for name, labels in by_array.items():
         if name not in known:
             raise UserError(f"data.axes names '{name}', which is not an array in use. {suggest(name, known)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from opnet.data.cases import MESH_AXIS, Signature
+from opnet.data.names import part_of, split_parts
 from opnet.errors import UserError
 from opnet.numerics.splines import interpolate
 
@@ -49,6 +51,7 @@ def locators(name: str, signature: Signature) -> list[str]:
 def under_own_names(given: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
     """Arrays that go by the names of the training files, under the operator's. Its own names stay."""
     own = {*signature.domain, *signature.sensors}
+    given = _in_parts(given, [*signature.sensors, *signature.stored_as])
     if not any(name in signature.stored_as and name not in own for name in given):
         return dict(given)
     renamed = {}
@@ -62,6 +65,21 @@ def under_own_names(given: Mapping[str, Any], signature: Signature) -> dict[str,
             if name in own:  # A flat mesh's third column is no coordinate.
                 renamed.setdefault(name, part)
     return renamed
+
+
+def _in_parts(given: Mapping[str, Any], known: list[str]) -> Mapping[str, Any]:
+    """With u.re and u.im, or u.0 and u.1, in place of a u that is known only by them."""
+    parted = dict(given)
+    for name in (name for name in known if "." in name and name not in given):
+        whole, parts = split_parts(name)
+        if whole in given and whole not in known:
+            values = given[whole] if isinstance(given[whole], Tensor) else np.asarray(given[whole])
+            try:
+                parted[name] = reduce(part_of, parts, values)
+            except IndexError:
+                raise UserError(f"{whole} has shape {tuple(values.shape)}, and so no part {name}.") from None
+            parted.pop(whole, None)
+    return parted
 
 
 def _columns(table: np.ndarray, source: str, names: list[str]) -> list[np.ndarray]:

@@ -10,11 +10,19 @@ import numpy as np
 import torch
 
 from opnet.data import files
-from opnet.data.arrays import Arrays, Stored, in_order_of
-from opnet.data.axes import squeezed, without_repeats
+from opnet.data.arrays import Arrays, Stored, in_order_of, squeezed
+from opnet.data.axes import without_repeats
 from opnet.data.cases import MESH_AXIS, Signature
-from opnet.data.headers import in_trained_order, is_parameter_list, settle_first_line, without_coordinates
+from opnet.data.headers import (
+    in_trained_order,
+    is_parameter_list,
+    require_same_unit,
+    settle_first_line,
+    without_coordinates,
+)
+from opnet.data.names import split_parts
 from opnet.data.naming import is_another
+from opnet.data.per_run import gather
 from opnet.data.positions import at_sensors, locators, measured_shape, under_own_names
 from opnet.errors import UserError
 
@@ -23,7 +31,11 @@ def read_inputs(
     path: Path, signature: Signature, allow_outside: bool = False
 ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     """The inputs as (cases, *sensors), and each case's label if the file has them."""
-    arrays = files.read(path)
+    sources, coords, outputs = (
+        list(dict.fromkeys(split_parts(name)[0] for name in _with_sources(names, signature)))
+        for names in (signature.sensors, signature.domain, signature.outputs)
+    )
+    arrays = gather(files.read(path), [*sources, *outputs], sources, coords)
     found = under_own_names(_named(arrays, signature.sensors, signature), signature)
     stored = {name: _input_array(name, found.get(name), arrays, signature) for name in signature.sensors}
     labels, spelled, inputs = None, None, {}
@@ -74,11 +86,14 @@ def _named(
         if len(names) > 1 and all(len(array.shape) < 2 or array.columns for array in arrays.matches(source))
     }
     names = [name for name in _with_sources(wanted, signature) if name in wanted or name in taken]
-    return {
+    found = {
         name: arrays.find(name, beside)
         for name in names
         if name in arrays and not is_another(arrays, name, taken)
     }
+    for name, array in found.items():
+        require_same_unit(signature.stored_as.get(name, [name])[0], array, signature)
+    return found
 
 
 def _with_sources(names: Collection[str], signature: Signature) -> list[str]:
@@ -92,16 +107,29 @@ def _input_array(name: str, array: Stored | None, arrays: Arrays, signature: Sig
         holding = [own for own in arrays.stored if own.columns]
         array = next((own for own in holding if signature.columns[name][0] in own.columns), None)
         array = array or (holding[0] if len(holding) == 1 else None)
-    if array is None and len(signature.sensors) == 1 and (array := arrays.unnamed()):
+    is_only = len({split_parts(own)[0] for own in signature.sensors}) == 1
+    if array is None and is_only and (array := arrays.unnamed()):
         # A single column, or one beside positions, is named for what it holds.
         titles = without_coordinates(array, arrays, _with_sources(signature.domain, signature)).columns
         if titles and (len(titles) == 1 or not signature.sensors[name]):
             array = None
-    array = array or arrays.find(name)
+        for part in split_parts(name)[1] if len(signature.sensors) > 1 else []:
+            array = array and array.part(part)
+    array = _in_sensors_order(name, array or arrays.find(name), signature)
     axes = signature.sensors[name].keys() & signature.domain.keys()
     array = without_coordinates(array, arrays, _with_sources(axes, signature))
     array = in_trained_order(name, array, arrays, signature)
     return settle_first_line(name, array, signature)
+
+
+def _in_sensors_order(name: str, array: Stored, signature: Signature) -> Stored:
+    """Where the file names an input's axes, they may come in any order."""
+    dims, axes = [signature.stored_as.get(dim, [dim])[0] for dim in array.dims], signature.sensors[name]
+    if not dims or not set(axes) <= set(dims):
+        return array
+    order = [at for at, dim in enumerate(dims) if dim not in axes] + [dims.index(axis) for axis in axes]
+    shape = tuple(array.shape[at] for at in order)
+    return replace(array, shape=shape, fetch=lambda: array.fetch().transpose(order), dims=())
 
 
 def _stations(name: str, array: Stored, arrays: Arrays, signature: Signature) -> dict[str, np.ndarray]:

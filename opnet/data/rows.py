@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opnet.data.arrays import Stored
-from opnet.data.axes import MOST_COMPONENTS, squeezed
+from opnet.data.arrays import MOST_COMPONENTS, Stored, squeezed
 from opnet.data.copies import group_rows
 from opnet.data.layouts import describe
 from opnet.data.naming import MOST_COORDINATES, FileCases, Naming
@@ -39,7 +38,8 @@ def in_rows(naming: Naming) -> bool:
     coords = [squeezed(array.shape) or (1,) for array in naming.coords.values()]
     if not coords or any(rows not in shape or np.prod(shape) > rows * MOST_COORDINATES for shape in coords):
         return False
-    if not components and _labels(naming, output) is not None:
+    is_gathered = output.labels is not None and output.lines is None
+    if is_gathered or (not components and _labels(naming, output) is not None):
         return True
     if not naming.inputs or any(rows not in array.shape for array in naming.inputs.values()):
         return False

@@ -77,6 +77,7 @@ def read_cases(path: Path, signature: Signature, data_settings: Mapping[str, Any
 
 def _read(naming: Naming) -> tuple[Naming, FileCases]:
     reading = read_rows(naming) if in_rows(naming) else read_arrays(naming)
+    reading.guesses += naming.arrays.guesses
     return add_starts(naming, reading) if naming.starts else naming, reading
 
 
@@ -143,7 +144,7 @@ def _sizes(count: int, needs_test: bool, alone: bool, path: Path) -> list[int]:
     least = int(alone or count >= 5)
     test = min(max(least, count * 3 // 20), MOST_HELD_OUT) if needs_test else 0
     # Closed-form fits win their validation cases back, so a small set can spare more of them.
-    share = max((count - test) // 10, min((count - test) // 5, 16) if alone else 0)
+    share = max((count - test) // 10, min((count - test) // 5, 20) if alone else 0)
     return [test, min(max(least, share), MOST_HELD_OUT)]
 
 

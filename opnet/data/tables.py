@@ -1,92 +1,134 @@
-"""CSV files as people and spreadsheets save them: any usual separator, decimal commas, titles, blank rows."""
+"""Tables as people, spreadsheets and solvers save them: text, workbooks and Parquet."""
 
 from __future__ import annotations
 
+import csv
 import io
 import re
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 import pandas as pd
 
-from opnet.data.arrays import Stored
+from opnet.data import tecplot
+from opnet.data.arrays import Stored, library, refused
+from opnet.data.columns import arrays_of, case_column
 from opnet.data.dialect import (
     COMMENT,
-    DECIMAL_COMMA,
-    NUMBER,
     Dialect,
     MarksOfThousands,
     cells_of,
-    decimal_mark,
     dialect_of,
+    is_value,
     separator_of,
 )
 from opnet.errors import UserError
+from opnet.files import open_text
 from opnet.memory import require_memory
 
 #: A quoted cell, and its closing quote if the text has it.
 QUOTED = re.compile(r'(?:^|[,;\t|]) *"(?:[^"]|"")*("|\Z)')
+TOTALS = re.compile(r"\W*(grand )?(totals?|sum|mean|average)\W*", re.IGNORECASE)
 MOST_LINES_IN_CELL = 200
 #: The parsed table, and the columns taken from it, are in memory together. The text is read in pieces.
 MEMORY_PER_BYTE, PIECE, TOP_LINES = 4, 2**22, 200
+#: About so many bytes of text come of each byte of a compressed table.
+UNPACKED = 3
 
 
-def read_table(file: Path, prefix: str) -> Iterator[Stored]:
-    """Each named column, and the table as a whole under the file's name, less its `case` column."""
-    require_memory(file.stat().st_size * MEMORY_PER_BYTE, f"Reading {file}")
-    try:
-        with file.open(encoding="utf-8-sig") as stream:
-            dialect, frame = _parse(stream, file)
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
-    names = [(key, name) for row in dialect.headers for key, name in enumerate(row) if _is_name(name)]
-    header = dict(reversed(names))
-    frame = frame[[key for key in frame if key in header or frame[key].notna().any()]]
-    rows = frame.index.to_numpy()
-    case = _case_column(dialect)
-    labels, spellings = (None, {}) if case is None else _labels(frame[case], file)
-
-    def fetch(keys: list[int]) -> np.ndarray:
-        columns = [_numbers(frame[key], header.get(key, f"{key + 1}"), dialect, file) for key in keys]
-        return np.stack(columns, axis=1) if len(keys) > 1 else columns[0]
-
-    def stored(name: str, keys: list[int], shape: tuple[int, ...], **header: Any) -> Stored:
-        return Stored(name, file, shape, 8, partial(fetch, keys), rows, labels, spellings, **header)
-
-    for key, name in dict.fromkeys(names):
-        if not NUMBER.fullmatch(name):
-            yield stored(f"{prefix}.{name}" if prefix else name, [key], (len(frame),))
-    # A first column without a name numbers the rows.
-    whole = [key for key in frame if key != case and (key or key in header or not names)]
-    first_line = dialect.positions
-    if not names and len(whole) > 2:
-        first_line = pd.to_numeric(frame[whole].iloc[0], errors="coerce").to_numpy(dtype=float)
-    if first_line is not None:
-        yield Stored(f"{file.stem}.header", file, first_line.shape, 8, first_line.copy)
-    titles = [header.get(key, "") for key in whole]
-    if len(set(titles)) < len(titles) or any(not title or NUMBER.fullmatch(title) for title in titles):
-        titles = []
-    if prefix or file.stem.lower() not in (name.lower() for _, name in names):
-        yield stored(file.stem, whole, (len(frame), len(whole)), columns=titles, positions=dialect.positions)
+def read_text(file: Path) -> Iterator[Stored]:
+    packed = file.suffix.lower() == ".gz"
+    require_memory(file.stat().st_size * MEMORY_PER_BYTE * (UNPACKED if packed else 1), f"Reading {file}")
+    with open_text(file) as stream:
+        is_tecplot = tecplot.VARIABLES.search(stream.read(2**12))
+        stream.seek(0)
+        if not is_tecplot:
+            return _table(stream, file)
+        frame, names = tecplot.tecplot_table(stream.read(), file)
+        return arrays_of(frame, [names], file)
 
 
-def _case_column(dialect: Dialect) -> int | None:
-    return next(
-        (key for row in dialect.headers for key, name in enumerate(row) if name.lower() == "case"), None
-    )
+def read_workbook(file: Path) -> Iterator[Stored]:
+    """Several sheets of numbers are like the files of a folder."""
+    import python_calamine as calamine
+
+    require_memory(file.stat().st_size * MEMORY_PER_BYTE * UNPACKED**2, f"Reading {file}")
+    sheets = {}
+    with calamine.load_workbook(file) as book:
+        for name in (own.name for own in book.sheets_metadata if own.typ == calamine.SheetTypeEnum.WorkSheet):
+            sheet = book.get_sheet_by_name(name, load_merged_cells=True)
+            cells = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+            rows = [list(map(_as_text, row)) for row in cells]
+            for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+                if top < len(rows) and left < len(rows[top]):  # A merged cell is in each of its rows.
+                    for row in rows[top + 1 : bottom + 1]:
+                        row[left] = rows[top][left]
+            if any(is_value(cell) for row in rows[:TOP_LINES] for cell in row):
+                used = [any(column) for column in zip(*rows, strict=True)].index(True)
+                sheets[name] = io.StringIO()
+                csv.writer(sheets[name], lineterminator="\n").writerows(row[used:] for row in rows)
+    if not sheets:
+        raise UserError(f"{file} has no rows of numbers. If they are formulas, save it from a spreadsheet.")
+    for name, text in sheets.items():
+        text.seek(0)
+        if len(sheets) == 1:
+            yield from _table(text, file, ",")
+        else:
+            for array in _table(text, file / name, ","):
+                yield replace(array, name=f"{name}.{array.name.lstrip('.')}".rstrip("."))
 
 
-def _is_name(cell: str) -> bool:
-    return any(map(str.isalnum, cell))
+def _as_text(cell: Any) -> str:
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
+        return str(int(cell))
+    return str(getattr(cell, "value", cell))  # An error such as #DIV/0! has a value.
 
 
-def _parse(stream: TextIO, file: Path) -> tuple[Dialect, pd.DataFrame]:
-    """The cells, indexed by their line in the file."""
+def read_parquet(file: Path) -> Iterator[Stored]:
+    """A column of lists is an array with a row for each of the table's."""
+    parquet = library("pyarrow.parquet", "parquet", file)
+    import pyarrow as pa
+    import pyarrow.compute
+
+    with parquet.ParquetFile(file) as source:
+        layout = source.metadata
+        groups = map(layout.row_group, range(layout.num_row_groups))
+        count = sum(group.column(at).num_values for group in groups for at in range(layout.num_columns))
+        require_memory(3 * 8 * count, f"Reading {file}")
+        table = source.read().flatten()
+    plain, nested = {}, {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_nested(column.type):
+            nested[name] = column
+        elif not name.startswith("__index_level_"):
+            is_date = pa.types.is_date(column.type)
+            plain[name] = (column.cast(pa.timestamp("s")) if is_date else column).to_pandas()
+    frame = pd.DataFrame(dict(enumerate(plain.values())), index=range(len(table)))
+    columns = list(arrays_of(frame.set_axis(frame.index + 1), [list(plain)], file))
+    for name, column in nested.items():
+        shape = [len(column)]
+        while pa.types.is_nested(column.type):
+            lengths = pa.compute.list_value_length(column).unique().to_pylist()
+            shape, column = [*shape, *lengths], pa.compute.list_flatten(column)
+            if len(lengths) > 1:
+                error = UserError(
+                    f"The lists in column {name} of {file} differ in length. Give each value a row."
+                )
+                yield refused(name, file, error)
+                break
+        else:
+            labels, spellings = columns[-1].labels, columns[-1].spellings
+            yield Stored.of(name, file, column.to_numpy().reshape(shape), labels=labels, spellings=spellings)
+    yield from columns[:-1] if nested else columns
+
+
+def _table(stream: TextIO, file: Path, separator: str | None = None) -> Iterator[Stored]:
     lines = _next_lines(stream, 0, file)
-    dialect = dialect_of([line.rstrip("\n") for line in lines[:TOP_LINES]], separator_of(lines), file)
+    top = [line.rstrip("\n") for line in lines[:TOP_LINES]]
+    dialect = dialect_of(top, separator or separator_of(lines), file, certain=bool(separator))
     frames, done, lines = [], dialect.start, lines[dialect.start :]
     marks = MarksOfThousands(dialect)
     while lines:
@@ -95,10 +137,21 @@ def _parse(stream: TextIO, file: Path) -> tuple[Dialect, pd.DataFrame]:
         frames.append(_cells(numbered, dialect, file))
         done += len(lines)
         lines = _next_lines(stream, done, file)
-    if not frames:
+    if not any(map(len, frames)):
         raise UserError(f"{file} has no rows of numbers below its header.")
     marks.refuse_doubt(file)
-    return dialect, pd.concat(frames)
+    return arrays_of(
+        _without_totals(pd.concat(frames)), dialect.headers, file, dialect.decimal, dialect.positions
+    )
+
+
+def _without_totals(frame: pd.DataFrame) -> pd.DataFrame:
+    """Less a last row that is headed Total or Mean, unless that is a label which other rows have too."""
+    key = frame.iloc[-1].first_valid_index()
+    last = frame[key].iloc[-1] if key is not None else None
+    if isinstance(last, str) and TOTALS.fullmatch(last) and len(frame) > 1 == (frame[key] == last).sum():
+        return frame.iloc[:-1]
+    return frame
 
 
 def _next_lines(stream: TextIO, done: int, file: Path) -> list[str]:
@@ -147,50 +200,10 @@ def _cells(lines: dict[int, str], dialect: Dialect, file: Path) -> pd.DataFrame:
         header=0,
         names=range(width),
         usecols=range(width),
-        dtype=None if (case := _case_column(dialect)) is None else {case: object},
+        dtype=None if (case := case_column(dialect.headers)) is None else {case: object},
         index_col=False,
         skipinitialspace=True,
         skip_blank_lines=False,
         low_memory=False,
     )
     return frame.set_axis(np.fromiter(lines, int))
-
-
-def _labels(column: pd.Series, file: Path) -> tuple[np.ndarray, dict[object, str]]:
-    """Each row's case, as a number if all are numbers, and how each case is spelled."""
-    if column.isna().any():
-        raise UserError(f"Line {column.isna().idxmax()} of {file} has no case. Give every row its case.")
-    codes, cells = pd.factorize(column)
-    text = pd.Series(cells).astype(str).str.strip()
-    numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
-    # 1.1 and 1.10 are two labels, but 1 and 1.0 are one.
-    fractions = numbers % 1 != 0
-    is_text = numbers.isna().any() or numbers[fractions].nunique() < text[fractions].nunique()
-    labels = text.to_numpy(dtype=str) if is_text else numbers.to_numpy()
-    return labels[codes], dict(zip(labels.tolist(), text, strict=True))
-
-
-def _numbers(column: pd.Series, name: str, dialect: Dialect, file: Path) -> np.ndarray:
-    """A column as floats. The cells that pandas left as text are mended, or refused by their line."""
-    if pd.api.types.is_numeric_dtype(column):
-        return column.to_numpy(dtype=float, copy=True)
-    text = column.map(lambda cell: isinstance(cell, str))
-    cells = column[text].astype(str).str.strip().str.replace("\N{MINUS SIGN}", "-")
-
-    def refuse(wrong: pd.Series, cause: str) -> None:
-        if wrong.any():
-            line = wrong.idxmax()
-            raise UserError(f"Line {line} of {file} has '{cells[line][:40]}' in column {name}, {cause}")
-
-    commas = cells.str.fullmatch(DECIMAL_COMMA.pattern)
-    if dialect.decimal == "." and decimal_mark([list(cells[commas])]) == ".":
-        refuse(
-            commas, "where the comma may mark decimals or thousands. Save numbers with a decimal point only."
-        )
-    if dialect.decimal == "," or commas.any():
-        cause = "among decimal commas. Use one decimal mark, and none for thousands."
-        refuse(cells.str.contains(".", regex=False), cause)
-    plain = cells.str.lower().str.replace(",", ".").replace({"true": "1", "false": "0", "": "nan"})
-    unreadable = pd.to_numeric(plain, errors="coerce").isna() & (plain != "nan")
-    refuse(unreadable, "which is not a number. Mend it; a missing output is an empty cell.")
-    return pd.concat([column[~text].astype(float), plain.astype(float)]).sort_index().to_numpy(copy=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from opnet.data.arrays import Stored
 from opnet.data.copies import group_rows
+from opnet.data.names import last_part
 from opnet.data.naming import FileCases, Naming
 from opnet.errors import UserError
 
@@ -80,7 +81,7 @@ def _columns(naming: Naming) -> tuple[list[Stored], list[Stored]]:
     output = next(iter(naming.outputs.values()))
     table = [own for own in naming.arrays.stored if own.file == output.file and own.shape == output.shape[:1]]
     used = [*naming.inputs.values(), *naming.coords.values(), *naming.outputs.values()]
-    unused = [own for own in table if own not in used and own.name.rpartition(".")[2].lower() != "case"]
+    unused = [own for own in table if own not in used and last_part(own.name).lower() != "case"]
     return table, unused
 
 

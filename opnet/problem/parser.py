@@ -216,7 +216,7 @@ class Reader(Syntax):
             return derived
         if word in scope.parts:
             raise UserError(f"'{word}' is a part. For 1 in it and 0 elsewhere, write inside({word}).")
-        if word == "pi":
+        if word in ("pi", "π"):
             return math.pi
         if word in FUNCTION_NAMES:
             raise UserError(f"'{word}' is a function: write {word}(...).")

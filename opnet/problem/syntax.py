@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import unicodedata
 from collections.abc import Callable
 from itertools import accumulate
 from typing import TypeVar
@@ -19,7 +20,9 @@ MAX_BRACKETS = 32
 NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 WORD = re.compile(rf"{NUMBER}|[^\W\d]\w*")
 # The caret, and the signs that come along when an equation is copied from a document.
-TYPESET = str.maketrans({"^": "**", "\u2212": "-", "\u00b7": "*", "\u00d7": "*"})
+TYPESET = str.maketrans({"^": "**", "\u00f7": "/"} | dict.fromkeys("\u2212\u2013", "-"))
+TYPESET |= str.maketrans(dict.fromkeys("\u00b7\u00d7\u22c5\u2217", "*"))
+SUPERSCRIPT = re.compile("\u207b?[\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 GRAMMAR = "Expressions have numbers, names, + - * / ** and brackets; write every product with *."
 Tree = TypeVar("Tree")
 
@@ -37,10 +40,16 @@ class Syntax:
             raise UserError(f"Its brackets are nested more than {MAX_BRACKETS} deep.")
         if self.text.count("(") != self.text.count(")"):
             raise UserError("Its brackets do not match.")
+        text = SUPERSCRIPT.sub(lambda power: f"**({unicodedata.normalize('NFKC', power[0])})", self.text)
         # Every word becomes a placeholder, so that `lambda` is a name and Python sees no keyword or literal.
-        code = " ".join(WORD.sub(self.placeholder, self.text.translate(TYPESET)).split())
+        code = " ".join(WORD.sub(self.placeholder, text.translate(TYPESET)).split())
         if stray := re.search(rf"[^w0-9 +\-*/(),{signs}]", code):
-            raise UserError(f"'{stray[0]}' is not arithmetic. {GRAMMAR}")
+            name = (
+                ""
+                if stray[0].isascii()
+                else f" ({unicodedata.name(stray[0], 'a control character').lower()})"
+            )
+            raise UserError(f"'{stray[0]}'{name} is not arithmetic. {GRAMMAR}")
         try:
             return read(ast.parse(code, mode="eval").body)
         except SyntaxError:

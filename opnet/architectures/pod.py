@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 
@@ -57,6 +57,8 @@ class Pod(Model):
         self.modes = choices.given("p")
         self.plan = Plan(facts.record_end)
         self.dtype = torch.float32 if choices.peek("dtype") == "float32" else torch.float64
+        # The branches that are cross-validated on a fold share its modes.
+        self.closed_forms = lru_cache(2)(self._closed_forms)
 
     @classmethod
     def suits(cls, choices: Choices, facts: Facts) -> str | None:
@@ -117,14 +119,16 @@ class Pod(Model):
         closed_forms, insisted = [name for name in names if name in BRANCHES], self._asks_for_gradients()
         # A moving mesh goes first: resampling it on fixed nodes is slow, and often not needed.
         for moving in [True, False] if closed_forms and deforms(train) else [False]:
-            fits = ClosedForms(self.facts.signature, train, moving, self.modes, self.dtype)
+            fits = self._closed_forms(train, moving)
             for name in closed_forms:
                 if name == "polynomial" and len(names) > 1 and not fits.few_features:
                     continue
                 operator = fits.fit(name)
                 label = f"{name} on a moving mesh" if moving else name
                 self._note(operator, label)
-                refit = partial(self._refitted, name, moving, train, contest.validation)
+                refit = (
+                    partial(self._refitted, name, moving) if self._worth_refitting(train, moving) else None
+                )
                 yield Candidate(f"pod/{label}", operator, self.plan, train, refit=refit)
                 if contest.best <= EXACT:
                     break
@@ -196,18 +200,18 @@ class Pod(Model):
         )
         self.choices.pick("dtype", str(operator.like.dtype).removeprefix("torch."), "what this branch needs")
 
-    def _refitted(
-        self, name: str, moving: bool, train: Observations, validation: Observations
-    ) -> Operator | None:
-        """On the training and validation cases together, where that is worth it."""
+    def _worth_refitting(self, train: Observations, moving: bool) -> bool:
         size = sum(values.numel() for values in (*train.inputs.values(), *train.values.values()))
         most_cases = MOST_CENTRES if train.points.shared or moving else MOST_RESAMPLED_CASES
-        if size > MOST_REFITTED or len(train) > most_cases or not self.facts.stored:
+        return bool(self.facts.stored) and size <= MOST_REFITTED and len(train) <= most_cases
+
+    def _closed_forms(self, cases: Observations, moving: bool) -> ClosedForms:
+        return ClosedForms(self.facts.signature, cases, moving, self.modes, self.dtype)
+
+    def _refitted(self, name: str, moving: bool, cases: Observations) -> Operator | None:
+        if (moving and not deforms(cases)) or any(own.isnan().all() for own in cases.values.values()):
             return None
-        cases = joined(train, validation)
-        if moving and not deforms(cases):
-            return None
-        return ClosedForms(self.facts.signature, cases, moving, self.modes, self.dtype).fit(name)
+        return self.closed_forms(cases, moving).fit(name)
 
     def _network(self, name: str, train: Observations, encoding: Encoding, basis: Basis) -> Candidate:
         operator, own = NETWORKS[name](self.facts.signature, train, encoding, basis, self.choices)

@@ -81,6 +81,18 @@ def draw(
     return parts, order[parts[order] == TRAIN], notes
 
 
+def folds(groups: np.ndarray, size: int, levels: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """The cases of each fold for cross-validation: `size` groups, or a whole inner level as in `draw`."""
+    count, inner = int(groups.max()) + 1, []
+    for column in levels.values():
+        if len(own := np.unique(column)) > FEWEST_LEVELS_LEFT:
+            inner += [np.flatnonzero(column == level) for level in own[1:-1]]
+    random = np.random.default_rng(0)
+    parts = [inner[k] for k in random.permutation(len(inner))]
+    parts = parts or np.array_split(random.permutation(count), max(2, round(count / size)))
+    return [np.flatnonzero(np.isin(groups, part)) for part in parts if 0 < 2 * len(part) <= count]
+
+
 def partition(cases: Observations, parts: np.ndarray) -> list[Observations | None]:
     """The cases for testing, validation and training, given each one's part. This uses `cases` up."""
     order = parts.argsort(kind="stable")

@@ -36,9 +36,9 @@ RECORD_VALUES, RECORD_BUDGET = 2**21, 1.28e11
 class Candidate:
     """One operator that a model puts forward, and the cases that it learns from.
 
-    It is finished, unless a `fitter` sets its weights or its plan has a recipe of gradient steps. If it wins,
-    `refit` gives the same fit with the validation cases too. `whole_family` says that it holds for every
-    input of the family, whatever `train` spans.
+    It is finished, unless a `fitter` sets its weights or its plan has a recipe of gradient steps. `refit`
+    gives the same fit to other stored cases, if it can: to cross-validate it, and to add the validation cases
+    if it wins. `whole_family` says that it holds for every input of the family, whatever `train` spans.
     """
 
     name: str
@@ -46,12 +46,14 @@ class Candidate:
     plan: Plan
     train: Observations | None
     fitter: Fitter | None = None
-    refit: Callable[[], Operator | None] | None = None
+    refit: Callable[[Observations], Operator | None] | None = None
     whole_family: bool = False
     #: For a fit that goes in rounds: the number of solved cases after each, and its estimated error.
     curve: Sequence[tuple[int, float]] = ()
     #: Its gradient steps are not taken if a later model's validation error is below this.
     floor: float = 0.0
+    #: Once cross-validated: each fold's places among the training and validation cases, and their errors.
+    folds: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
 
 
 @dataclass(eq=False)

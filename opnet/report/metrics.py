@@ -45,7 +45,7 @@ def answer(
 
 
 def errors(
-    operator: Operator,
+    operator: Operator | dict[str, Tensor],
     signature: Signature,
     cases: Observations,
     record_end: float | None,
@@ -55,6 +55,7 @@ def errors(
 
     All but `physical` are relative L2 errors per case, averaged over cases and then outputs, or None where
     unmeasurable. Missing values are left out. None is less than `floor`, the truth's own error.
+    In place of the operator, its answers will do.
     """
     slots = _TimeSlots(signature, cases.points, record_end)
     (miss, truth, centered, count), largest = _sums_of_squares(operator, cases, slots)
@@ -93,6 +94,15 @@ def errors(
             if count[output].any()
         },
     }
+
+
+def case_errors(operator: Operator | dict[str, Tensor], signature: Signature, cases: Observations) -> Tensor:
+    """Each case's relative L2 error in its worst output, or NaN if none is measurable."""
+    sums = _sums_of_squares(operator, cases, _TimeSlots(signature, cases.points, None))[0]
+    miss, truth, _, count = sums.sum(-1)
+    scattered = (2 * count < cases.points.count) | (not cases.points.shared)
+    relative = _relative(miss, truth, count, scattered & (count < FEW_READINGS))
+    return torch.from_numpy(np.fmax.reduce(relative.numpy()))
 
 
 def largest_error(
@@ -152,7 +162,7 @@ def _pieces(operator: Operator, cases: Observations) -> Iterator[tuple[slice, di
 
 
 def _sums_of_squares(
-    operator: Operator, cases: Observations, slots: _TimeSlots
+    operator: Operator | dict[str, Tensor], cases: Observations, slots: _TimeSlots
 ) -> tuple[Tensor, list[float]]:
     """Of the error, the truth, the truth less its mean, and one: (4, outputs, cases, slots).
 
@@ -162,7 +172,7 @@ def _sums_of_squares(
     largest = [0.0] * len(cases.values)
     # Sums are taken about a rough mean, so that a large offset cannot cancel away the variation.
     rough = [values[0].nanmean().nan_to_num().item() for values in cases.values.values()]
-    for rows, found in _pieces(operator, cases):
+    for rows, found in [(slice(None), operator)] if isinstance(operator, dict) else _pieces(operator, cases):
         points = cases.points.take(rows)
         for output, (name, values) in enumerate(cases.values.items()):
             truth = values[rows].cpu().double()

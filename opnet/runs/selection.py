@@ -15,6 +15,7 @@ from opnet.planning.devices import CPU, failure_of, find_device
 from opnet.planning.model import Candidate, Contest, Model
 from opnet.report.metrics import errors, largest_error
 from opnet.report.wording import percent
+from opnet.runs.cross_validation import FEW, Folds
 
 #: A tolerance is pursued down to this share of it, since test cases differ from validation cases.
 MARGIN = 0.6
@@ -22,6 +23,8 @@ MARGIN = 0.6
 BETTER = 0.999
 #: Of several candidates that need gradient steps, the best after this share of its schedule is trained.
 TRIAL = 0.1
+#: On a few cases, a candidate may be this many times worse than another by chance.
+BY_CHANCE = 30
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Selection:
 def select(models: Sequence[Model], contest: Contest, tolerance: float | None) -> Selection:
     """Gradient steps cost the most, so the candidates that need them wait until all others are known."""
     best, to_beat = None, math.inf
+    finished: list[Candidate] = []
     waiting: list[tuple[Model, Candidate]] = []
     for model in models:
         if contest.best <= _good_enough(model, tolerance):
@@ -55,10 +59,15 @@ def select(models: Sequence[Model], contest: Contest, tolerance: float | None) -
                 print(f"{candidate.name}: validation error {percent(error)}", flush=True)
             if best is None or error < BETTER * to_beat:
                 best, to_beat = candidate, error
+            if candidate.refit:
+                finished.append(candidate)
     waiting = [(model, candidate) for model, candidate in waiting if contest.best >= candidate.floor]
     if len(waiting) > 1 and contest.validation:
         waiting = [min(waiting, key=lambda entry: _trial_error(*entry, contest))]
-    return Selection(_refitted(best), waiting[0][1] if waiting else None)
+    if best:
+        # A network that is still to be trained can only be compared on the validation cases.
+        best = _cross_validated(best, finished, models[0].facts.signature, contest, judge=not waiting)
+    return Selection(best, waiting[0][1] if waiting else None)
 
 
 def _good_enough(model: Model, tolerance: float | None) -> float:
@@ -112,7 +121,29 @@ def _candidates(model: Model, contest: Contest, optional: bool) -> Iterator[Cand
         print(f"model={model.name} was passed over: {cause}", flush=True)
 
 
-def _refitted(best: Candidate | None) -> Candidate | None:
-    if best and best.refit:
-        return replace(best, operator=best.refit() or best.operator)
-    return best
+def _cross_validated(
+    best: Candidate, finished: Sequence[Candidate], signature: Signature, contest: Contest, judge: bool
+) -> Candidate:
+    """The winner, with its errors on each fold, and fitted to the validation cases too.
+
+    Where those are too few to `judge` by, the folds pick the winner among the candidates near the best.
+    """
+    if not (best.refit and best.train and contest.validation):
+        return best
+    folds, judge = Folds.of(best.train, contest.validation), judge and len(contest.validation) < FEW
+    near = [own for own in finished if contest.errors[own.name] <= BY_CHANCE * contest.best]
+    contenders, to_beat = (near if judge else []) or [best], math.inf
+    for candidate, answers in zip(contenders, folds.answers(contenders), strict=True):
+        if answers is None:
+            continue
+        error = folds.error(answers, signature)
+        if judge:
+            contest.errors[candidate.name] = error
+            print(f"{candidate.name}: cross-validation error {percent(error)}", flush=True)
+        if error < BETTER * to_beat:
+            best, to_beat = replace(candidate, folds=folds.by_part(answers, signature)), error
+    if judge and best.folds:
+        note = f"Cross-validation in {len(best.folds)} folds gives a centered error of {percent(to_beat)}."
+        best.plan = replace(best.plan, notes=[*best.plan.notes, note])
+    assert best.refit
+    return replace(best, operator=best.refit(folds.cases) or best.operator)

@@ -25,6 +25,7 @@ from opnet.problem.problem import read_problem
 from opnet.problem.source import Source
 from opnet.report.metrics import even_grid
 from opnet.runs import folder as files
+from opnet.runs.conformal import calibrate
 from opnet.runs.coverage import Coverage
 from opnet.runs.folder import StoredRun
 from opnet.runs.residuals import problem_of
@@ -72,7 +73,7 @@ def start(
         if not plan.recipe:
             coverage = coverage.measured(candidate.operator, facts.signature, own, plan.physics, error)
         recorded = candidate.train and (facts.stored or not candidate.whole_family or facts.recording.fixed)  # type: ignore[union-attr]
-        return StoredRun(
+        run = StoredRun(
             path=folder,
             config=dict(choices.config),
             signature=facts.signature,
@@ -89,6 +90,9 @@ def start(
                 "holes": {} if plan.physics else holes,
             },
         )
+        if facts.stored and not plan.recipe:
+            run.history["calibration"] = calibrate(run, own, candidate.folds)
+        return run
 
     run = stored(first)
     if selection.untrained and selection.finished:

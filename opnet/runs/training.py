@@ -20,6 +20,7 @@ from opnet.planning.devices import CPU, devices, failure_of, find_device
 from opnet.report.board import Board
 from opnet.report.metrics import errors
 from opnet.report.progress import ProgressDisplay
+from opnet.runs.conformal import calibrate
 from opnet.runs.folder import StoredRun, from_content, save
 from opnet.runs.residuals import mean_residual, problem_of
 from opnet.runs.selection import MARGIN, validation_error
@@ -82,6 +83,8 @@ def finish_fit(run: StoredRun, cases: Cases, board: Board | None, trust: bool) -
         run.plan["recipe"], run.training["steps"] = asdict(recipe), recipe.steps
         _take_steps(run, cases, board, trust)
     run.coverage = run.coverage.measured(run.operator, run.signature, cases, run.plan["physics"])
+    if run.config["data"]["train"]:
+        run.history["calibration"] = calibrate(run, cases)
     run.history["validation"] = error = _validation_error(run, cases)
     if error is not None:
         run.history["candidates"][run.history["route"]] = error

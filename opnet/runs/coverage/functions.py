@@ -94,6 +94,11 @@ class Ellipsoid:
         """Each case's principal components, in standard deviations."""
         return (self._scaled(inputs[self.name]) - self.mean) @ self.modes / self.variances.sqrt()
 
+    def components(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The principal components, with a total variance of one, and the residual's share of each case."""
+        size, weights, residual = self._decomposed(self._scaled(inputs[self.name]))
+        return weights / self.variances.sum().sqrt().clamp(min=self.least_size), residual / size
+
     def _decomposed(self, cases: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The size, the components and the norm of the residual."""
         centered = cases - self.mean

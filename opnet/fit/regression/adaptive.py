@@ -40,6 +40,8 @@ FINER = 10
 NEGLIGIBLE = 100
 #: What the solver may spend, in floating-point operations; and limits on the rounds and on the cases.
 BUDGET, MOST_ROUNDS, FEWEST_CASES, MOST_CASES = 1e11, 20, 16, 4000
+#: While the error is above this, a dear solver still gives so many cases for each range, up to a limit.
+POOR, CASES_A_RANGE, FEWEST_IF_POOR = 1e-4, 48, 96
 #: After so many cases a polynomial gives way to other models, unless it is on course for this error.
 FAIR_TRIAL, USEFUL = 500, 1e-2
 #: A kernel starts with so many cases. Until it is seen, its error falls as this power of their number.
@@ -155,7 +157,13 @@ class Adaptive:
         return error <= self.goal or (error <= NOISE * noise and self._gain() < WORTHWHILE)
 
     def _spent(self) -> bool:
-        return self.attempted >= self.most_cases or self.work_left <= 0
+        return self._room() <= 0 or self.work_left <= 0
+
+    def _room(self) -> int:
+        """The cases that may still be solved. Any later model would spend more on a fit that is this poor."""
+        poor = self.history[-1][1] > max(POOR, FINER * self.solver.error)
+        fewest = min(CASES_A_RANGE * len(self.problem.ranges), FEWEST_IF_POOR) if poor else 0
+        return max(self.most_cases, fewest) - self.attempted
 
     def _outlook(self, most: int) -> float:
         """The error to expect from `most` cases, at the pace since there were a quarter as many as now."""
@@ -190,7 +198,7 @@ class Adaptive:
                 branch = fit_linear(replace(encoding, features=features), targets)
                 yield Fit("linear", basis.operator(encoding.encoder(), branch))
                 return
-            count = min(self.attempted, self.most_cases - self.attempted)
+            count = min(self.attempted, self._room())
 
     def _over_functions(self) -> Iterator[Fit]:
         """A kernel on the functions' principal components, with the cases doubled in each round."""
@@ -221,7 +229,7 @@ class Adaptive:
             if len(places) < 3:
                 return
             operator, cells = self._polynomial(places)
-            added, room = frontier(places, unsolved), self.most_cases - self.attempted
+            added, room = frontier(places, unsolved), self._room()
             # Cases must crowd the ends of fresh cells too, or a kink could hide in the gap between two.
             settled, checking = self._converged() and (len(cells) == 1 or checking), self._converged()
             screened = screened and self._converged()

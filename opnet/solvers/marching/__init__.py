@@ -14,7 +14,7 @@ from torch import Tensor
 from opnet.fields import Field, Fields, Points
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source, seeded
-from opnet.solvers.marching.adaptation import Batch, Budget, Resolution, Result, within_reach
+from opnet.solvers.marching.adaptation import ACCEPTED, Batch, Budget, Resolution, Result, within_reach
 from opnet.solvers.marching.evolution import Evolution, read_evolution
 from opnet.solvers.marching.radau import March
 from opnet.solvers.marching.terms import Array, Known
@@ -34,8 +34,6 @@ FAMILY_BUDGET, SINGLE_BUDGET = 5e7, 1.5e9
 TAIL_SLACK = 3.0
 #: The check is the coarser of two marches, so a distance of this many times the tolerance meets it.
 CHECK_SLACK = 10.0
-#: A case counts as converged up to this error, where the budget allows no better and the tolerance is less.
-ACCEPTED = 2e-3
 #: Work is counted in passes over an array's entry. With the check's, each is worth this many of BLAS's flops.
 FLOPS = 20.0
 #: The flops of surveying a case and reading its inputs.

@@ -34,8 +34,11 @@ AHEAD = 0.05
 LASTED = 0.9
 #: Times at which two solutions are compared.
 TIMES = 64
-#: Past this error a case may cost more than is usual, by the root of the excess and at most so many times.
-FAIR, AMPLE = 1e-5, 30.0
+#: A case counts as converged up to this error, where the budget allows no better.
+ACCEPTED = 2e-3
+#: Past this error a case may cost more than is usual, by the root of the excess. One that would be lost, or
+#: nearly so, may cost so many times more.
+FAIR, AMPLE = 1e-5, 50.0
 #: The most operations in one march of a batch, and in one factorisation.
 MARCH_LIMIT, FACTOR_LIMIT = 2e10, 1e9
 #: The most unknowns in a case, whose every step is kept in memory.
@@ -68,7 +71,7 @@ class Budget:
         return march.work + march.overhead / self.batch
 
     def allows(self, cost: float, error: float) -> bool:
-        return cost <= self.usual * np.clip(math.sqrt(error / FAIR), 1, AMPLE)
+        return cost <= self.usual * (AMPLE if error > ACCEPTED / 2 else max(1, math.sqrt(error / FAIR)))
 
 
 @dataclass(frozen=True, eq=False)

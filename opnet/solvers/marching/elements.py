@@ -66,12 +66,13 @@ class Planes:
             below = self._trace(output, orders, axis, layers[:-1], 1)
             self.pairs.append((below, self._trace(output, orders, axis, layers[1:], -1)))
             closing.append(np.add(*np.hsplit(self.table[:, first : self.filled], 2)))
-        self.closing = np.hstack(closing)
+        self.closing, joined = np.hstack(closing), self.filled
         for reading, (axis, layer, unit) in held.items():
             orders = [reading.field.orders[other] for other in evolution.axes]
             self.pinned[reading] = self._trace(
                 space.names.index(reading.field.name), orders, axis, layer, unit[0]
             )
+        self.of_pairs, self.of_pinned = slice(joined), slice(joined, None)
 
     def _trace(self, output: int, orders: Sequence[int], axis: int, layers: Array, unit: float) -> Trace:
         space, table = self.space, self.space.table(output, orders, axis, unit)
@@ -83,8 +84,12 @@ class Planes:
         places = elements * self.table.shape[1] + np.kron(np.ones_like(chosen), columns).ravel()
         return Trace(places, space.scales(orders)[elements])
 
-    def traces(self, states: Array) -> Array:
-        return (states.reshape(-1, len(self.table)) @ self.table).reshape(*states.shape[:-1], -1)
+    def traces(self, states: Array, columns: slice) -> Array:
+        """Only these columns of the table are filled in."""
+        rows = states.reshape(-1, len(self.table))
+        found = np.empty((len(rows), self.table.shape[1]), dtype=rows.dtype)
+        np.matmul(rows, self.table[:, columns], out=found[:, columns])
+        return found.reshape(*states.shape[:-1], -1)
 
 
 class Elements(Space):
@@ -132,7 +137,7 @@ class Elements(Space):
             states = rates[rate]
             if reading in self.planes.pinned:
                 if rate not in traces:
-                    traces[rate] = self.planes.traces(states)
+                    traces[rate] = self.planes.traces(states, self.planes.of_pinned)
                 found[reading] = self.planes.pinned[reading].of(traces[rate])
                 continue
             part, table, scales = self._interior[reading]
@@ -146,7 +151,8 @@ class Elements(Space):
         """The interior equations element by element, the conditions, and the jumps between elements."""
         if not self.meshes:
             return np.concatenate(residuals, axis=-1)
-        count, lead, traces = len(self.names), states.shape[:-1], self.planes.traces(states)
+        count, lead = len(self.names), states.shape[:-1]
+        traces = self.planes.traces(states, self.planes.of_pairs)
         inside = residuals[0]
         if count > 1:
             inside = np.concatenate([r.reshape(*lead, self.elements, -1) for r in residuals[:count]], axis=-1)

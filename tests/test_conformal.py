@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
 from scipy.stats import spearmanr
 from serving_runs import train
 
 import opnet
 from opnet.data import split
 from opnet.errors import UserError
-from opnet.runs.conformal import error_bound
 
 X = np.linspace(0, 1, 24)
 
@@ -38,8 +36,7 @@ def trained(folder, cases, *overrides):
 def errors_and_bounds(op, cases):
     inputs, u = cases
     missed = op.predict(inputs, allow_outside=True)["u"] - u
-    bounds = error_bound(op.run, {name: torch.tensor(values) for name, values in inputs.items()}).numpy()
-    return np.linalg.norm(missed, axis=1) / np.linalg.norm(u, axis=1), bounds
+    return np.linalg.norm(missed, axis=1) / np.linalg.norm(u, axis=1), op.error(inputs)
 
 
 @pytest.mark.parametrize(

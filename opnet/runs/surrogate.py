@@ -19,6 +19,7 @@ from opnet.fields import Field, Points
 from opnet.model.chunks import basis_of, coefficients_of, count_cases, in_chunks
 from opnet.problem.expression import Node, leaves, name_of
 from opnet.report.wording import counted
+from opnet.runs.conformal import error_bound
 from opnet.runs.correction import Corrector
 from opnet.runs.folder import StoredRun, open_run
 from opnet.runs.quantities import answers_of, names_of, quantities_of
@@ -145,12 +146,15 @@ class Surrogate:
         """(cases,): the estimated relative error of each answer, in its worst output, for any inputs.
 
         It is never less than the solver's own error, and is infinite for a case that cannot be solved.
+        From data with no equations to solve, it is a bound that 95% of unseen cases keep.
         """
         values = read_inputs(inputs, self.run.signature, allow_outside=True)
         try:
             errors = self._corrector.errors(values, ~cases_outside(self.run, values))
         except Unsolved as cause:
-            raise UserError(f"The error of an answer cannot be estimated: {_sentence(cause)}") from None
+            if not self.run.config["data"]["train"]:
+                raise UserError(f"The error of an answer cannot be estimated: {_sentence(cause)}") from None
+            errors = error_bound(self.run, values)
         return self._as_given({"error": errors}, inputs)["error"]
 
     def corrected(

@@ -69,14 +69,15 @@ def test_a_family_of_scalars_is_learned_in_its_worst_case_too(name):
     assert errors.mean() < 1e-6 and errors.max() < 3e-5 and search.attempted <= most
 
 
-def test_a_costly_solver_gets_few_cases_and_a_tolerance_more():
+def test_a_costly_solver_gets_few_cases_but_more_for_a_poor_fit_or_a_tolerance():
     def law(x, a):
         return 1 / (1.2 + torch.sin(5 * a * x))
 
+    easy, _ = searched(law, {"a": {"range": [1, 1.2]}}, cost=1e10)
     frugal, rough = searched(law, {"a": {"range": [1, 2]}}, cost=1e10)
-    asked, fine = searched(law, {"a": {"range": [1, 2]}}, cost=1e10, tolerance=1e-5)
-    assert frugal.attempted == 16 < asked.attempted <= 160
-    assert fine.mean() < 1e-5 < rough.mean() < frugal.history[-1][1]
+    asked, fine = searched(law, {"a": {"range": [1, 2]}}, cost=1e10, tolerance=1e-8)
+    assert easy.attempted <= 16 < frugal.attempted <= 50 < asked.attempted <= 160
+    assert fine.mean() < 1e-8 < rough.mean() < 1e-4
 
 
 def test_unsolved_cases_are_left_out_and_not_tried_again_and_again():

@@ -100,10 +100,11 @@ def write(name: str, folder: Path, seed: int = 0) -> tuple[Path, Path]:
 def from_files(name: str, out: Path, seed: int) -> tuple[measure.Trained, float, str]:
     train, test = write(name, out, seed)
     settings = [f"data.train={train}", f"data.test={test}", "data.inputs=u0", "data.outputs=u"]
+    truth = np.load(test)
+    settings.append(f"data.coords=[{','.join(axis for axis in 'txy' if axis in truth)}]")
     run = measure.train(["problem=dataset", *settings, f"seed={seed}"], out / f"{name}_{seed}")
     if not run.answers:
         return run, np.inf, run.complaint
-    truth = np.load(test)
     found, refusal = measure.answer(run.folder, {"u0": truth["u0"]})
     return run, measure.case_errors(found["u"], truth["u"]).mean(), refusal
 

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 
 import torch
 
+from opnet.architectures.pod import Pod
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations
 from opnet.errors import RunFailed, UserError
 from opnet.fields import Points, midpoints
 from opnet.fit.plan import Plan
-from opnet.fit.stepper import Trajectories, changed, fit_stepper, until
+from opnet.fit.stepper import Trajectories, changed, fit_stepper, later_limit, until
 from opnet.fit.stepper_forcing import NODES, Dynamics, read_dynamics
 from opnet.model.stepper import SteppedOperator
 from opnet.numerics.chebyshev import Partition
 from opnet.numerics.resolution import values_on
-from opnet.planning.facts import Facts, find_solver
+from opnet.planning.facts import Facts, find_solver, needs_measurements
 from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do
 from opnet.planning.physics import with_residual
-from opnet.planning.supply import BATCH, Supply
+from opnet.planning.recording import RECORD_SETTINGS
+from opnet.planning.supply import BATCH, Supply, noisy
+from opnet.planning.testing import VALIDATION_CASES
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import read_problem
 from opnet.problem.source import Source, seeded
@@ -49,17 +53,23 @@ NOISE_SHARE, ROUGH = 0.1, 1e-3
 EFFORT = 3
 #: The error past the domain is measured up to these multiples of its span, on so many cases and times.
 HORIZONS, LATER_CASES, LATER_TIMES = (1, 1.25, 1.5, 2), 16, 64
-#: Without a tolerance, later times are answered while their error is within this factor of the validation
-#: error, or below the first of these limits, and never above the second.
-LATER_GROWTH, LATER_LIMITS = 10, (1e-3, 0.05)
+#: On stored data, `auto` leaves the stepper out if any of these is set, since they shape another model.
+OTHERS_SETTINGS = ("p", "features", "constraint", "model")
 
 
 class Stepper(Model):
-    name, rank, floor = "stepper", 30, GOAL
+    name, rank, floor, takes_one_run = "stepper", 30, GOAL, True
 
     def __init__(self, choices: Choices, facts: Facts) -> None:
         super().__init__(choices, facts)
-        self.dynamics = _checked(choices, facts)
+        if (loss := choices.peek("loss.name")) not in (None, "data"):
+            raise UserError(f"model=stepper learns from solved cases, so it cannot train with loss={loss}.")
+        if not facts.stored:
+            self.dynamics = _checked(choices, facts)
+        if not (facts.stored or facts.solver):
+            raise UserError(f"model=stepper learns from solved cases, and there are none: {facts.unsolved}.")
+        if _reads_a_record(choices, facts):
+            _check_record(choices, facts)
         choices.pick("loss.name", "data", "model=stepper learns from solved cases")
         self.tolerance = choices.peek("tolerance")
         self.goal = MARGIN * self.tolerance if self.tolerance else GOAL
@@ -68,6 +78,8 @@ class Stepper(Model):
     @classmethod
     def suits(cls, choices: Choices, facts: Facts) -> str | None:
         problem = facts.problem
+        if facts.stored:
+            return cls._suits_stored(choices, facts)
         if not (problem and problem.inputs and facts.nonlinear and any_fit_will_do(choices, facts)):
             return None
         if problem.needs_mesh or not (dynamics := read_dynamics(problem)):
@@ -79,7 +91,58 @@ class Stepper(Model):
             return None
         return "one window of this evolution is simpler than the whole of it"
 
+    @staticmethod
+    def _suits_stored(choices: Choices, facts: Facts) -> str | None:
+        if facts.stored and facts.stored.one_run:
+            return "no other model can learn from one run"
+        if (
+            "t" not in facts.signature.domain
+            or not Pod.suits(choices, facts)
+            or choices.changed(OTHERS_SETTINGS)
+        ):
+            return None
+        try:
+            _check_record(choices, facts)
+        except UserError:
+            return None
+        return (
+            "one step of these trajectories may be simpler than the whole of them"
+            if facts.loss != "hybrid"
+            else None
+        )
+
+    def describe(self, supply: Supply | None) -> None:
+        if _reads_a_record(self.choices, self.facts):
+            self.choices.pick(
+                "model.branch", "linear, polynomial, network, fourier", "whole validation cases choose"
+            )
+            self.choices.read |= {"dtype", "steps", "optimizer", "model.branch_width", "model.branch_depth"}
+            self.choices.read |= set(RECORD_SETTINGS)
+
     def candidates(self, contest: Contest) -> Iterator[Candidate]:
+        if not _reads_a_record(self.choices, self.facts):
+            return self._from_solver(contest)
+        from opnet.planning.steps import Steps
+
+        train, checks = self._record(contest)
+        with _blaming_the_record():
+            steps = Steps(self.choices, self.facts, train, checks)
+        return steps.candidates(contest)
+
+    def _record(self, contest: Contest) -> tuple[Observations, Observations | None]:
+        """The training and validation cases. Generated ones get their start too, if the record lacks it."""
+        recording, supply = self.facts.recording, contest.supply
+        if not (recording and supply):
+            return self.record(supply)[1], contest.validation
+        axes, time = list(recording.points.coords), self.dynamics.time
+        axes[time] = torch.cat([axes[time].new_tensor(supply.problem.domain["t"][:1]), axes[time]]).unique()
+        points = Points(tuple(axes), grid=True)
+        self.facts = replace(self.facts, recording=replace(recording, points=points, fixed=True))
+        checks = supply.observe(supply.draw("validation", VALIDATION_CASES), points)[1]
+        contest.validation = noisy(checks, recording.noise, seeded(supply.seed, "validation noise"))
+        return self.record(supply)[1], contest.validation
+
+    def _from_solver(self, contest: Contest) -> Iterator[Candidate]:
         assert contest.supply
         solve = Denoised(contest.supply.solver, contest.supply.solve, self.facts.record_end)
         cases, train = self._solved(contest.supply, solve)
@@ -173,7 +236,7 @@ class Stepper(Model):
     ) -> tuple[SteppedOperator, list[str]]:
         """The operator with its horizon as far past the domain as solved cases bear it out, and a note."""
         signature, time = self.facts.signature, self.dynamics.time
-        limit = self.tolerance or min(max(LATER_GROWTH * error, LATER_LIMITS[0]), LATER_LIMITS[1])
+        limit = later_limit(error, self.tolerance)
         known = not any("t" in sensors for sensors in signature.sensors.values())
         if not (known and error <= limit and self.facts.record_end is None):
             return operator, []
@@ -220,20 +283,40 @@ class Stepper(Model):
 
 def _checked(choices: Choices, facts: Facts) -> Dynamics:
     """The problem's dynamics, unless it or the settings ask for something that a stepper cannot do."""
-    if facts.stored or not facts.problem:
-        raise UserError("model=stepper cannot learn from stored data (data.train) yet. Use model=auto.")
+    assert facts.problem
     if cause := facts.problem.needs_mesh:
         raise UserError(f"model=stepper works on a plain box, and not on this problem: {cause}.")
     if not (dynamics := read_dynamics(facts.problem)):
         raise UserError(
             "model=stepper needs an evolution: a derivative in t, and conditions in time at its start alone."
         )
-    if (loss := choices.peek("loss.name")) not in (None, "data"):
-        raise UserError(f"model=stepper learns from solved cases, so it cannot train with loss={loss}.")
-    if not facts.solver:
-        raise UserError(f"model=stepper learns from solved cases, and there are none: {facts.unsolved}.")
-    if shaped := choices.changed(["data.points", "data.times", "data.noise"]):
-        raise UserError(
-            f"model=stepper reads exact solutions at points of its own, so leave out {shaped[0]}."
-        )
     return dynamics
+
+
+def _reads_a_record(choices: Choices, facts: Facts) -> bool:
+    """Whether the cases are given at fixed times, or with noise. Other solved cases can be read anywhere."""
+    own = choices.config["problem"].get("record") or {}
+    shaped = choices.changed(["data.points", "data.times", "data.noise"])
+    return bool(facts.stored or shaped or {"points", "times"} & set(own))
+
+
+def _check_record(choices: Choices, facts: Facts) -> None:
+    from opnet.planning.steps import STEPS, frames_of  # few runs need it
+
+    if choices.peek("model.branch") not in (None, *STEPS):
+        raise UserError(f"model=stepper has these steps for model.branch: {', '.join(STEPS)}.")
+    if choices.peek("optimizer.name") == "lstsq":
+        raise UserError("model=stepper has no use for optimizer=lstsq. Use model.branch=linear.")
+    if facts.problem and facts.problem.unknowns:
+        raise needs_measurements(facts.problem)
+    if facts.stored and facts.stored.train:
+        with _blaming_the_record():
+            frames_of(facts, facts.stored.train)
+
+
+@contextmanager
+def _blaming_the_record() -> Iterator[None]:
+    try:
+        yield
+    except UserError as cause:
+        raise UserError(f"model=stepper cannot learn from this record: {cause}.") from cause

@@ -84,6 +84,8 @@ class Cases:
     #: The solver's value of each quantity for the test cases, at `quantity_times` if there is time.
     quantities: dict[str, Tensor] = field(default_factory=dict)
     quantity_times: list[float] | None = None
+    #: One run, split in time: `validation` is the last part of `train`, and `test` is all that follows.
+    one_run: bool = False
 
 
 @dataclass(frozen=True)

@@ -143,6 +143,11 @@ def recorded_times(cases: Observations, axis: int) -> Tensor:
     return cases.points.along(axis).expand_as(seen)[seen]
 
 
+def after(cases: Observations, axis: int, end: float) -> Observations:
+    """What `until` leaves out, for shared points."""
+    return _at_times(cases, axis, cases.points.coords[axis] > end)
+
+
 def until(cases: Observations, axis: int, end: float) -> Observations:
     """The cases without anything after `end` along the coordinate `axis`."""
     points, times = cases.points, cases.points.coords[axis]
@@ -157,9 +162,14 @@ def until(cases: Observations, axis: int, end: float) -> Observations:
             name: own.masked_fill(~early, torch.nan).gather(1, order) for name, own in cases.values.items()
         }
         return Observations(cases.inputs, Points(tuple(coords), grid=False), values)
-    kept: Tensor | slice = early.flatten().nonzero()[:, 0]
-    if early.flatten()[: int(early.sum())].all():
-        kept = slice(int(early.sum()))  # A view, not a copy.
+    return _at_times(cases, axis, early)
+
+
+def _at_times(cases: Observations, axis: int, flagged: Tensor) -> Observations:
+    points = cases.points
+    kept: Tensor | slice = flagged.flatten().nonzero()[:, 0]
+    if flagged.flatten()[: int(flagged.sum())].all():
+        kept = slice(int(flagged.sum()))  # A view, not a copy.
     cut = [c[..., kept] if other == axis or not points.grid else c for other, c in enumerate(points.coords)]
     index = (*[slice(None)] * (1 + axis if points.grid else 1), kept)
     values = {name: own[index] for name, own in cases.values.items()}

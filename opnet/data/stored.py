@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from opnet.errors import UserError
 
 FEWEST_TO_TRAIN = 3
 MOST_HELD_OUT = 500
+#: One run of so many times is split in time. This share is the record, and this of the record validates.
+FEWEST_IN_ONE_RUN, RECORDED, VALIDATING = 12, 2 / 3, 1 / 4
 
 
 def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Cases]:
@@ -53,6 +56,8 @@ def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Case
         guesses += [guess for guess in reading.guesses if guess not in guesses]
         cases = _unseen(cases, test, guesses)
 
+    if alone and len(cases) == 1 and test is None and len(np.unique(times)) >= FEWEST_IN_ONE_RUN:
+        return _one_run(cases, signature, choices.given("data.record_end"), slack, notes, guesses)
     groups = copies.distinct_cases(cases)
     count = int(groups.max()) + 1
     sizes, levels = _sizes(count, test is None, alone, path), split.few_levels(cases, groups)
@@ -66,6 +71,35 @@ def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Case
     if len(groups) > count:
         notes.append("Some cases have the same inputs, or nearly; those stay on one side of the split.")
     return signature, Cases(train, validation, test, end, notes, guesses + remarks)
+
+
+def _one_run(
+    run: Observations,
+    signature: Signature,
+    end: float | None,
+    slack: float,
+    notes: list[str],
+    guesses: list[str],
+) -> tuple[Signature, Cases]:
+    """Nothing shows what an input does that stays the same all through, so only forcings remain inputs."""
+    sensors = {name: own for name, own in signature.sensors.items() if "t" in own}
+    run = Observations({name: run.inputs[name] for name in sensors}, run.points, run.values)
+    axis = list(signature.domain).index("t")
+    times = split.recorded_times(run, axis).unique().tolist()
+    count = round(RECORDED * len(times)) if end is None else sum(time <= end + slack for time in times)
+    if not (fewest := round(RECORDED * FEWEST_IN_ONE_RUN)) <= count < len(times):
+        raise UserError(
+            f"The data is one run, and its record would have {count} of its {len(times)} times. Set "
+            f"data.record_end to leave {fewest} or more to learn from, and some to test."
+        )
+    end, learned = times[count - 1], times[count - 1 - round(VALIDATING * count)]
+    train, test = split.until(run, axis, end), split.after(run, axis, end)
+    guesses = [
+        *guesses,
+        f"The data is one run. It is learned up to t = {end:g} (data.record_end), and tested after that.",
+    ]
+    cases = Cases(train, split.after(train, axis, learned), test, end, notes, guesses, one_run=True)
+    return replace(signature, sensors=sensors), cases
 
 
 def read_cases(path: Path, signature: Signature, data_settings: Mapping[str, Any]) -> Observations:

@@ -22,6 +22,8 @@ class DataFit:
     relative: bool
     #: Whether errors are measured in the coordinates of a POD trunk's modes.
     on_modes: bool = False
+    #: For a stepper: errors are measured over stretches of so many steps, `cases` of them at a time.
+    stretch: int = 0
 
 
 @dataclass(frozen=True)

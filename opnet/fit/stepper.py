@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ from opnet.problem.source import seeded
 from opnet.problem.structure import kinks
 from opnet.solvers.solver import Solution
 
+Stepped = TypeVar("Stepped", bound=SteppedOperator)
 #: The most values that are read from the solved cases for one fit, and the most nodes in space.
 MOST_VALUES, MOST_NODES = 2**24, 1024
 #: Space is resolved at these shares of the span of time. They crowd the start, where fine detail dies fast.
@@ -44,6 +45,9 @@ MOST_OVERLAP = 3
 REACH = 1.5
 #: No case counts as smaller than this share of the typical one.
 SMALLEST_CASE = 1e-3
+#: Without a tolerance, later times are answered while their error is within this factor of the validation
+#: error, or below the first of these limits, and never above the second.
+LATER_GROWTH, LATER_LIMITS = 10, (1e-3, 0.05)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,11 +135,11 @@ def fit_stepper(cases: Trajectories, windows: int, cut: float, noise: float) -> 
     problem, dynamics, count = cases.problem, cases.dynamics, len(cases)
     width, starts = (cases.end - cases.start) / windows, _starts(cases, windows)
     course, before, after = cases.windows(starts, width)
-    state = _encoded(before, [name for name in problem.domain if name != "t"], max(cut, noise))
+    state = encoded(before, [name for name in problem.domain if name != "t"], max(cut, noise))
     reached = state.encoder()(after)
     encoder = _encoder(cases, starts, width, state.features[:count], cut)
     known = encoder(cases.inputs, len(starts))[1].flatten(0, 1)
-    rows = _telling_rows(torch.cat([state.features, known], dim=1), count)
+    rows = telling_rows(torch.cat([state.features, known], dim=1), count)
 
     scale, offset = torch.std_mean(course.flatten(2), (0, 2))
     scale = torch.where(scale > 0, scale, 1)
@@ -153,22 +157,27 @@ def fit_stepper(cases: Trajectories, windows: int, cut: float, noise: float) -> 
 
     shaken = torch.normal(state.features[rows], noise, generator=seeded(0, "noise"))
     features = torch.cat([shaken, known[rows]], dim=1)
-    step, error = _regression(features, [reached[rows], modes], sizes, dynamics.linear)
+    step, error = regression(features, [reached[rows], modes], sizes, dynamics.linear)
     farthest = float(torch.cat([state.features, reached]).norm(dim=1).max())
     rollout = Rollout(step, math.inf if dynamics.linear else REACH * farthest)
     offsets, scales = (dict(zip(problem.outputs, own.tolist(), strict=True)) for own in (offset, scale))
     return until(SteppedOperator(encoder, rollout, trunks, offsets, scales, cases.end), cases.end), error
 
 
-def until(operator: SteppedOperator, horizon: float) -> SteppedOperator:
+def until(operator: Stepped, horizon: float) -> Stepped:
     """The same steps, for as many windows as reach this time."""
-    windows, encoder = operator.windows_until(horizon), operator.encoder
+    windows, encoder = changed(operator, horizon=horizon).windows, operator.encoder
     starts = operator.start + operator.width * torch.arange(windows, dtype=torch.float64)
     forcing = changed(encoder.arguments["forcing"], starts=starts)
     trunks = {name: changed(trunk, windows=windows) for name, trunk in operator.trunk_of.items()}
     return changed(
         operator, encoder=changed(encoder, forcing=forcing), trunks=trunks, horizon=horizon
     ).double()
+
+
+def later_limit(error: float, tolerance: float | None) -> float:
+    """The error up to which times past the domain are answered, given that on validation cases."""
+    return tolerance or min(max(LATER_GROWTH * error, LATER_LIMITS[0]), LATER_LIMITS[1])
 
 
 def changed(part: Part, **arguments: Any) -> Any:
@@ -197,21 +206,21 @@ def _encoder(cases: Trajectories, starts: Tensor, width: float, first: Tensor, c
 
     initial = of_inputs(dynamics.initial)
     features = initial(cases.inputs).expand(len(first), -1)
-    start, _ = _regression(features, [first], first.new_ones(len(first)), dynamics.linear)
+    start, _ = regression(features, [first], first.new_ones(len(first)), dynamics.linear)
     sensors = {name: own for name, own in signature.sensors.items() if "t" in own}
     forcing = Forcing(list(map(to_plain, dynamics.forcing)), sensors, dynamics.time, starts, width)
     terms = by_window(forcing(cases.inputs, len(starts)), len(first))
-    varying = _encoded(terms, ["t", "place"], cut).encoder() if terms else nothing
+    varying = encoded(terms, ["t", "place"], cut).encoder() if terms else nothing
     return WindowEncoder(initial, start, of_inputs(dynamics.steady), forcing, varying)
 
 
-def _encoded(values: Mapping[str, Tensor], coordinates: Sequence[str], cut: float) -> Encoding:
+def encoded(values: Mapping[str, Tensor], coordinates: Sequence[str], cut: float) -> Encoding:
     """Each of `values` as its principal components, where it is a function of these coordinates."""
     axes: dict[str, list[float]] = {name: [] for name in coordinates}
     return encode(values, Signature(axes, dict.fromkeys(values, axes), []), cut=cut)
 
 
-def _telling_rows(features: Tensor, first: int) -> Tensor:
+def telling_rows(features: Tensor, first: int) -> Tensor:
     """As many rows as a fit takes. Rare ones are favoured, since a polynomial is worst at its data's edge.
 
     The chances stand in for leverage scores (Cohen and Migliorati, 2017). The `first` rows start a case.
@@ -223,7 +232,7 @@ def _telling_rows(features: Tensor, first: int) -> Tensor:
     return torch.multinomial(chances, count, generator=generator).sort().values
 
 
-def _regression(features: Tensor, wanted: list[Tensor], sizes: Tensor, linear: bool) -> tuple[Part, float]:
+def regression(features: Tensor, wanted: list[Tensor], sizes: Tensor, linear: bool) -> tuple[Part, float]:
     """A linear map or a polynomial, and its mean error relative to the rows' `sizes`."""
     if linear:
         design, values = pad(features, (0, 1), value=1), torch.cat(wanted, dim=1)

@@ -122,7 +122,9 @@ class _Reader(nn.Module):
         super().__init__()
         blocks = math.ceil(len(times) / BLOCK)
         padded = times[torch.arange(blocks * BLOCK).clamp(max=len(times) - 1)]
-        stencil = CardinalSplines.through(positions, SPLINE_DEGREE).stencil(padded.double().flatten(), order)
+        # A spline is followed for one more spacing past its last sensor, and would then run wild.
+        padded = padded.double().clamp(max=2 * positions[-1] - positions[-2])
+        stencil = CardinalSplines.through(positions, SPLINE_DEGREE).stencil(padded.flatten(), order)
         numbers, weights = (own.unflatten(0, (blocks, -1)) for own in stencil)
         first, last = numbers.flatten(1).aminmax(dim=1)
         near = int((last - first).max()) + 1

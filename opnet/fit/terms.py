@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -109,8 +109,12 @@ class Objective:
     ) -> None:
         self.plan, self.problem, self.train, self.operator = plan, problem, train, operator
         self.constants = UnknownConstants(plan.constants).to(operator.like)
-        self.parts: list[DataTerm | PhysicsTerms] = []
-        if plan.data and train:
+        self.parts: list[Callable[[torch.Generator], Losses]] = []
+        if plan.data and train and plan.data.stretch:
+            from opnet.fit.stepper_term import StretchTerm  # few runs need it
+
+            self.parts.append(StretchTerm(plan.data, train, operator))
+        elif plan.data and train:
             self.parts.append((ModalTerm if plan.data.on_modes else DataTerm)(plan.data, train, operator))
         if plan.equations and problem and any(plan.equations.weights):
             self.parts.append(PhysicsTerms(plan, plan.equations, problem, train, self.constants, operator))

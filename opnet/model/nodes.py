@@ -62,19 +62,19 @@ def interval_of(starts: Tensor, x: Tensor) -> Tensor:
 
 
 class CubicAxis(Part):
-    """Cubic interpolation through the four nearest of some rising positions."""
+    """Interpolation through the nearest of some rising positions: by a cubic, or through more `slots`."""
 
     positions: Tensor
     spacing: Tensor
     first: Tensor
     polynomials: Tensor
 
-    def __init__(self, positions: Tensor) -> None:
+    def __init__(self, positions: Tensor, slots: int = 4) -> None:
         super().__init__()
         count, at = len(positions), positions.double()
-        self.slots = min(4, count)
+        self.slots, self.highest = min(slots, count), min(slots - 2, count - 1)
         spacing = torch.cat([at.diff(), at.diff()[-1:]]) if count > 1 else torch.ones_like(at)
-        first = (torch.arange(count) - 1).clamp(0, count - self.slots)
+        first = (torch.arange(count) - (slots - 1) // 2).clamp(0, count - self.slots)
         offsets = (at[first[:, None] + torch.arange(self.slots)] - at[:, None]) / spacing[:, None]
         self.keep("positions", positions)
         self.keep("spacing", spacing.to(positions))
@@ -84,7 +84,7 @@ class CubicAxis(Part):
         )
 
     def forward(self, x: Tensor, order: int) -> Stencil:
-        if order > min(HIGHEST_DERIVATIVE, self.slots - 1):
+        if order > self.highest:
             raise _too_high(order)
         cell = interval_of(self.positions, x)
         # More than a spacing past either end, the value stays as it is there.
@@ -102,9 +102,9 @@ class CubicAxis(Part):
 class Lattice(Nodes):
     """A grid, whose nodes are numbered with the last axis fastest. Without axes it is a single node."""
 
-    def __init__(self, axes: Sequence[Tensor]) -> None:
+    def __init__(self, axes: Sequence[Tensor], slots: int = 4) -> None:
         super().__init__()
-        self.axes = torch.nn.ModuleList(CubicAxis(positions) for positions in axes)
+        self.axes = torch.nn.ModuleList(CubicAxis(positions, slots) for positions in axes)
         self.shape = [len(positions) for positions in axes]
 
     def stencil(self, coords: Sequence[Tensor], orders: Orders) -> Stencil:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ class Candidate:
     curve: Sequence[tuple[int, float]] = ()
     #: Its gradient steps are not taken if a later model's validation error is below this.
     floor: float = 0.0
+    #: Nor if its error after a trial is over this many times the best.
+    gain: float = math.inf
     #: Once cross-validated: each fold's places among the training and validation cases, and their errors.
     folds: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
 
@@ -81,6 +84,8 @@ class Model(ABC):
     hard_to_beat: float = 0.0
     #: Whether it works from the equations on a shape, and not only on a box.
     takes_shapes: ClassVar[bool] = False
+    #: Whether it can learn from a single run, and be judged on that run's later times.
+    takes_one_run: ClassVar[bool] = False
 
     def __init__(self, choices: Choices, facts: Facts) -> None:
         """Raises `UserError` if it cannot do what the settings ask."""
@@ -98,7 +103,7 @@ class Model(ABC):
     def candidates(self, contest: Contest) -> Iterator[Candidate]:
         """Each is fitted and entered in `contest.errors` before the next is asked for.
 
-        One that needs gradient steps is the last. A model that cannot beat `contest.best` stops early.
+        Those that need gradient steps come last. A model that cannot beat `contest.best` stops early.
         """
 
     def record_size(self, points: Points) -> int:
@@ -157,6 +162,12 @@ def choose(choices: Choices, facts: Facts) -> list[Model]:
                 "Use model=auto."
             )
         kinds = [kind for kind in kinds if kind.takes_shapes]
+    if facts.stored and facts.stored.one_run:
+        if wanted and not wanted.takes_one_run:
+            raise UserError(
+                f"Too few cases: model={wanted.name} cannot learn from one run. Use model=stepper."
+            )
+        kinds = [kind for kind in kinds if kind.takes_one_run]
     reasons = {wanted: "as set"} if wanted else {kind: kind.suits(choices, facts) for kind in kinds}
     models = []
     for kind, why in reasons.items():

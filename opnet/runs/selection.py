@@ -50,7 +50,7 @@ def select(models: Sequence[Model], contest: Contest, tolerance: float | None) -
             candidate.plan = replace(candidate.plan, decisions=decisions)
             if candidate.plan.recipe:
                 waiting.append((model, candidate))
-                break
+                continue
             if candidate.fitter:
                 list(candidate.fitter.fit(candidate.operator, {}))
             error = _error(model, candidate.operator, contest)
@@ -62,11 +62,17 @@ def select(models: Sequence[Model], contest: Contest, tolerance: float | None) -
             if candidate.refit:
                 finished.append(candidate)
     waiting = [(model, candidate) for model, candidate in waiting if contest.best >= candidate.floor]
-    if len(waiting) > 1 and contest.validation:
-        waiting = [min(waiting, key=lambda entry: _trial_error(*entry, contest))]
-    if best:
+    doubtful = best and any(candidate.gain < math.inf for _, candidate in waiting)
+    if (len(waiting) > 1 or doubtful) and contest.validation:
+        trials = [(_trial_error(*entry, contest), entry) for entry in waiting]
+        trials.sort(key=lambda trial: trial[0])
+        waiting = [entry for error, entry in trials if not error > entry[1].gain * contest.best]
+    facts = models[0].facts
+    if best and best.refit and best.train and facts.stored and facts.stored.one_run:
+        best = replace(best, operator=best.refit(best.train) or best.operator)
+    elif best:
         # A network that is still to be trained can only be compared on the validation cases.
-        best = _cross_validated(best, finished, models[0].facts.signature, contest, judge=not waiting)
+        best = _cross_validated(best, finished, facts.signature, contest, judge=not waiting)
     return Selection(best, waiting[0][1] if waiting else None)
 
 

@@ -28,16 +28,20 @@ NO_VARIATION = 1e-5
 JUDGED_CASES, MEAN_CASES = 64, 12
 
 
+def _last_answered(run: StoredRun) -> Any:
+    return getattr(run.operator, "horizon", run.plan["record_end"])
+
+
 def answers_whole_domain(run: StoredRun) -> bool:
     """Data alone says nothing of times beyond its record, unless the operator steps on to a `horizon`."""
-    end = getattr(run.operator, "horizon", None) or run.plan["record_end"]
+    end = _last_answered(run)
     return run.plan["physics"] or end is None or end >= run.signature.domain["t"][1]
 
 
 def answered_part(run: StoredRun, cases: Observations) -> Observations:
     if answers_whole_domain(run):
         return cases
-    early = until(cases, list(run.signature.domain).index("t"), run.plan["record_end"])
+    early = until(cases, list(run.signature.domain).index("t"), _last_answered(run))
     return replace(early, sizes=cases.sizes)
 
 
@@ -100,7 +104,7 @@ def _no_better_than_mean(run: StoredRun, test: Observations, others: Observation
         for name, values in answer(run.operator, inputs, test.points, list(own)).items():
             means[name] += values / MEAN_CASES
     for name, truth in test.values.items():
-        guesses = own[name], means[name] if test.inputs else levels[name], levels[name]
+        guesses = own[name], means[name] if test.inputs and len(others) > 1 else levels[name], levels[name]
         miss, miss_of_mean, spread = (
             (guess - truth).double().square().where(truth.isfinite(), 0).sum().sqrt() for guess in guesses
         )

@@ -1,0 +1,211 @@
+"""A stepper that is learned from records: its steps give frames, which are the outputs at even times."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from opnet.fields import Orders, Points
+from opnet.model.nodes import CubicAxis, Nodes, Stencil
+from opnet.model.operator import Trunk
+from opnet.model.part import Part
+from opnet.model.stepper import BLOCK, SteppedOperator
+
+#: Frames are joined by quintics, and so are the nodes of a grid.
+SLOTS = 6
+#: A trunk with more coefficients than this is asked about few cases at a time.
+LARGE = 2**18
+
+
+class FrameTrunk(Trunk):
+    """Interpolates frames of `stride` numbers, `each` of them a window, from `start` on.
+
+    This output's numbers begin at `first`. They are the coefficients of `modes`, (nodes, count), or without
+    modes the values at the `count` nodes. `size` counts so many `windows`, but it takes any number.
+    """
+
+    modes: Tensor | None
+    ends: Tensor
+
+    def __init__(
+        self,
+        nodes: Nodes,
+        modes: Tensor | None,
+        first: int,
+        count: int,
+        stride: int,
+        time: int,
+        start: float,
+        width: float,
+        each: int = 1,
+        windows: int = 1,
+    ) -> None:
+        super().__init__()
+        self.nodes, self.columns, self.stride = nodes, slice(first, first + count), stride
+        self.time, self.start, self.width, self.size = time, start, width, windows * each * stride
+        self.fixed_basis = self.size <= LARGE
+        self.axis = CubicAxis(torch.arange(min(SLOTS, windows * each), dtype=torch.float64), SLOTS)
+        self.register_buffer("modes", modes, persistent=False)
+        self.keep("ends", torch.tensor([start, width / each], dtype=torch.float64))
+
+    def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
+        frames = coefficients.unflatten(1, (-1, self.stride))[..., self.columns]
+        space, found = [own for axis, own in enumerate(points.coords) if axis != self.time], []
+        for order in orders:
+            in_time = self._in_time(points.coords[self.time], frames.shape[1], order[self.time])
+            in_space = order[: self.time] + order[self.time + 1 :]
+            if points.grid:
+                values = self._on_grid(in_time.of_rows(frames, 1), Points(tuple(space), True), in_space)
+                found.append(values.movedim(1, 1 + self.time))
+            else:
+                found.append(self._at_points(frames, in_time, space, in_space))
+        return found
+
+    def _in_time(self, times: Tensor, frames: int, order: int) -> Stencil:
+        start, gap = self.ends
+        place, slots = (times - start) / gap, self.axis.slots
+        first = (place.detach().floor() - (slots - 1) // 2).clamp(0, frames - slots)
+        near = self.axis(place - first, order)
+        return Stencil(near.nodes + first.long()[..., None], near.weights / gap**order)
+
+    def _on_grid(self, frames: Tensor, space: Points, orders: Orders) -> Tensor:
+        rows = frames.flatten(0, 1)
+        if self.modes is None:
+            values = self.nodes.interpolate(rows.T, space, orders).T
+        else:
+            values = rows @ self.nodes.interpolate(self.modes, space, orders).T
+        return values.reshape(*frames.shape[:2], *space.shape)
+
+    def _at_points(self, frames: Tensor, in_time: Stencil, space: list[Tensor], orders: Orders) -> Tensor:
+        shared = in_time.nodes.shape[0] == 1
+        if not space:
+            nodes, weights = in_time.nodes[..., :1] * 0, torch.ones_like(in_time.weights[..., :1])
+        else:
+            nodes, weights = self.nodes.stencil(space, orders)
+        if self.modes is None:
+            both = in_time.nodes[..., None] * frames.shape[2] + nodes[..., None, :]
+            joint = Stencil(
+                both.flatten(-2), (in_time.weights[..., None] * weights[..., None, :]).flatten(-2)
+            )
+            return joint.of_rows(frames.flatten(1), 1) if shared else joint.of_cases(frames.flatten(1))
+        basis = Stencil(nodes, weights).of_rows(self.modes)
+        if not shared:
+            cases = torch.arange(len(frames), device=frames.device)[:, None, None]
+            rows = Stencil(in_time.nodes + frames.shape[1] * cases, in_time.weights)
+            return (rows.of_rows(frames.flatten(0, 1)) * basis).sum(1).view(len(frames), -1)
+        if torch.compiler.is_exporting():
+            return (in_time.of_rows(frames, 1) * basis).sum(2)
+        most = max(1, BLOCK // 8 // frames[:, 0].numel())
+        pieces = zip(*(own.split(most) for own in (in_time.nodes[0], in_time.weights[0], basis)), strict=True)
+        return torch.cat([(Stencil(*near).of_rows(frames, 1) * own).sum(2) for *near, own in pieces], dim=1)
+
+
+class FrameOperator(SteppedOperator):
+    def windows_until(self, time: float) -> int:
+        """A window begins with its frame, and an interpolant reads a few frames ahead, up to the horizon."""
+        needed, answered = (super(FrameOperator, self).windows_until(own) + 1 for own in (time, self.horizon))
+        return max(needed, min(needed + SLOTS, answered))
+
+
+class Step(Part):
+    """`advance` maps a state and a window's features to the next state, and `read` a state to its frames.
+
+    A state is `join` of so many consecutive frames, side by side: a delay embedding (Takens, 1981).
+    """
+
+    def __init__(self, advance: Part, read: Part, join: Part, size: int, delays: int = 1) -> None:
+        super().__init__()
+        self.advance, self.read, self.join, self.size, self.delays = advance, read, join, size, delays
+
+    def forward(self, known: Tensor) -> Tensor:
+        return torch.cat([self.advance(known), self.read(known)], dim=1)
+
+
+class Leading(Part):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, known: Tensor) -> Tensor:
+        return known[:, : self.size]
+
+
+class Increment(Part):
+    """Adds `change * network(known / spread)` to the state, with which `known` begins."""
+
+    spread: Tensor
+    change: Tensor
+
+    def __init__(self, network: Part, spread: Tensor, change: Tensor) -> None:
+        super().__init__()
+        self.network = network
+        self.keep("spread", spread)
+        self.keep("change", change)
+
+    def forward(self, known: Tensor) -> Tensor:
+        return known[:, : len(self.change)] + self.change * self.network(known / self.spread)
+
+
+class OnGrid(Part):
+    """Lets a network of (cases, channels, *grid) take and give flat rows. It also sees the `fixed` channels.
+
+    It reads the nodes in `taken`, and `given` has its node for each of the rows': a ring may repeat a node.
+    """
+
+    fixed: Tensor
+    taken: Tensor
+    given: Tensor
+
+    def __init__(self, network: Part, grid: list[int], fixed: Tensor, taken: Tensor, given: Tensor) -> None:
+        super().__init__()
+        self.network, self.grid, self.repeats = network, grid, len(given) > len(taken)
+        for name, own in {"fixed": fixed, "taken": taken, "given": given}.items():
+            self.keep(name, own)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        channels = rows.unflatten(1, (-1, len(self.given)))
+        channels = torch.cat([channels, self.fixed.expand(rows.shape[0], -1, -1)], dim=1)
+        channels = channels[..., self.taken] if self.repeats else channels
+        found = self.network(channels.unflatten(2, self.grid)).flatten(2)
+        return (found[..., self.given] if self.repeats else found).flatten(1)
+
+
+class Channels(Part):
+    """Inputs as fields on the nodes, side by side: (cases, channels * nodes).
+
+    An input in `orders` lies on the nodes, and `orders[name]` picks its channels from its flattened values.
+    It is standardised by its mean and spread in `scalings`. Each feature of `others` is a constant field.
+    """
+
+    def __init__(
+        self,
+        orders: Mapping[str, Tensor],
+        scalings: Mapping[str, list[float]],
+        others: Part | None,
+        nodes: int,
+    ) -> None:
+        super().__init__()
+        self.scalings, self.nodes = [(name, *scalings[name]) for name in orders], nodes
+        self.others = nn.ModuleList([others] if others else [])
+        self.names = [*orders, *(others.names if others else [])]  # type: ignore[misc]
+        for number, order in enumerate(orders.values()):
+            self.keep(f"order{number}", order)
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        fields = [
+            (inputs[name][..., None].flatten(1)[:, getattr(self, f"order{number}")] - mean) / spread
+            for number, (name, mean, spread) in enumerate(self.scalings)
+        ]
+        fields += [own(inputs)[..., None].expand(-1, -1, self.nodes).flatten(1) for own in self.others]
+        return torch.cat(fields, dim=1)
+
+
+class Then(Part):
+    def __init__(self, first: Part, second: Part) -> None:
+        super().__init__()
+        self.first, self.second = first, second
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.second(self.first(values))

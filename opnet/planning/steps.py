@@ -1,0 +1,257 @@
+"""The steps that a stepper tries on a record, the cheapest first, and how far in time each may answer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from opnet.config.choices import Choices
+from opnet.data import split
+from opnet.data.cases import Observations
+from opnet.errors import UserError
+from opnet.fit import stepper_fourier
+from opnet.fit.frame_modes import Modes
+from opnet.fit.frames import Frames, read_frames, with_starts
+from opnet.fit.plan import DataFit, Plan
+from opnet.fit.stepper import later_limit, until
+from opnet.fit.stepper_modes import (
+    EXACT,
+    MOST_FOR_POLYNOMIAL,
+    Fit,
+    States,
+    linear_step,
+    network_step,
+    polynomial_step,
+    refined,
+)
+from opnet.model.frames import FrameOperator
+from opnet.planning import recipes
+from opnet.planning.facts import Facts
+from opnet.planning.model import Candidate, Contest
+from opnet.report.metrics import errors, largest_error
+from opnet.report.wording import percent
+
+STEPS = ("linear", "polynomial", "network", "fourier")
+#: The frames that a state may join. A window's forcing is one polynomial, so a forced state spans few steps.
+DELAYS, MOST_FORCED_DELAYS = (1, 2, 4, 8, 16, 32), 4
+#: More delays are tried while they leave this share of the error. A nonlinear step takes two for half of it.
+GAIN, CLEAR_GAIN = 0.9, 0.5
+#: No more work goes into a closed-form step that is this many times worse than an earlier model.
+HOPELESS = 3
+#: Gradient steps seldom beat a fit this good, or one within this factor of the noise.
+GOOD_ENOUGH, NEAR_NOISE = 2e-3, 1.5
+#: The recorded steps that a network needs, and a Fourier network, which learns from every node of each.
+FEWEST_FOR_NETWORK, FEWEST_FOR_FOURIER = 200, 32
+#: The rest of its schedule divides a trial's error by about this at most.
+TRAINING_GAIN = 15
+#: Noise above this share is averaged over a stretch of so many steps.
+NOISY, STRETCH = 2e-3, 4
+#: A Fourier step's batch has about so many nodes, and all its batches together at most so many.
+BATCH_NODES, TRAINED_NODES = 4096, 3e7
+#: This share of the record's times is held back, to measure the error beyond a record.
+HELD_BACK = 1 / 3
+
+Fitting = Callable[[States], Fit]
+
+
+@dataclass(frozen=True)
+class Tried:
+    error: float
+    fit: Fit
+    fitting: Fitting
+
+
+def frames_of(facts: Facts, cases: Observations) -> Frames:
+    """Raises `UserError` with the cause, unless a step can be learned from these cases."""
+    signature = facts.signature
+    if "t" not in signature.domain:
+        raise UserError("it has no coordinate called t")
+    if missing := set(signature.outputs) - set(cases.values):
+        raise UserError(f"it has no values of {min(missing)}")
+    frames = with_starts(read_frames(cases, list(signature.domain).index("t")), signature)
+    if frames.start > (start := signature.domain["t"][0]) + 0.01 * frames.width:
+        raise UserError(f"it begins at t = {frames.start:g}, and the domain at {start:g}")
+    return frames
+
+
+class Steps:
+    """`checks` are the validation cases. Those of one long run are its last times, which `train` has too."""
+
+    def __init__(
+        self, choices: Choices, facts: Facts, train: Observations, checks: Observations | None
+    ) -> None:
+        self.choices, self.facts, self.train, self.checks = choices, facts, train, checks or train
+        self.modes = Modes(frames := frames_of(facts, train), facts.signature)
+        checked = read_frames(self.checks, frames.time, frames.width)
+        self.inputs = {name: own.double() for name, own in self.checks.inputs.items()}
+        self.wanted: Tensor = self.modes.of(checked.like(frames.start))
+        self.one_run = bool(facts.stored and facts.stored.one_run)
+        if self.one_run:
+            self.train = split.until(train, frames.time, checked.start - frames.width / 2)
+        self.count = len(frames) - (len(checked) if self.one_run else 0)
+        self.whole = train
+        self.states = cache(lambda delays: States(self.modes, delays, self.count))
+        self.plan = Plan(facts.record_end)
+
+    def candidates(self, contest: Contest) -> Iterator[Candidate]:
+        choices, noise = self.choices, self.modes.noise
+        asked = choices.given("model.branch")
+        insisted = asked or choices.changed(["steps", "optimizer.name", "optimizer.lr"])
+        tried = self._linear(contest.best, DELAYS if asked in (None, "linear") else DELAYS[:2])
+        if asked in (None, "linear"):
+            yield self._finished("linear", min(tried, key=lambda own: own.error), contest.best)
+        if asked == "linear" or (not insisted and contest.best <= max(10 * EXACT, NEAR_NOISE * noise)):
+            return
+        if asked in (None, "polynomial") and (polynomials := self._polynomial()):
+            tried = polynomials
+            yield self._finished("polynomial", min(tried, key=lambda own: own.error), contest.best)
+        elif asked == "polynomial":
+            raise UserError(f"model.branch=polynomial takes {MOST_FOR_POLYNOMIAL} components at most.")
+        floor = 0.0 if insisted else max(choices.peek("tolerance") or GOOD_ENOUGH, NEAR_NOISE * noise)
+        if contest.best <= floor:
+            return
+        gain, single = math.inf if insisted else TRAINING_GAIN, self.states(1)
+        if asked == "network" or (not asked and len(single.before) >= FEWEST_FOR_NETWORK):
+            two = len(tried) > 1 and tried[1].error < CLEAR_GAIN * tried[0].error
+            yield replace(self._network(self.states(2) if two else single), floor=floor, gain=gain)
+        if asked in (None, "fourier") and stepper_fourier.on_a_grid(self.modes):
+            if asked or len(single.before) >= FEWEST_FOR_FOURIER:
+                yield replace(self._fourier(single), floor=floor, gain=gain)
+        elif asked == "fourier":
+            raise UserError(
+                "model.branch=fourier needs values without gaps on a grid of one to three axes in space, "
+                f"each {stepper_fourier.SHORTEST_AXIS} or more long."
+            )
+
+    def _try(self, fitting: Fitting, delays: int) -> Tried:
+        fit = fitting(self.states(delays))
+        return Tried(fit.error(self.inputs, self.wanted), fit, fitting)
+
+    def _usable(self, delays: int) -> bool:
+        """Whether enough steps of so many frames were recorded."""
+        if self.modes.forced and delays > MOST_FORCED_DELAYS:
+            return False
+        recorded = self.modes.coefficients[:, : self.count].isfinite().all(2)
+        return 2 * delays <= self.count and recorded.unfold(1, delays + 1, 1).all(2).sum() > 2
+
+    def _linear(self, to_beat: float, delays: tuple[int, ...]) -> list[Tried]:
+        """The best size of state for each number of delays."""
+        tried: list[Tried] = []
+        for count in filter(self._usable, delays):
+            ranks = self.states(count).ranks()
+            own = [self._try(partial(linear_step, rank=rank), count) for rank in ranks]
+            # A larger state must be better by more than chance, since its weak modes are the least stable.
+            least = min(each.error for each in own)
+            tried.append(next(each for each in own if each.error <= 1.01 * least))
+            stalled = len(tried) > 2 and least > GAIN * tried[-2].error
+            if least <= EXACT or stalled or (len(tried) > 1 and least > HOPELESS * min(to_beat, 1)):
+                break
+        if not tried:
+            raise UserError("model=stepper cannot learn from this record: it has too few consecutive times.")
+        best = min(tried, key=lambda own: own.error)
+        if EXACT < best.error < min(30 * self.modes.noise, HOPELESS * to_beat):
+            whole = self._try(lambda states: refined(best.fitting(states)), best.fit.states.delays)
+            tried[tried.index(best)] = min(best, whole, key=lambda own: own.error)
+        return tried
+
+    def _polynomial(self) -> list[Tried]:
+        tried: list[Tried] = []
+        for states in map(self.states, filter(self._usable, DELAYS[:2])):
+            if states.strong + states.features.shape[1] > MOST_FOR_POLYNOMIAL:
+                break
+            tried.append(self._try(partial(polynomial_step, rank=states.strong), states.delays))
+            if tried[-1].error <= GOOD_ENOUGH:
+                break
+        return tried
+
+    def _finished(self, name: str, tried: Tried, to_beat: float) -> Candidate:
+        delays, notes = tried.fit.states.delays, []
+        dtype = self.choices.pick("dtype", "float64", "errors add up over the steps")
+        self.choices.note("model.branch", name, "the best step on whole validation cases")
+        self.choices.note("state", f"{tried.fit.rank} components of {delays} frame(s)", "the same")
+
+        def finished(fit: Fit, horizon: float) -> FrameOperator:
+            return until(fit.operator(), horizon).to(getattr(torch, dtype))
+
+        def refit() -> FrameOperator:
+            return finished(tried.fitting(States(self.modes, delays)), horizon)
+
+        horizon = self._tested_horizon()
+        if tried.error < to_beat and (beyond := self._held_back(tried, horizon)):
+            horizon, notes = beyond
+        plan, operator = replace(self.plan, notes=notes), finished(tried.fit, horizon)
+        return Candidate(f"stepper/{name}", operator, plan, self.whole, refit=refit if self.one_run else None)
+
+    def _tested_horizon(self) -> float:
+        """The last time of the domain or of the test cases, as far as every forcing is given."""
+        signature, stored = self.facts.signature, self.facts.stored
+        end = signature.domain["t"][1]
+        if stored and stored.test:
+            forced = [signature.sensors[name]["t"][-1] for name in self.modes.forced]
+            last = float(split.recorded_times(stored.test, self.modes.frames.time).max())
+            # Where the test cases stop early, nothing measures the rest of the domain.
+            end = max(min(end, self.facts.record_end or end), min([last, *forced]))
+        return end
+
+    def _held_back(self, tried: Tried, horizon: float) -> tuple[float, list[str]] | None:
+        """A later horizon, and a note, if the same step learned without the last times answers those."""
+        frames, delays = self.modes.frames, tried.fit.states.delays
+        held = int(HELD_BACK * len(frames))
+        kept, later = len(frames) - held, frames.end + held * frames.width
+        limit = later_limit(tried.error, self.choices.peek("tolerance"))
+        if self.modes.forced or self.one_run or later <= horizon or tried.error > limit or kept <= delays + 1:
+            return None
+        if self.modes.coefficients[:, :kept].isfinite().all(2).unfold(1, delays + 1, 1).all(2).sum() <= 2:
+            return None
+        early = tried.fitting(States(self.modes, delays, kept)).operator()
+        end = frames.start + (kept - 0.5) * frames.width
+        found = errors(early, self.facts.signature, split.after(self.checks, frames.time, end), None)
+        missed = largest_error(found["outputs"])[1]
+        if missed is None or not missed <= limit:
+            return None
+        return later, [
+            f"It also answers past the record, up to t = {later:g}. Learned without the record's last {held} "
+            f"time(s), the same step had an error of {percent(missed)} there."
+        ]
+
+    def _network(self, states: States) -> Candidate:
+        width = self.choices.pick("model.branch_width", 64, "the default for a step")
+        depth = self.choices.pick("model.branch_depth", 3, "the default for a step")
+        return self._untrained("network", network_step(states, width, depth).operator(), 3000, 128, False)
+
+    def _fourier(self, states: States) -> Candidate:
+        width = self.choices.pick("model.branch_width", 16, "the channels of a Fourier step")
+        depth = self.choices.pick("model.branch_depth", 4, "the layers of a Fourier step")
+        nodes = self.modes.frames.space.count
+        batch = min(16, max(2, BATCH_NODES // nodes))
+        steps = min(3000, max(600, int(TRAINED_NODES / (batch * nodes))))
+        operator = stepper_fourier.fourier_step(states, width, depth)
+        return self._untrained("fourier", operator, steps, batch, batch * nodes >= BATCH_NODES)
+
+    def _untrained(
+        self, name: str, operator: FrameOperator, steps: int, batch: int, heavy: bool
+    ) -> Candidate:
+        choices, frames = self.choices, self.modes.frames
+        choices.note("model.branch", name, "the best step on whole validation cases")
+        choices.decisions.pop("state", None)
+        ends = [*self.facts.signature.domain.values()]
+        levels = [(abs(operator.offsets[output]), spread) for output, spread in operator.scales.items()]
+        levels += [(max(abs(low), abs(high)), high - low) for low, high in ends]
+        single = all(
+            level <= recipes.MOST_OFFSET * spread and abs(math.log10(spread)) <= recipes.MOST_DECADES
+            for level, spread in levels
+        )
+        dtype = choices.pick("dtype", "float32" if single else "float64", "what this step needs")
+        operator = until(operator, self._tested_horizon()).to(getattr(torch, dtype))
+        stretch = min(STRETCH, len(frames) // 3) if self.modes.noise > NOISY else 1
+        data = DataFit(1.0, dict(operator.scales), max(2, batch // stretch), None, True, stretch=stretch)
+        schedule = recipes.Schedule(steps, 1e-2, 6, heavy, {"refresh": 20}, linear=True)
+        recipe = recipes.recipe(choices, operator, schedule, "the default for this step")
+        return Candidate(
+            f"stepper/{name}", operator, replace(self.plan, data=data, recipe=recipe), self.train
+        )

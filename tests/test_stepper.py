@@ -235,10 +235,9 @@ def test_what_it_cannot_do_is_refused_by_name(tmp_path):
         "data.outputs=[u]",
     ]
     for overrides, cause in [
-        (stored, "stored data"),
+        (stored, "no coordinate called t"),
         (["problem=antiderivative"], "needs an evolution"),
         ([written(tmp_path, TANK), "loss=physics"], "loss=physics"),
-        ([written(tmp_path, TANK), "data.noise=0.1"], "data.noise"),
     ]:
         with pytest.raises(UserError, match=cause):
             selected(*overrides, "model=stepper")

@@ -92,7 +92,9 @@ class Frames:
             differences = values.diff(order, dim=1).abs().nanmedian() / math.comb(2 * order, order) ** 0.5
             rows = values.flatten(0, 1)[subsample(values.shape[:2].numel(), 256)].nan_to_num()
             rows = rows[:, subsample(rows.shape[1], min(64, len(rows) // 2))]
-            weakest = torch.linalg.svdvals(rows)[3 * rows.shape[1] // 4] / len(rows) ** 0.5
+            # The lower quartile of the singular values of noise, by the Marchenko-Pastur law.
+            quartile = len(rows) ** 0.5 - 0.45 * rows.shape[1] ** 0.5
+            weakest = torch.linalg.svdvals(rows)[3 * rows.shape[1] // 4] / quartile
             spread = float(values[values.isfinite()].std()) or 1.0
             shares.append(min(float(weakest), float(differences.nan_to_num(math.inf)) / 0.6745) / spread)
         return max(shares)

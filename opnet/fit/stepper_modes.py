@@ -35,7 +35,8 @@ REACH, LINEAR_REACH = 2.0, 20.0
 FRAMES_A_STEP = 4
 #: Whole rollouts are fitted by so many steps at most, within these operations and passes through a step.
 ITERATIONS, MOST_WORK, MOST_PASSES, FITTED_CASES = 300, 2e10, 3e4, 128
-RATE = 0.01
+#: Their first rate, as a share of the error.
+RATE = 0.03
 #: A fit this good is at the rounding of stored data. A nonlinear step leaves out components weaker than WEAK.
 EXACT, WEAK = 1e-6, 1e-4
 
@@ -176,6 +177,15 @@ def network_step(states: States, width: int, depth: int) -> Fit:
     return Fit.of(states, rank, advance)
 
 
+def stabilised(fit: Fit) -> Fit:
+    """A linear step with its growing modes made neutral."""
+    weights = fit.advance.get_buffer("weights").clone()
+    values, vectors = torch.linalg.eig(weights[: fit.rank])
+    excess = vectors * (values - values / values.abs().clamp(min=1))
+    weights[: fit.rank] -= torch.linalg.solve_ex(vectors, excess, left=False).result.real.nan_to_num(0, 0, 0)
+    return replace(fit, advance=LinearBranch(weights, fit.advance.get_buffer("bias")))
+
+
 def refined(fit: Fit) -> Fit:
     """A linear step fitted to whole trajectories. Noise in the states biases a fit to single steps."""
     states, some = fit.states, subsample(len(fit.states.frames), FITTED_CASES)
@@ -188,7 +198,7 @@ def refined(fit: Fit) -> Fit:
     # Each map changes in proportion to the error, with its arguments counted in their own spreads.
     units = [
         start / pad(own, (0, 1), value=1)[:, None]
-        for own in (spread, torch.cat([spread, states.features.std(0).clamp(min=1)]), spread)
+        for own in (spread, torch.cat([spread, torch.ones(features.shape[2])]), spread)
     ]
     units[1] = units[1] / wanted.shape[1]
     changes = [spread.new_zeros(len(own.weights) + 1, len(own.bias), requires_grad=True) for own in parts]

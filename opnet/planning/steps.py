@@ -28,6 +28,7 @@ from opnet.fit.stepper_modes import (
     network_step,
     polynomial_step,
     refined,
+    stabilised,
 )
 from opnet.model.frames import FrameOperator
 from opnet.planning import recipes
@@ -41,10 +42,12 @@ STEPS = ("linear", "polynomial", "network", "fourier")
 DELAYS, MOST_FORCED_DELAYS = (1, 2, 4, 8, 16, 32), 4
 #: More delays are tried while they leave this share of the error. A nonlinear step takes two for half of it.
 GAIN, CLEAR_GAIN = 0.9, 0.5
+#: Validation errors within this factor are equal.
+BY_CHANCE = 1.01
 #: No more work goes into a closed-form step that is this many times worse than an earlier model.
 HOPELESS = 3
 #: Gradient steps seldom beat a fit this good, or one within this factor of the noise.
-GOOD_ENOUGH, NEAR_NOISE = 2e-3, 1.5
+GOOD_ENOUGH, NEAR_NOISE = 2e-3, 2
 #: The recorded steps that a network needs, and a Fourier network, which learns from every node of each.
 FEWEST_FOR_NETWORK, FEWEST_FOR_FOURIER = 200, 32
 #: The rest of its schedule divides a trial's error by about this at most.
@@ -107,8 +110,9 @@ class Steps:
             yield self._finished("linear", min(tried, key=lambda own: own.error), contest.best)
         if asked == "linear" or (not insisted and contest.best <= max(10 * EXACT, NEAR_NOISE * noise)):
             return
-        if asked in (None, "polynomial") and (polynomials := self._polynomial()):
-            tried = polynomials
+        polynomials = [] if asked == "fourier" else self._polynomial()
+        tried = polynomials or tried
+        if asked in (None, "polynomial") and polynomials:
             yield self._finished("polynomial", min(tried, key=lambda own: own.error), contest.best)
         elif asked == "polynomial":
             raise UserError(f"model.branch=polynomial takes {MOST_FOR_POLYNOMIAL} components at most.")
@@ -147,17 +151,24 @@ class Steps:
             own = [self._try(partial(linear_step, rank=rank), count) for rank in ranks]
             # A larger state must be better by more than chance, since its weak modes are the least stable.
             least = min(each.error for each in own)
-            tried.append(next(each for each in own if each.error <= 1.01 * least))
+            tried.append(next(each for each in own if each.error <= BY_CHANCE * least))
             stalled = len(tried) > 2 and least > GAIN * tried[-2].error
             if least <= EXACT or stalled or (len(tried) > 1 and least > HOPELESS * min(to_beat, 1)):
                 break
         if not tried:
             raise UserError("model=stepper cannot learn from this record: it has too few consecutive times.")
-        best = min(tried, key=lambda own: own.error)
+        place = tried.index(best := min(tried, key=lambda own: own.error))
         if EXACT < best.error < min(30 * self.modes.noise, HOPELESS * to_beat):
-            whole = self._try(lambda states: refined(best.fitting(states)), best.fit.states.delays)
-            tried[tried.index(best)] = min(best, whole, key=lambda own: own.error)
+            best = self._altered(best, refined, 1.0)
+        # Growth that the record does not demand would only spoil later times.
+        tried[place] = self._altered(best, stabilised, BY_CHANCE)
         return tried
+
+    def _altered(self, tried: Tried, change: Callable[[Fit], Fit], slack: float) -> Tried:
+        """With the change, unless that multiplies the error by more than `slack`."""
+        error = (fit := change(tried.fit)).error(self.inputs, self.wanted)
+        altered = Tried(error, fit, lambda states: change(tried.fitting(states)))
+        return altered if error <= slack * tried.error else tried
 
     def _polynomial(self) -> list[Tried]:
         tried: list[Tried] = []
@@ -178,7 +189,7 @@ class Steps:
         def finished(fit: Fit, horizon: float) -> FrameOperator:
             return until(fit.operator(), horizon).to(getattr(torch, dtype))
 
-        def refit() -> FrameOperator:
+        def refit(_: Observations) -> FrameOperator:
             return finished(tried.fitting(States(self.modes, delays)), horizon)
 
         horizon = self._tested_horizon()

@@ -12,25 +12,31 @@ from torch import Tensor
 from opnet.fields import Fields, Orders, Points
 from opnet.model.operator import Operator, Trunk
 from opnet.model.part import Part
-from opnet.numerics.curved import Stencil, fields_of, locate, slopes
-from opnet.numerics.simplices import ElementValues, Simplices
+from opnet.numerics.curved import Stencil, fields_of, in_time, locate, modes_at, slopes
+from opnet.numerics.simplices import ElementValues, InTime, Simplices
 
 
 class ElementMesh(Part):
     """`joints` has the fields of `Simplices`. The nodes lie at `rest + coefficients @ motions`.
 
     `rest` is (nodes, dimensions), and `motions` is (modes, nodes * dimensions), with no modes if it is fixed.
+    Time, if there is any, is cut at `breaks`.
     """
 
     elements: Tensor
     rest: Tensor
     motions: Tensor
+    breaks: Tensor
 
-    def __init__(self, joints: Mapping[str, Any], rest: Tensor, motions: Tensor) -> None:
+    def __init__(
+        self, joints: Mapping[str, Any], rest: Tensor, motions: Tensor, breaks: Tensor | None = None
+    ) -> None:
         super().__init__()
         self.joints = Simplices(**joints)
         for name, fixed in {"elements": joints["elements"], "rest": rest, "motions": motions}.items():
             self.keep(name, fixed)
+        if breaks is not None:
+            self.keep("breaks", breaks)
         self.remembered: tuple[Points, Stencil] | None = None
         slopes(rest.shape[1], joints["degree"])  # It is cached, so it must not first be made in a trace.
 
@@ -77,20 +83,34 @@ class ElementTrunk(Trunk):
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
         stencil = self.mesh.stencil(coefficients, points)
         if self.fixed_basis and points.shared and not torch.compiler.is_exporting():
-            numbers, table = stencil.numbers[0], self.modes.T.contiguous()
-            bases = (
-                torch.nn.functional.embedding_bag(
-                    numbers, table, mode="sum", per_sample_weights=stencil.weights(order)[0, :, 0]
-                )
-                for order in orders
-            )
+            bases = (modes_at(stencil, self.modes, order)[0] for order in orders)
             return [(coefficients @ basis.T).view(-1, *points.shape) for basis in bases]
         values = self.at_nodes(coefficients)
         return [stencil.of(values, order).reshape(-1, *points.shape) for order in orders]
 
 
+class EvolvingTrunk(ElementTrunk):
+    """Each of its `modes` is (times, functions), on the `functions` of space (Tucker, 1966)."""
+
+    functions: Tensor
+
+    def __init__(self, mesh: ElementMesh, modes: Tensor, functions: Tensor) -> None:
+        super().__init__(mesh, modes)
+        self.keep("functions", functions)
+
+    def at_nodes(self, coefficients: Tensor) -> Tensor:
+        return (coefficients[:, : len(self.modes)] @ self.modes.flatten(1)).unflatten(1, self.modes.shape[1:])
+
+    def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
+        stencil, values = self.mesh.stencil(coefficients, points), self.at_nodes(coefficients)
+        return [in_time(values, self.functions, self.mesh.breaks, stencil, points, own) for own in orders]
+
+
 class MeshOperator(Operator):
-    """The branch gives the coefficients of each output's `modes`, and then those of the mesh's motions."""
+    """The branch gives the coefficients of each output's `modes`, and then those of the mesh's motions.
+
+    In time, `functions` has each output's functions of space.
+    """
 
     def __init__(
         self,
@@ -100,8 +120,12 @@ class MeshOperator(Operator):
         modes: Mapping[str, Tensor],
         offsets: Mapping[str, float],
         scales: Mapping[str, float],
+        functions: Mapping[str, Tensor] | None = None,
     ) -> None:
-        trunks = {name: ElementTrunk(mesh, own) for name, own in modes.items()}
+        trunks = {
+            name: EvolvingTrunk(mesh, own, functions[name]) if functions else ElementTrunk(mesh, own)
+            for name, own in modes.items()
+        }
         super().__init__(encoder, branch, trunks, offsets, scales)
         self.mesh, self.element_trunks = mesh, trunks
 
@@ -123,6 +147,9 @@ class MeshOperator(Operator):
             name: self.offsets[name] + self.scales[name] * trunk.at_nodes(coefficients[name])
             for name, trunk in self.element_trunks.items()
         }
-        return ElementValues(
-            self.mesh.simplices, self.mesh.positions(next(iter(coefficients.values()))), values
-        )
+        functions = {
+            name: own.functions for name, own in self.element_trunks.items() if isinstance(own, EvolvingTrunk)
+        }
+        positions = self.mesh.positions(next(iter(coefficients.values())))
+        time = InTime(self.mesh.breaks, functions) if functions else None
+        return ElementValues(self.mesh.simplices, positions, values, time)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from opnet.errors import UserError
 from opnet.fields import Field, Fields, Orders, Points
-from opnet.numerics.simplices import ElementValues, Simplices, lagrange, lattice
+from opnet.numerics.simplices import TIME_TERMS, ElementValues, Simplices, lagrange, lattice
 
 #: A point is looked for in so many elements: those whose straight outlines come nearest to holding it.
 CANDIDATES = 6
@@ -23,6 +24,8 @@ REACH = 0.5
 ON_A_SIDE = 1e-3
 #: So many neighbouring points are compared with the elements around them at a time.
 BLOCK = 256
+#: In time, points are summed a few at a time, so that no product holds more values than this.
+MOST_VALUES = 2**21
 
 
 class Sites(NamedTuple):
@@ -73,7 +76,7 @@ class Stencil:
     """What turns values at the nodes into values at some sites, as (1 or cases, count, each)."""
 
     def __init__(self, simplices: Simplices, positions: Tensor, sites: Sites) -> None:
-        self.sites, self.numbers = sites, simplices.elements[sites.elements]
+        self.sites, self.numbers, self.time = sites, simplices.elements[sites.elements], simplices.time
         self.nodes = _gathered(positions, self.numbers)
         self.polynomials = lagrange(sites.barycentric, simplices.degree)
         self.slopes = slopes(positions.shape[-1], simplices.degree).to(positions)
@@ -93,8 +96,9 @@ class Stencil:
         return _with_first(((targets - self.positions)[..., None] * self.inverse).sum(-2), 0.0)
 
     def weights(self, orders: Orders) -> Tensor:
-        """Each node's share in a derivative: (1 or cases, 1 or count, each, nodes of an element)."""
-        axes = [axis for axis, order in enumerate(orders) for _ in range(order)]
+        """Each node's share in a derivative in space: (1 or cases, 1 or count, each, nodes of an element)."""
+        in_space = [order for axis, order in enumerate(orders) if axis != self.time]
+        axes = [axis for axis, order in enumerate(in_space) for _ in range(order)]
         if len(axes) > 2:
             raise UserError("On finite elements there are derivatives only up to order 2.")
         if not axes:
@@ -166,13 +170,15 @@ def _within_reach(barycentric: Tensor) -> Tensor:
     return barycentric / barycentric.sum(-1, keepdim=True)
 
 
-def _stacked(points: Points) -> Tensor:
-    return torch.stack(torch.broadcast_tensors(*points.scattered().coords), -1)
+def _stacked(simplices: Simplices, points: Points) -> Tensor:
+    """Their positions in space. A grid's are listed once for all its times."""
+    in_space = Points(tuple(x for axis, x in enumerate(points.coords) if axis != simplices.time), points.grid)
+    return torch.stack(torch.broadcast_tensors(*in_space.scattered().coords), -1)
 
 
 def locate(simplices: Simplices, positions: Tensor, points: Points) -> Stencil:
     """A point outside the mesh gets a near element's polynomial. Gradients reach the mesh's `positions`."""
-    targets = _stacked(points).to(positions)
+    targets = _stacked(simplices, points).to(positions)
     fixed, wanted = positions.detach(), targets.detach()
     if torch.compiler.is_exporting():
         sites = _search(simplices, fixed, wanted, min(CANDIDATES, len(simplices.elements)))[0]
@@ -195,16 +201,83 @@ def locate(simplices: Simplices, positions: Tensor, points: Points) -> Stencil:
 def holds(simplices: Simplices, positions: Tensor, points: Points, part: str | None = None) -> Tensor:
     """Whether each point is in the mesh or on it, and so for `part`: (1 or cases, *points.shape)."""
     stencil = locate(simplices, positions, points)
-    step = stencil.step_to(_stacked(points).to(positions)[:, :, None])
+    step = stencil.step_to(_stacked(simplices, points).to(positions)[:, :, None])
     inside = (stencil.sites.barycentric - step.abs()).amin((2, 3)) > -ON_A_SIDE
     if part:
         inside = inside & torch.isin(stencil.sites.elements, simplices.regions[part].to(inside.device))
+    if points.grid and simplices.time is not None:
+        return _on_grid(
+            inside[..., None].expand(-1, -1, points.shape[simplices.time]), points, simplices.time
+        )
     return inside.view(-1, *points.shape)
+
+
+def _on_grid(values: Tensor, points: Points, time: int) -> Tensor:
+    """From (cases, positions, times)."""
+    shape = [count for axis, count in enumerate(points.shape) if axis != time]
+    return values.unflatten(1, shape).movedim(-1, 1 + time)
+
+
+def time_weights(breaks: Tensor, times: Tensor, order: int) -> tuple[Tensor, Tensor]:
+    """Which of the held times make up a derivative at each of these, and with what weights."""
+    piece = (times[..., None] > breaks[1:-1]).sum(-1)
+    half = (breaks[piece + 1] - breaks[piece]) / 2
+    local = ((times - breaks[piece]) / half - 1).clamp(-1 - CONVERGED, 1 + CONVERGED)
+    points = np.polynomial.chebyshev.chebpts1(TIME_TERMS)
+    series = np.polynomial.polynomial.polyder(np.linalg.inv(np.vander(points, increasing=True)), order)
+    powers = torch.stack([local**power for power in range(len(series))], -1)
+    rows = piece[..., None] * TIME_TERMS + torch.arange(TIME_TERMS, device=piece.device)
+    return rows, powers @ times.new_tensor(series.tolist()) / half[..., None] ** order
+
+
+def at_times(values: Tensor, breaks: Tensor, times: Tensor, order: int) -> Tensor:
+    """(cases, held times, modes) to (cases, times, modes)."""
+    rows, weights = time_weights(breaks, times.to(values), order)
+    return (values[:, rows] * weights[..., None]).sum(2)
+
+
+def modes_at(stencil: Stencil, modes: Tensor, orders: Orders) -> Tensor:
+    """(modes, nodes) to (1 or cases, count, modes), for one site in each of the stencil's elements."""
+    weights = stencil.weights(orders)[:, :, 0]
+    numbers = stencil.numbers.expand_as(weights)
+    if torch.compiler.is_exporting() or weights.requires_grad:
+        return sum(modes.T[numbers[..., i]] * weights[..., i, None] for i in range(weights.shape[-1]))
+    found = torch.nn.functional.embedding_bag(
+        numbers.flatten(0, 1), modes.T.contiguous(), mode="sum", per_sample_weights=weights.flatten(0, 1)
+    )
+    return found.unflatten(0, weights.shape[:2])
+
+
+def in_time(
+    values: Tensor, modes: Tensor, breaks: Tensor, stencil: Stencil, points: Points, orders: Orders
+) -> Tensor:
+    """One output of cases that are held as `InTime` says, at the points that the stencil was made for."""
+    assert stencil.time is not None
+    basis, times, order = modes_at(stencil, modes, orders), points.coords[stencil.time], orders[stencil.time]
+    if points.grid:
+        return _on_grid(basis @ at_times(values, breaks, times, order).mT, points, stencil.time)
+    rows, weights = time_weights(breaks, times.to(values), order)
+
+    def at(some: slice) -> Tensor:
+        products = _gathered(values, rows[:, some]) * basis[:, some, None]
+        return (products.sum(-1) * weights[:, some]).sum(-1)
+
+    if torch.compiler.is_exporting():
+        return at(slice(None))
+    size = max(1, MOST_VALUES // (len(values) * len(modes) * TIME_TERMS))
+    return torch.cat([at(slice(start, start + size)) for start in range(0, max(1, points.count), size)], 1)
 
 
 def fields_of(cases: ElementValues) -> Fields:
     def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
         stencil = locate(cases.simplices, cases.positions, points)
+        if time := cases.time:
+            return {
+                key: in_time(
+                    cases.values[key.name], time.modes[key.name], time.breaks, stencil, points, key.orders
+                )
+                for key in wanted
+            }
         return {
             field: stencil.of(cases.values[field.name], field.orders).reshape(-1, *points.shape)
             for field in wanted

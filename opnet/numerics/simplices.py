@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+#: In time, cases are polynomials with so many terms on each piece.
+TIME_TERMS = 5
+
 
 @cache
 def lattice(dimensions: int, degree: int) -> Tensor:
@@ -51,7 +54,7 @@ class Simplices:
     except across the edge of a material, where an output such as a stress may jump. An element's vertices
     may run either way round. `facets` is (facets, 2) and lists the whole boundary: an element, and the vertex
     of it that is opposite. `boundaries` has the rows of `facets` on each part's surface and on "rest", and
-    `regions` has the elements in each part.
+    `regions` has the elements in each part. `time` is the place of t among the coordinates, if there is one.
     """
 
     degree: int
@@ -59,6 +62,19 @@ class Simplices:
     facets: Tensor
     boundaries: dict[str, Tensor]
     regions: dict[str, Tensor]
+    time: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class InTime:
+    """Time is cut at `breaks`, and cases are held at each piece's Chebyshev points.
+
+    `modes` has each output's functions of space, (modes, nodes). They are orthogonal, of one size, and sum to
+    one, so that a case's coefficients on them have the same mean and spread as its values at the nodes.
+    """
+
+    breaks: Tensor
+    modes: dict[str, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +82,11 @@ class ElementValues:
     """Solved cases on one mesh. Positions and outputs are polynomials of its degree in each element.
 
     `positions` is (1 or cases, nodes, dimensions), in physical units, and so elements may be curved.
-    `values` has each output as (cases, nodes), with NaN for a case that was not solved.
+    `values` has each output as (cases, nodes), with NaN for a case that was not solved. With `time`, it has
+    them as (cases, times, modes).
     """
 
     simplices: Simplices
     positions: Tensor
     values: dict[str, Tensor]
+    time: InTime | None = None

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from opnet.fields import Points
-from opnet.geometry.domain import Place
+from opnet.geometry.domain import Place, spatial_axes
 from opnet.numerics.chebyshev import gauss
-from opnet.numerics.curved import Sites, Stencil
+from opnet.numerics.curved import Sites, Stencil, at_times
 from opnet.numerics.simplices import lattice
 from opnet.problem.answers import Answers
 from opnet.problem.expression import Leaf, Node, Reading, leaves, name_of, normal_axis, part_of
@@ -33,9 +34,10 @@ def sides_of(place: Place, answers: Answers) -> Sides:
     """Empty without a mesh, and for a line that crosses its elements."""
     if answers.mesh is None:
         return {}
-    mesh, dimensions = answers.mesh.simplices, len(place.extent)
+    mesh, space = answers.mesh.simplices, spatial_axes(answers.problem.domain)
+    dimensions, bounds = len(space), list(answers.problem.domain.values())
     elements = mesh.regions[place.part] if place.part else torch.arange(len(mesh.elements))
-    if not place.on_boundary(range(dimensions)):
+    if not place.on_boundary(space):
         return {None: elements}
     rows = (
         torch.cat([mesh.boundaries[name] for name in place.boundary]).unique()
@@ -44,7 +46,7 @@ def sides_of(place: Place, answers: Answers) -> Sides:
     )
     element, opposite = mesh.facets[rows].T
     chosen, off_side = torch.isin(element, elements), lattice(dimensions, mesh.degree).T[opposite] > 0
-    for axis, (span, ends) in enumerate(zip(place.extent, answers.problem.domain.values(), strict=True)):
+    for axis, (span, ends) in enumerate((place.extent[own], bounds[own]) for own in space):
         if not isinstance(span, tuple):
             x = answers.mesh.positions[0, :, axis][mesh.elements[element]].cpu()
             chosen &= (((x - span).abs() <= ON_A_LINE * (ends[1] - ends[0])) | off_side).all(1)
@@ -76,19 +78,27 @@ def _values(
     assert mesh
     stencil = Stencil(mesh.simplices, mesh.positions, Sites(*(own.to(answers.like.device) for own in sites)))
     known: dict[Leaf, Tensor] = {}
+    coords, time = list(stencil.positions.flatten(1, 2).unbind(-1)), mesh.simplices.time
+    if time is not None:
+        coords.insert(time, torch.full_like(coords[0], cast(float, place.extent[time])))
     for leaf in leaves(node):
         if not isinstance(leaf, Reading):
             continue
         if any(pin not in (None, span) for pin, span in zip(leaf.pins, place.extent, strict=True)):
             continue
         if name_of(leaf) in mesh.values:
-            known[leaf] = stencil.of(mesh.values[name_of(leaf)], leaf.field.orders)
+            nodal = mesh.values[name_of(leaf)]
+            if mesh.time and time is not None:
+                now = at_times(nodal, mesh.time.breaks, coords[time][0, :1], leaf.field.orders[time])
+                nodal = now[:, 0] @ mesh.time.modes[name_of(leaf)]
+            known[leaf] = stencil.of(nodal, leaf.field.orders)
         elif part := part_of(leaf):
             inside = torch.isin(sites.elements.cpu(), mesh.simplices.regions[part]).to(answers.like)
             known[leaf] = inside[..., None].expand(-1, -1, sites.barycentric.shape[2])
         elif side is not None and (axis := normal_axis(leaf)) is not None:
-            known[leaf] = -stencil.gradient(side)[..., axis] / stencil.gradient(side).norm(dim=-1)
-    points = Points(stencil.positions.flatten(1, 2).unbind(-1), grid=False)
+            inwards, along = stencil.gradient(side), spatial_axes(answers.problem.domain).index(axis)
+            known[leaf] = -inwards[..., along] / inwards.norm(dim=-1)
+    points = Points(tuple(coords), grid=False)
     values = answers.at(node, points, {leaf: own.flatten(1) for leaf, own in known.items()})
     return values.unflatten(1, stencil.positions.shape[1:3]), stencil
 
@@ -103,7 +113,7 @@ def integrals(node: Node, place: Place, sides: Sides, answers: Answers) -> Itera
     assert answers.mesh
     for side, elements in sides.items():
         points, weights = _gauss_rule(
-            len(place.extent) - (side is not None), answers.mesh.simplices.degree + 2
+            answers.mesh.positions.shape[-1] - (side is not None), answers.mesh.simplices.degree + 2
         )
         for sites in _in_batches(elements, _on_side(points, side), answers):
             values, stencil = _values(node, place, side, sites, answers)
@@ -117,7 +127,7 @@ def largest(node: Node, place: Place, sides: Sides, answers: Answers) -> Tensor:
     """Infinite where it grows with every refinement, as a stress does at a sharp corner."""
     assert answers.mesh
     mesh, peaks, at_nodes, numbers = answers.mesh.simplices, [], [], []
-    every_node = lattice(len(place.extent), mesh.degree).double() / mesh.degree
+    every_node = lattice(answers.mesh.positions.shape[-1], mesh.degree).double() / mesh.degree
     for side, elements in sides.items():
         used = slice(None) if side is None else every_node[:, side] == 0
         nodes = every_node[used]

@@ -48,6 +48,7 @@ class Answers:
                 for name, own in pieces.items()
             },
             {name: torch.from_numpy(np.flatnonzero(mesh.inside(name))) for name in mesh.inner},
+            equations.system.time,
         )
         axes = [torch.from_numpy(own).unique() for own in mesh.geometry.physical(mesh.points.round(12)).T]
         self.axes = [own[subsample(len(own), MOST_NODES)] for own in axes]
@@ -55,14 +56,14 @@ class Answers:
     def of(self, equations: Discretisation, case: Case, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A case's values, (outputs, nodes), and its nodes' positions."""
         equations.load(case)
-        values = equations.values(state, equations.nodes)
-        averaged = np.stack([np.bincount(self.nodes, own) for own in values.T]) / self.counts
-        if equations.motion and case.displacement is not None:
-            return averaged, self.positions(equations.motion.at_nodes(case.displacement))
-        return averaged, self.positions()
+        return self.averaged(equations, state), self.positions(case)
 
-    def positions(self, displacement: np.ndarray | float = 0.0) -> np.ndarray:
-        return self.mesh.geometry.physical(self.basis.positions + displacement)[self.joined]
+    def averaged(self, equations: Discretisation, state: np.ndarray) -> np.ndarray:
+        values = equations.values(state, equations.nodes)
+        return np.stack([np.bincount(self.nodes, own) for own in values.T]) / self.counts
+
+    def positions(self, case: Case | None = None) -> np.ndarray:
+        return self.mesh.geometry.physical((case or self.basis).positions)[self.joined]
 
     def fields(self, solved: ElementValues) -> Fields:
         """NaN outside the shape. Derivatives take each element as straight, as it is on a box."""

@@ -13,12 +13,15 @@ from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.solvers.elements.discretisation import known
 from opnet.solvers.elements.mesh import Mesh, measures
+from opnet.solvers.landmarks import landmarks
 
 #: Each expression is looked at in about so many points, and so many on the boundary.
 DENSE, DENSE_BOUNDARY = 2**16, 2**13
 #: An element is refined if interpolation there misses this share of the expression's whole variation.
 MISSED = 1e-4
 MOST_ROUNDS, MOST_ELEMENTS = 12, 4000
+#: An expression that changes in time is looked at so many times.
+TIMES = 6
 
 
 def probe(node: Node, mesh: Mesh, case: Sample) -> np.ndarray:
@@ -31,7 +34,8 @@ def probe(node: Node, mesh: Mesh, case: Sample) -> np.ndarray:
         elif name_of(leaf) in problem.outputs:
             given[leaf] = torch.from_numpy(generator.uniform(0.5, 1, len(mesh)))
     centres = mesh.geometry.physical(mesh.points[mesh.vertices].mean(1))
-    return known(node, case, list(problem.domain), centres[None], given)[0]
+    times = np.interp([0.382], [0, 1], problem.domain["t"]) if "t" in problem.domain else None
+    return known(node, case, list(problem.domain), centres[None], given, times)[0]
 
 
 def _known_parts(node: Node, problem: Problem) -> Iterator[Node]:
@@ -42,8 +46,26 @@ def _known_parts(node: Node, problem: Problem) -> Iterator[Node]:
     ):
         for argument in node.arguments if isinstance(node, Call) else ():
             yield from _known_parts(argument, problem)
-    elif any(isinstance(leaf, Reading) or leaf.name in problem.domain for leaf in found):
+    elif any(_depends(leaf, problem, set(problem.domain) - {"t"}) for leaf in found):
         yield node
+
+
+def _depends(leaf: Leaf, problem: Problem, coordinates: set[str]) -> bool:
+    own = problem.inputs[name_of(leaf)].sensors if isinstance(leaf, Reading) else [leaf.name]
+    return not coordinates.isdisjoint(own)
+
+
+def _over_time(node: Node, problem: Problem, sample: Sample) -> tuple[Sample, np.ndarray | None]:
+    """The cases, repeated for each time at which to look: some even ones, and those of any switches."""
+    if "t" not in problem.domain:
+        return sample, None
+    start, end = problem.domain["t"]
+    if not any(_depends(leaf, problem, {"t"}) for leaf in leaves(node)):
+        return sample, np.full(len(sample), start)
+    marks = landmarks(problem, sample, list(problem.domain).index("t"))[0][:, :TIMES].numpy()
+    even = start + (end - start) * np.random.default_rng(0).random((len(sample), 1)) / TIMES
+    times = np.hstack([marks + 1e-9 * (end - start), even + (end - start) * np.arange(TIMES) / TIMES])
+    return sample.take(torch.arange(len(sample)).repeat_interleave(times.shape[1])), times.ravel()
 
 
 def _missed(
@@ -51,18 +73,21 @@ def _missed(
 ) -> np.ndarray:
     """Which of these simplices have a feature of the expression between their nodes."""
     size, sizes = corners.shape[1], measures(corners)
+    repeated, times = _over_time(node, mesh.geometry.problem, sample)
     count = max(8, points // len(corners))
     dense = np.random.default_rng(len(corners)).dirichlet(np.ones(size), count)
     nodes = lattice(size - 1, degree).numpy() / degree
     places = np.concatenate([dense, nodes + 1e-9 * (1 / size - nodes)]) @ corners
     positions = mesh.geometry.physical(places.reshape(1, -1, mesh.dimensions))
-    values = known(node, sample, list(mesh.geometry.problem.domain), positions)
+    values = known(node, repeated, list(mesh.geometry.problem.domain), positions, times=times)
     seen, at_nodes = np.split(
-        np.nan_to_num(values, posinf=0, neginf=0).reshape(len(sample), len(corners), -1), [count], 2
+        np.nan_to_num(values, posinf=0, neginf=0).reshape(len(values), len(corners), -1), [count], 2
     )
     misses = np.abs(seen - at_nodes @ lagrange(torch.from_numpy(dense), degree).numpy().T).max(2)
     mean = (seen.mean(2) @ sizes / sizes.sum())[:, None, None]
     variation = (np.abs(seen - mean) + MISSED * np.abs(mean)).mean(2) @ sizes
+    # Over time, a source is judged by its strongest moment.
+    variation = variation.reshape(len(sample), -1).max(1).repeat(len(values) // len(sample))
     return (misses * sizes > MISSED * variation[:, None]).any(0)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,18 @@ import numpy as np
 
 from opnet.errors import UserError
 from opnet.problem.equations import Equation
-from opnet.problem.expression import Node, call, leaves, normal, normal_axis, part_of, partial, substitute
+from opnet.problem.expression import (
+    Node,
+    Reading,
+    call,
+    leaves,
+    normal,
+    normal_axis,
+    part_of,
+    partial,
+    substitute,
+)
+from opnet.problem.structure import spell
 from opnet.solvers.elements.divergence import System, total
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.solver import Unsolved
@@ -36,14 +48,21 @@ class Side:
 
 
 class Conditions:
-    """`points` are values fixed at single points, such as the level of a pressure."""
+    """`points` are values fixed at single points, such as the level of a pressure.
+
+    `initial` has the value at the start of each unknown, and of each rate that its order in time needs.
+    """
 
     def __init__(self, system: System, mesh: Mesh) -> None:
         self.system, self.mesh = system, mesh
         self.points: list[tuple[np.ndarray, Fixed]] = []
+        self.initial: dict[Reading, Node] = {}
+        self._covered: dict[Reading, np.ndarray] = {}
         on_piece: dict[int, list[Equation]] = {piece: [] for piece in np.unique(mesh.pieces).tolist()}
         for equation in system.problem.equations:
-            if len(equation.pinned) == len(system.axes):
+            if equation.kind == "initial":
+                self._add_initial(equation)
+            elif len(equation.pinned) == len(system.axes):
                 self._add_point(equation)
             elif equation.kind == "boundary":
                 if not (pieces := mesh.pieces_at(equation.place)):
@@ -54,6 +73,10 @@ class Conditions:
         for piece, equations in on_piece.items():
             groups.setdefault(tuple(equations), []).append(piece)
         self.sides = [self._side(equations, pieces) for equations, pieces in groups.items()]
+        for name, order in system.time_orders.items():
+            for rate in (system.rate(name, lower) for lower in range(order)):
+                if np.any(self._covered.get(rate, 0) != 1):
+                    raise self.fault(f"{spell(rate, system.coordinates)} needs one initial value everywhere")
 
     def fault(self, cause: str) -> Exception:
         """On a box, another solver may still make sense of it, as of a side with a singular coefficient."""
@@ -62,14 +85,15 @@ class Conditions:
         return UserError(f"{cause[0].upper()}{cause[1:]}.")
 
     def normal_flux(self, name: str) -> Node:
-        fluxes = self.system.balances[name].fluxes
-        return total(call("*", flux, normal(axis, len(fluxes))) for axis, flux in enumerate(fluxes))
+        return self._along_normal(self.system.balances[name].fluxes)
+
+    def _along_normal(self, vector: Sequence[Node]) -> Node:
+        pairs, count = zip(self.system.axes, vector, strict=True), len(self.system.coordinates)
+        return total(call("*", component, normal(axis, count)) for axis, component in pairs)
 
     def normal_slope(self, node: Node, name: str) -> Node:
         """The derivative of an expression with respect to an unknown's derivative along the normal."""
-        axes = self.system.axes
-        slopes = [partial(node, self.system.reading(name, axis)) for axis in axes]
-        return total(call("*", slope, normal(axis, len(axes))) for axis, slope in enumerate(slopes))
+        return self._along_normal([partial(node, self.system.reading(name, a)) for a in self.system.axes])
 
     def push(self, multiplier: str, name: str) -> Node:
         """The share of a multiplier in an unknown's normal flux, whether or not it is written in the flux."""
@@ -87,18 +111,42 @@ class Conditions:
     def _fixed(self, node: Node) -> Fixed | None:
         """The value, if the condition gives one unknown as a function of the position and the inputs."""
         readings = self.system.readings(node)
-        if len(readings) != 1 or self.system.order(node):
+        if len(readings) != 1 or any(readings[0].field.orders):
             return None
         if any(part_of(leaf) or normal_axis(leaf) is not None for leaf in leaves(node)):
             return None
-        if self.system.readings(slope := partial(node, readings[0])):
+        value = self._root(node, readings[0])
+        return None if value is None else Fixed(readings[0].field.name, value)
+
+    def _root(self, node: Node, reading: Reading) -> Node | None:
+        """The reading's value, if the expression is linear in it."""
+        if self.system.readings(slope := partial(node, reading)):
             return None
-        return Fixed(
-            readings[0].field.name, call("/", call("-", 0.0, substitute(node, {readings[0]: 0.0})), slope)
+        return call("/", call("-", 0.0, substitute(node, {reading: 0.0})), slope)
+
+    def _add_initial(self, equation: Equation) -> None:
+        system, node = self.system, self._node(equation)
+        rate, *others = system.readings(node)
+        start = system.problem.domain["t"][0]
+        whole = (
+            equation.pinned == [system.time] and start in equation.readings[0].pins and not equation.boundary
         )
+        if others or system.order(node) or not whole or (value := self._root(node, rate)) is None:
+            raise Unsolved(
+                f"at one time, finite elements can only set an output or its rate at the start, unlike "
+                f"'{equation.name}'"
+            )
+        if system.time_order(rate) >= system.time_orders[rate.field.name]:
+            raise self.fault(
+                f"the equations determine {spell(rate, system.coordinates)} at every time, so it takes no "
+                f"initial value: remove '{equation.name}'"
+            )
+        mask = system.holds(equation)
+        self.initial[rate] = call("+", self.initial.get(rate, 0.0), call("*", mask, value))
+        self._covered[rate] = self._covered.get(rate, 0) + system.probe(mask)
 
     def _add_point(self, equation: Equation) -> None:
-        place = np.array(equation.place.extent)
+        place = np.array(self.mesh.geometry.in_space(equation.place))
         if not (fixed := self._fixed(self._node(equation))):
             raise Unsolved(f"at a point, finite elements can only fix a value, unlike '{equation.name}'")
         if not self.mesh.touching(place).any():
@@ -121,7 +169,8 @@ class Conditions:
             else:
                 weak.append(node)
         free = [name for name in primary if name not in {value.name for value in fixed}]
-        read = {leaf.field.name for node in weak for leaf in self.system.readings(node)}
+        readings = [leaf for node in weak for leaf in self.system.readings(node)]
+        read = {leaf.field.name for leaf in readings if self.system.order(leaf) or not any(leaf.field.orders)}
         if len(free) != len(weak) or (weak and not read & {*free, *self.system.multipliers}):
             raise self.fault(f"on {self.mesh.describe(pieces[0])}, no condition holds {' or '.join(free)}")
         return Side(pieces, fixed, free, weak)

@@ -10,7 +10,7 @@ import torch
 from netgen.meshing import NgException
 
 from opnet.fields import Points
-from opnet.problem.expression import Leaf, Node, evaluate, leaves, name_of
+from opnet.problem.expression import Leaf, Node, Symbol, evaluate, leaves, name_of
 from opnet.problem.inputs import Sample
 from opnet.solvers.elements.conditions import Conditions
 from opnet.solvers.elements.factors import Factors
@@ -23,6 +23,7 @@ from opnet.solvers.elements.motion import Motion
 BATCH = 16
 #: Points on an element's edge are moved this share of the way to its centre.
 INSET = 1e-10
+TIME = Symbol("t")
 
 
 class Case(NamedTuple):
@@ -33,22 +34,39 @@ class Case(NamedTuple):
     fixed: np.ndarray
     guess: np.ndarray
     displacement: np.ndarray | None
+    positions: np.ndarray
 
 
 def known(
-    node: Node, sample: Sample, coordinates: list[str], positions: np.ndarray, given: Mapping[Leaf, Any] = {}
+    node: Node,
+    sample: Sample,
+    coordinates: list[str],
+    positions: np.ndarray,
+    given: Mapping[Leaf, Any] = {},
+    times: np.ndarray | None = None,
 ) -> np.ndarray:
-    """(cases, points): a known expression at physical positions, (1 or cases, points, dimensions)."""
+    """(cases, points): a known expression at physical positions, (1 or cases, points, dimensions).
+
+    In a problem with time, each case is read at its own of the `times`.
+    """
+    if times is not None:
+        positions = np.broadcast_to(positions, (len(times), *positions.shape[1:]))
+        positions = np.insert(positions, coordinates.index("t"), times[:, None], axis=2)
     points = Points(tuple(torch.from_numpy(positions).movedim(-1, 0).contiguous()), grid=False)
     values = {
         leaf: given[leaf] if leaf in given else sample.read(leaf, points, coordinates)
         for leaf in leaves(node)
     }
-    return np.zeros((len(sample), positions.shape[1])) + np.asarray(evaluate(node, values))
+    return np.zeros((max(len(sample), len(positions)), positions.shape[1])) + np.asarray(
+        evaluate(node, values)
+    )
 
 
 class Discretisation(Forms):
-    """A state is a vector of all the unknowns' coefficients, each unknown in one of the `blocks`."""
+    """A state is a vector of all the unknowns' coefficients, each unknown in one of the `blocks`.
+
+    In time, a state may have further rows for its rates.
+    """
 
     def __init__(self, conditions: Conditions, mesh: Mesh, degree: int, stages: int = 1) -> None:
         super().__init__(conditions, mesh, degree)
@@ -69,7 +87,11 @@ class Discretisation(Forms):
         problem = self.system.problem
         self.motion = Motion(mesh, self.curved, self.basis, stages) if mesh.geometry.scalars else None
         read = {name_of(leaf) for slope in self.slopes for leaf in leaves(slope)}
-        self.linear = not read & set(problem.outputs)
+        timed = {"t", *(name for name, item in problem.inputs.items() if "t" in item.sensors)}
+        #: Whether the Jacobian is the same for every state and time.
+        self.linear = not read & {*problem.outputs, *timed}
+        given = [*self.functions, *(leaf for own in self.holds for _, node in own for leaf in leaves(node))]
+        self._timed = bool(timed & set(map(name_of, given)))
         self.one_matrix = self.linear and not (self.motion or read & set(problem.inputs))
         pinned = {fixed.name for _, fixed in conditions.points} & set(self.system.multipliers)
         #: For each multiplier that is fixed at a point, its functions' integrals and its constraint's mean.
@@ -91,24 +113,35 @@ class Discretisation(Forms):
 
     def cases(self, sample: Sample) -> Iterator[Case]:
         for chosen in torch.arange(len(sample)).split(BATCH):
-            yield from self._cases(sample.take(chosen))
+            some, domain = sample.take(chosen), self.system.problem.domain
+            displacements, positions = [None] * len(some), self.basis.positions[None]
+            if self.motion:
+                displacements = list(self.motion.displacements(some))
+                positions = positions + np.stack([self.motion.at_nodes(own) for own in displacements])
+            times = np.full(len(some), domain["t"][0]) if "t" in domain else None
+            yield from self._cases(some, displacements, positions, times)
 
-    def _cases(self, sample: Sample) -> Iterator[Case]:
+    def at_times(self, case: Case, inputs: Sample, times: np.ndarray) -> list[Case]:
+        """The same case, which has these inputs, at other times."""
+        if self._timed:
+            repeated = inputs.take(torch.zeros(len(times), dtype=torch.long))
+            return list(self._cases(repeated, [case.displacement] * len(times), case.positions[None], times))
+        return [case._replace(scalars=case.scalars | {TIME: time}) for time in times.tolist()]
+
+    def _cases(
+        self, sample: Sample, displacements: list[Any], positions: np.ndarray, times: np.ndarray | None
+    ) -> Iterator[Case]:
         problem, coordinates = self.system.problem, self.system.coordinates
-        physical, displacements = self.mesh.geometry.physical, None
-        positions = self.basis.positions[None]
-        if self.motion:
-            displacements = self.motion.displacements(sample)
-            positions = positions + np.stack([self.motion.at_nodes(own) for own in displacements])
+        physical, count = self.mesh.geometry.physical, len(displacements)
 
         def at(node: Node, basis: Lagrange, nodes: Any = slice(None)) -> np.ndarray:
             own = positions if basis is self.basis else basis.positions[None]
-            return known(node, sample, coordinates, physical(own[:, nodes]))
+            return known(node, sample, coordinates, physical(own[:, nodes]), times=times)
 
         functions = {leaf: at(leaf, self.basis) @ self.basis.coefficients.T for leaf in self.functions}
-        fixed, guess = np.zeros((2, len(sample), self.size))
+        fixed, guess = np.zeros((2, count, self.size))
         for name, basis, block, holds in zip(self.names, self.bases, self.blocks, self.holds, strict=True):
-            values = np.full((len(sample), len(basis.first)), np.inf)
+            values = np.full((count, len(basis.first)), np.inf)
             for nodes, node in holds:
                 # Where two values meet, the smaller stands: a moving lid must not leak through a wall.
                 new = at(node, basis, nodes)
@@ -116,25 +149,31 @@ class Discretisation(Forms):
             fixed[:, block] = np.where(np.isinf(values), 0, values) @ basis.coefficients.T
             if name in problem.guess:
                 guess[:, block] = at(problem.guess[name], basis) @ basis.coefficients.T
-        for i in range(len(sample)):
+        for i in range(count):
+            scalars = {leaf: float(sample.sensors[name_of(leaf)][i]) for leaf in self.scalars if leaf != TIME}
             yield Case(
-                {leaf: float(sample.sensors[name_of(leaf)][i]) for leaf in self.scalars},
+                scalars if times is None else scalars | {TIME: float(times[i])},
                 {leaf: values[i] for leaf, values in functions.items()},
                 fixed[i, self.fixed],
                 guess[i],
-                None if displacements is None else displacements[i],
+                displacements[i],
+                positions[i % len(positions)],
             )
 
     def load(self, case: Case) -> bool:
         """Make this the present case. False if its shape is beyond what the mesh can be moved to."""
-        for leaf, value in case.scalars.items():
-            self.scalars[leaf].Set(value)
+        for leaf, parameter in self.scalars.items():
+            parameter.Set(case.scalars[leaf])
         for leaf, coefficients in case.functions.items():
             self.functions[leaf].vec.FV().NumPy()[:] = coefficients
         return self.motion is None or self.motion.move(case.displacement)
 
+    def take(self, state: np.ndarray) -> None:
+        for function, row in zip(self.derivatives, np.atleast_2d(state), strict=True):
+            function.vec.FV().NumPy()[:] = row
+
     def _assembled(self, state: np.ndarray) -> np.ndarray:
-        self.state.vec.FV().NumPy()[:] = state
+        self.take(state)
         self.residual.Assemble()
         self.work += 50.0 * self.size * len(self.basis.lattice)
         return self.residual.vec.FV().NumPy()
@@ -150,7 +189,7 @@ class Discretisation(Forms):
 
     def factorised(self, state: np.ndarray) -> Factors | None:
         """The inverse of the Jacobian, until the next is taken; or None if it is singular or not finite."""
-        self.state.vec.FV().NumPy()[:] = state
+        self.take(state)
         # Cholesky's method is the faster only in three dimensions, and it does not show its pivots.
         cholesky = self.linear and self.mesh.dimensions == 3 and not self.system.multipliers
         try:
@@ -185,7 +224,7 @@ class Discretisation(Forms):
 
     def values(self, state: np.ndarray, points: np.ndarray) -> np.ndarray:
         """(points, outputs), for the present case."""
-        self.state.vec.FV().NumPy()[:] = state
+        self.take(state)
         return self.outputs(points).reshape(len(points), -1)
 
     def interpolated(self, function: Callable[[Lagrange], np.ndarray]) -> np.ndarray:

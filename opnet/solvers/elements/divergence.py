@@ -11,6 +11,7 @@ from scipy.optimize import linear_sum_assignment
 
 from opnet.errors import UserError
 from opnet.fields import Field
+from opnet.geometry.domain import spatial_axes
 from opnet.problem.equations import Equation
 from opnet.problem.expression import (
     Call,
@@ -34,7 +35,7 @@ Probe = Callable[[Node], np.ndarray]
 
 
 class Balance(NamedTuple):
-    """`diff(fluxes[0], x) + diff(fluxes[1], y) + source = 0`, with first derivatives at most in each."""
+    """`diff(fluxes[0], x) + diff(fluxes[1], y) + source = 0`, with slopes in space at most in each."""
 
     fluxes: tuple[Node, ...]
     source: Node
@@ -48,16 +49,18 @@ class System:
     """`balances` has each unknown's equation. `explicit` has other outputs, such as stresses, as formulas.
 
     An unknown is `primary` if its equation has a flux. The others are `multipliers`, such as a pressure.
+    `axes` are those of space, and `time_orders` has each unknown's highest derivative in time.
     """
 
     def __init__(self, problem: Problem, probe: Probe) -> None:
         self.problem, self.probe = problem, probe
         self.coordinates = list(problem.domain)
-        self.axes = range(len(self.coordinates))
+        self.axes = spatial_axes(self.coordinates)
+        self.time = self.coordinates.index("t") if "t" in self.coordinates else None
         self.explicit: dict[str, Node] = {}
         inner = [equation for equation in problem.equations if equation.kind == "residual"]
         for equation in list(inner):
-            if self._holds(equation) == 1.0 and self._take_explicit(self.written(equation)):
+            if self.holds(equation) == 1.0 and self._take_explicit(self.written(equation)):
                 inner.remove(equation)
         unknowns = [name for name in problem.outputs if name not in self.explicit]
         split = {equation: self._split(equation) for equation in inner}
@@ -67,12 +70,27 @@ class System:
         if not self.primary:
             raise Unsolved("finite elements need an equation of second order")
         self.balances = self._paired(split)
+        terms = [node for fluxes, source in self.balances.values() for node in (*fluxes, source)]
+        read = [leaf for node in terms for leaf in self.readings(node)]
+        self.time_orders = {
+            name: max((self.time_order(leaf) for leaf in read if leaf.field.name == name), default=0)
+            for name in self.balances
+        }
+        self._check_direction()
         zeros = {self.reading(name): 0.0 for name in unknowns}
         #: Whether some flux vanishes or is not finite where the unknowns are zero.
         self.degenerate = not all(self._diffuses(name, zeros) for name in self.primary)
 
     def reading(self, name: str, *axes: int) -> Reading:
-        return Reading(Field(name, tuple(map(axes.count, self.axes))), (None,) * len(self.axes))
+        every = range(len(self.coordinates))
+        return Reading(Field(name, tuple(map(axes.count, every))), (None,) * len(every))
+
+    def rate(self, name: str, order: int) -> Reading:
+        """An output's derivative in time."""
+        return self.reading(name, *[cast(int, self.time)] * order)
+
+    def time_order(self, reading: Reading) -> int:
+        return 0 if self.time is None else reading.field.orders[self.time]
 
     def readings(self, node: Node) -> list[Reading]:
         """Those of its leaves that are outputs or their derivatives."""
@@ -80,8 +98,9 @@ class System:
         return [leaf for leaf in leaves(node) if isinstance(leaf, Reading) and leaf.field.name in outputs]
 
     def order(self, node: Node) -> int:
-        """Its highest derivative of an output, or -1 if it has no output."""
-        return max((sum(leaf.field.orders) for leaf in self.readings(node)), default=-1)
+        """Its highest derivative of an output in space, or -1 if it has no output."""
+        orders = (sum(leaf.field.orders) - self.time_order(leaf) for leaf in self.readings(node))
+        return max(orders, default=-1)
 
     def written(self, equation: Equation) -> Node:
         """The equation in the unknowns alone, each read wherever the equation holds."""
@@ -89,7 +108,7 @@ class System:
         replacements = {}
         for leaf in self.readings(node):
             name, orders = leaf.field
-            axes = [axis for axis in self.axes for _ in range(orders[axis])]
+            axes = _repeated(orders)
             if name in self.explicit:
                 along = [Symbol(self.coordinates[axis]) for axis in axes]
                 replacements[leaf] = reduce(lambda a, x: call("diff", a, x), along, self.explicit[name])
@@ -108,11 +127,11 @@ class System:
 
     def _along(self, node: Node, axis: int) -> Node:
         axes_of = {name: item.axes for name, item in self.problem.inputs.items()}
-        axes_of |= dict.fromkeys(self.problem.outputs, tuple(self.axes))
+        axes_of |= dict.fromkeys(self.problem.outputs, tuple(range(len(self.coordinates))))
         return differentiate(node, axis, self.coordinates[axis], axes_of, across_steps=True)
 
     def _has_slope(self, node: Node, name: str) -> bool:
-        return any(leaf.field.name == name and any(leaf.field.orders) for leaf in self.readings(node))
+        return any(leaf.field.name == name and self.order(leaf) for leaf in self.readings(node))
 
     def _jumps(self, node: Node) -> bool:
         """Whether it has a material, or a step at a place that is known beforehand."""
@@ -120,12 +139,13 @@ class System:
             if isinstance(part, Reading) and part_of(part):
                 return True
             if isinstance(part, Call) and part.function == "step" and not self.readings(part):
-                return True
+                if any(self._along(part.arguments[0], axis) != 0.0 for axis in self.axes):
+                    return True
         return False
 
-    def _holds(self, equation: Equation) -> Node:
+    def holds(self, equation: Equation) -> Node:
         """1 where an equation in the interior holds, and 0 elsewhere."""
-        mask: Node = inside(equation.part, len(self.axes)) if equation.part else 1.0
+        mask: Node = inside(equation.part, len(self.coordinates)) if equation.part else 1.0
         for axis, (low, high) in equation.spans.items():
             x = Symbol(self.coordinates[axis])
             if [low, high] != self.problem.domain[x.name]:
@@ -141,10 +161,12 @@ class System:
         for name in self._without_second_derivative():
             own = self.reading(name)
             slope = partial(node, own)
-            if self._has_slope(node, name) or self.readings(slope) or not np.all(self.probe(slope)):
+            differentiated = any(leaf.field.name == name and leaf != own for leaf in self.readings(node))
+            if differentiated or self.readings(slope) or not np.all(self.probe(slope)):
                 continue
             formula = call("/", call("-", 0.0, substitute(node, {own: 0.0})), slope)
-            if any(self._has_slope(other, name) for other in self.explicit.values()):
+            earlier = [leaf for other in self.explicit.values() for leaf in self.readings(other)]
+            if any(leaf.field.name == name and leaf != own for leaf in earlier):
                 continue
             self.explicit = {key: substitute(other, {own: formula}) for key, other in self.explicit.items()}
             self.explicit[name] = formula
@@ -153,7 +175,7 @@ class System:
 
     def _without_second_derivative(self) -> list[str]:
         readings = [leaf for equation in self.problem.equations for leaf in equation.readings]
-        second = {leaf.field.name for leaf in readings if sum(leaf.field.orders) > 1}
+        second = {leaf.field.name for leaf in readings if self.order(leaf) > 1}
         return [name for name in self.problem.outputs if name not in second]
 
     def _split(self, equation: Equation) -> tuple[Balance, bool]:
@@ -163,11 +185,13 @@ class System:
         def marked(node: Node) -> Node:
             """With a symbol in place of each term that is to be integrated by parts."""
             if isinstance(node, Reading) and self.order(node) > 1:
-                *others, axis = (axis for axis in self.axes for _ in range(node.field.orders[axis]))
+                *others, axis = sorted(_repeated(node.field.orders), key=lambda axis: axis != self.time)
                 flux: Node = self.reading(node.field.name, *others)
             elif isinstance(node, Call) and node.function == "diff":
                 flux = self.expanded(node.arguments[0])
                 axis = self.coordinates.index(cast(Symbol, node.arguments[1]).name)
+                if axis == self.time:
+                    return marked(self._along(flux, axis))
                 if self.order(flux) < 1 and not self._jumps(flux):
                     return self._along(flux, axis)
             else:
@@ -176,7 +200,7 @@ class System:
             return symbol
 
         node = marked(self.written(equation))
-        fluxes: list[Node] = [0.0] * len(self.axes)
+        fluxes: dict[int, Node] = dict.fromkeys(self.axes, 0.0)
         source, scaled = substitute(node, dict.fromkeys(terms, 0.0)), False
         for symbol, (axis, flux) in terms.items():
             factor = partial(node, symbol)
@@ -193,11 +217,12 @@ class System:
             fluxes[axis] = call("+", fluxes[axis], call("*", factor, flux))
             source = call("-", source, call("*", self._along(factor, axis), flux))
             scaled = scaled or factor not in (1.0, -1.0)
-        return Balance(tuple(fluxes), source), scaled
+        return Balance(tuple(fluxes.values()), source), scaled
 
     def _diffusivities(self, balance: Balance, name: str) -> np.ndarray:
         """(axes, elements): how each flux grows with an unknown's slope along the same axis."""
-        slopes = [partial(flux, self.reading(name, axis)) for axis, flux in enumerate(balance.fluxes)]
+        pairs = zip(self.axes, balance.fluxes, strict=True)
+        slopes = [partial(flux, self.reading(name, axis)) for axis, flux in pairs]
         return np.nan_to_num(np.stack([self.probe(slope) for slope in slopes]))
 
     def _diffuses(self, name: str, values: dict[Reading, float]) -> bool:
@@ -206,10 +231,18 @@ class System:
         except UserError:
             return False
 
+    def _check_direction(self) -> None:
+        """Diffusion that runs backwards has no solution that a mesh could converge to."""
+        for name in self.primary:
+            if order := self.time_orders[name]:
+                inertia = self.probe(partial(self.balances[name].source, self.rate(name, order)))
+                if (inertia > 0).any():
+                    raise Unsolved(f"{name} diffuses backwards in time; check the signs in its equation")
+
     def _paired(self, split: dict[Equation, tuple[Balance, bool]]) -> dict[str, Balance]:
         """Give each unknown its equation, in each set of elements where the same equations hold."""
         equations = list(split)
-        holds = np.stack([self.probe(self._holds(equation)) > 0 for equation in equations], axis=1)
+        holds = np.stack([self.probe(self.holds(equation)) > 0 for equation in equations], axis=1)
         owned: dict[str, dict[Equation, float]] = {name: {} for name in [*self.primary, *self.multipliers]}
         for row in np.unique(holds, axis=0):
             here = (holds == row).all(1)
@@ -247,10 +280,15 @@ class System:
             (fluxes, source), scaled = split[equation]
             if differ and scaled:
                 raise _ambiguous(equation)
-            weight = call("*", sign, self._holds(equation))
+            weight = call("*", sign, self.holds(equation))
             rows.append([call("*", weight, node) for node in (*fluxes, source)])
         *joined, source = map(total, zip(*rows, strict=True))
         return Balance(tuple(joined), source)
+
+
+def _repeated(orders: Sequence[int]) -> list[int]:
+    """Each axis, as often as it is differentiated along."""
+    return [axis for axis, order in enumerate(orders) for _ in range(order)]
 
 
 def _ambiguous(equation: Equation) -> Unsolved:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import ngsolve
@@ -17,6 +18,18 @@ LOST = 1e-4
 ROUNDING = 1e-11
 
 
+def as_csr(form: Any) -> csr_array:
+    """A view of an assembled form's matrix."""
+    return csr_array(tuple(map(np.asarray, form.mat.CSR())), shape=(form.space.ndof,) * 2)
+
+
+def lost(scaled: csr_array, solve: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Where a solve with this matrix, whose rows are of one size, does not recover a random vector."""
+    sizes = 1 / abs(scaled).max(axis=0).toarray().ravel()
+    wanted = sizes * np.random.default_rng(0).normal(size=len(sizes))
+    return ~(np.abs(solve(scaled @ wanted) - wanted) / sizes < LOST)
+
+
 class Factors:
     """It serves until the form is next assembled, and raises `RuntimeError` if that is plainly singular.
 
@@ -26,7 +39,7 @@ class Factors:
 
     def __init__(self, form: Any, coupled: np.ndarray, cholesky: bool) -> None:
         self.form, self.coupled, size = form, coupled, form.space.ndof
-        matrix = csr_array(tuple(map(np.asarray, form.mat.CSR())), shape=(size, size))[coupled][:, coupled]
+        matrix = as_csr(form)[coupled][:, coupled]
         self.largest = abs(matrix).max(axis=1).toarray().ravel()
         if not (np.isfinite(self.largest).all() and self.largest.all()):
             raise RuntimeError("The Jacobian has a row that is empty or not finite.")
@@ -61,11 +74,8 @@ class Factors:
         return term.FV().NumPy().copy()
 
     def undetermined(self) -> np.ndarray:
-        """The coefficients that the matrix leaves free: a solve does not recover a random vector there."""
-        sizes = 1 / abs(self.scaled).max(axis=0).toarray().ravel()
-        wanted = sizes * np.random.default_rng(0).normal(size=len(sizes))
-        lost = np.abs(self._condensed(self.largest * (self.scaled @ wanted)) - wanted) / sizes
-        return self.coupled[~(lost < LOST)]
+        """The coefficients that the matrix leaves free."""
+        return self.coupled[lost(self.scaled, lambda right: self._condensed(self.largest * right))]
 
     def growing(self) -> int:
         """The positive pivots. For a symmetric matrix, so many modes grow (Sylvester's law of inertia)."""

@@ -49,6 +49,10 @@ class Effort(NamedTuple):
 ONCE, LINEAR, NONLINEAR = Effort(6, 20, 2e-5), Effort(5, 100, 2e-4), Effort(5, 1000, 3e-4)
 #: In three dimensions a factorisation costs far more.
 SOLID = Effort(3, 100, 5e-3, largest=6e4)
+#: In time, each case takes many solves.
+IN_TIME, SOLID_IN_TIME = Effort(4, 1000, 1e-3, largest=4e4), Effort(3, 1000, 5e-3, largest=2e4)
+#: A march counts as so many steady cases. Once its error is accepted, none takes more operations than this.
+MARCH, MARCH_BUDGET = 10, 2e11
 #: A mesh may have so many unknowns for all the cases that a surrogate is likely to need, within these limits.
 UNKNOWNS_IN_ALL, FEWEST_UNKNOWNS, MOST_UNKNOWNS = 1e6, 5e3, 5e4
 #: Those cases: so many times the square of the number of ranges, or so many for a random function.
@@ -81,6 +85,8 @@ def _factorised_once(problem: Problem) -> bool:
 
 
 def _effort(problem: Problem) -> Effort:
+    if "t" in problem.domain:
+        return IN_TIME if len(problem.domain) == 3 else SOLID_IN_TIME
     if len(problem.domain) == 3:
         return SOLID
     if nonlinear_term(problem.equations, problem.outputs):
@@ -90,10 +96,11 @@ def _effort(problem: Problem) -> Effort:
 
 def _affordable(problem: Problem) -> float:
     """The unknowns that a mesh may have once its error is low enough."""
-    if _factorised_once(problem):
+    if _factorised_once(problem) and "t" not in problem.domain:
         return MOST_UNKNOWNS
     random = any(item.bases or not item.drawable for item in problem.inputs.values())
     cases = CASES_A_FUNCTION if random else CASES_A_RANGE * max(1, len(problem.ranges)) ** 2
+    cases *= MARCH if "t" in problem.domain else 1
     return min(max(UNKNOWNS_IN_ALL / cases, FEWEST_UNKNOWNS), MOST_UNKNOWNS)
 
 
@@ -128,9 +135,18 @@ class Family:
             raise Unsolved(
                 f"finite elements leave an error of {self.error:.1%} with {trial.equations.size:,} unknowns"
             )
-        self.equations, self.lanes, self.answers = trial.equations, [trial.newton], Answers(trial.equations)
-        self.quantity_errors = quantity_errors(trial)
+        self.equations, self.quantity_errors = trial.equations, quantity_errors(trial)
         self.cost = trial.equations.work / len(trial.errors)
+        self._adopt(trial)
+
+    def _trial(self, mesh: Mesh, last: Trial | None) -> Trial:
+        trial = Trial(self.conditions, mesh, self.effort.degree, self.scales, self.stages)
+        if last and self.starts.states:
+            self.starts.states = last.carried(self.starts.states, trial.equations)
+        return trial
+
+    def _adopt(self, trial: Trial) -> None:
+        self.lanes, self.answers = [trial.newton], Answers(trial.equations)
 
     def _middle(self) -> dict[Leaf, float]:
         """The inputs on which the shape depends, each at the middle of its range."""
@@ -141,7 +157,7 @@ class Family:
     def _refined(self, mesh: Mesh, sample: Sample) -> Trial:
         effort, affordable = self.effort, _affordable(self.problem)
         goal = min(effort.slack * self.tolerance, ACCEPTED / 2)
-        trial = Trial(self.conditions, mesh, effort.degree, self.scales, self.stages)
+        trial = self._trial(mesh, None)
         for rounds in range(1, MOST_ROUNDS + 1):
             if trial.equations.size > LIMIT:
                 raise Unsolved(f"its mesh has {trial.equations.size:,} unknowns; the limit is {LIMIT:,}")
@@ -149,27 +165,31 @@ class Family:
             solved = np.isfinite(trial.errors)
             if solved.mean() < 0.5 and rounds > BLIND_ROUNDS:
                 raise Unsolved(
-                    f"finite elements found no solution for {(~solved).sum()} of {len(solved)} cases"
+                    f"finite elements found no solution for {(~solved).sum()} of {len(solved)} cases{trial.cause}"
                 )
             strict = trial.strict[solved].clip(np.finfo(float).eps)
             error = (
                 max(np.exp(np.log(strict).mean()), strict.max() / WORST) if solved.mean() >= 0.5 else np.inf
             )
             growth = (affordable if error <= effort.enough else effort.largest) / trial.equations.size
-            if error <= goal or growth < 1.2 or rounds == MOST_ROUNDS:
+            spent = error <= ACCEPTED and trial.equations.work > MARCH_BUDGET * len(sample)
+            if (
+                error <= goal
+                or growth < 1.2
+                or (spent and "t" in self.problem.domain)
+                or rounds == MOST_ROUNDS
+            ):
                 break
             if self.problem.inputs:
                 worst = torch.from_numpy(np.argsort(-np.where(solved, trial.strict, 0))[:KEPT])
                 sample = Sample.join([self.source.draw(DRAWS, self.generator), sample.take(worst)])
             rationed = trial.equations.size * 2 > affordable
             mesh = trial.refined(2 * error / (max(goal, effort.enough) if rationed else goal), growth)
-            finer = Trial(self.conditions, mesh, effort.degree, self.scales, self.stages)
-            if self.starts.states:
-                self.starts.states = trial.carried(self.starts.states, finer.equations)
+            finer = self._trial(mesh, trial)
             finer.sound = trial.sound
             trial = finer
         if not solved.any():
-            raise Unsolved("finite elements found no solution")
+            raise Unsolved(f"finite elements found no solution{trial.cause}")
         return trial
 
     def solve(self, sample: Sample) -> Solution:

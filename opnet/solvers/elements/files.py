@@ -94,7 +94,8 @@ def _filled(problem: Problem) -> set[str]:
 
 def first_mesh(problem: Problem) -> Mesh:
     assert problem.shape and problem.shape.file
-    path, box = problem.shape.file, np.array(list(problem.domain.values()))
+    path, bounds = problem.shape.file, list(problem.domain.values())
+    box = np.array([bounds[axis] for axis in problem.shape.axes])
     content, ends, groups = _read(path)
     if len(ends) != len(box):
         raise UserError(f"{path} has {len(ends)} dimensions, and the domain has {len(box)}.")
@@ -105,7 +106,7 @@ def first_mesh(problem: Problem) -> Mesh:
             raise UserError(f"{path} has no group '{name}'. {suggest(name, groups)}")
     if isinstance(content, gmsh.GmshMesh):
         for equation in problem.equations:
-            if any(list(span) != box[axis].tolist() for axis, span in equation.spans.items()):
+            if any(list(span) != bounds[axis] for axis, span in equation.spans.items()):
                 raise UserError(
                     f"Equation '{equation.name}' has a 'where', which may cut elements. Name a group."
                 )

@@ -48,7 +48,10 @@ Term = tuple[Any, Node, Any]
 
 
 class Forms:
-    """`residual` and `jacobian` are taken at `state`, for the inputs in `scalars` and `functions`."""
+    """`residual` and `jacobian` are taken at `state`, for the inputs in `scalars` and `functions`.
+
+    In time, `derivatives` are the state and its rates, `jacobians` has one form for each, and t is a scalar.
+    """
 
     def __init__(self, conditions: Conditions, mesh: Mesh, degree: int) -> None:
         self.conditions, self.system, self.mesh, self.degree = conditions, conditions.system, mesh, degree
@@ -57,17 +60,18 @@ class Forms:
         # A multiplier has one degree less (Taylor and Hood, 1973).
         self.degrees = [degree - (name in self.system.multipliers) for name in self.names]
         self.space = ngsolve.FESpace([ngsolve.H1(self.curved, order=own) for own in self.degrees])
-        self.state = ngsolve.GridFunction(self.space)
+        readings = [leaf for e in self.system.problem.equations for leaf in self.system.readings(e.residual)]
+        order = max(*self.system.time_orders.values(), *map(self.system.time_order, readings))
+        self.derivatives = [ngsolve.GridFunction(self.space) for _ in range(order + 1)]
         self.scalars: dict[Leaf, Any] = {}
         self.functions: dict[Leaf, Any] = {}
         self._translated: dict[Node, Any] = {}
         self._trials, tests = self.space.TnT()
         self._tests = dict(zip(self.names, tests, strict=True))
 
-        self.residual, self.jacobian = (
-            ngsolve.LinearForm(self.space),
-            ngsolve.BilinearForm(self.space, condense=True),
-        )
+        self.residual, steady = ngsolve.LinearForm(self.space), self.system.time is None
+        self.jacobians = [ngsolve.BilinearForm(self.space, condense=steady) for _ in self.derivatives]
+        self.jacobian = self.jacobians[0]
         #: The coefficients of the Jacobian.
         self.slopes: list[Node] = []
         kinds = (ngsolve.SEGM, ngsolve.TRIG, ngsolve.TET)[: mesh.dimensions]
@@ -84,6 +88,11 @@ class Forms:
             self.system.explicit.get(name, self.system.reading(name)) for name in self.system.problem.outputs
         ]
         self.outputs = CF(tuple(map(self.translated, formulas))).Compile()
+        #: For the state and each rate but the last, the initial values against the test functions.
+        self.initial = [ngsolve.LinearForm(self.space) for _ in range(order)]
+        for rate, value in conditions.initial.items():
+            integrand = self.translated(value) * self._tests[rate.field.name]
+            self.initial[self.system.time_order(rate)] += integrand * ngsolve.dx(intrules=rules)
 
     def translated(self, node: Node) -> Any:
         """An expression as one of NGSolve's coefficient functions."""
@@ -100,7 +109,7 @@ class Forms:
         return FUNCTIONS[node.function](*map(self.translated, node.arguments))
 
     def _leaf(self, leaf: Leaf) -> Any:
-        name, coordinates = name_of(leaf), self.system.coordinates
+        name, coordinates = name_of(leaf), list(self.mesh.geometry.bounds)
         if name in coordinates:
             axis = coordinates.index(name)
             return (
@@ -109,9 +118,9 @@ class Forms:
         if not isinstance(leaf, Reading):
             return self.scalars.setdefault(leaf, ngsolve.Parameter(0.0))
         if name in self.names:
-            return self._derivative(self.state.components, leaf)
+            return self._derivative(self.derivatives[self.system.time_order(leaf)].components, leaf)
         if (along := normal_axis(leaf)) is not None:
-            return ngsolve.specialcf.normal(self.mesh.dimensions)[along]
+            return ngsolve.specialcf.normal(self.mesh.dimensions)[self.system.axes.index(along)]
         if part := part_of(leaf):
             indicator = ngsolve.GridFunction(ngsolve.L2(self.curved, order=0))
             indicator.vec.FV().NumPy()[:] = self.mesh.inside(part)
@@ -123,20 +132,26 @@ class Forms:
     def _derivative(self, functions: Any, reading: Reading) -> Any:
         name, orders = reading.field
         function = functions[self.names.index(name)]
-        return ngsolve.grad(function)[orders.index(1)] / self.length if any(orders) else function
+        along = [orders[axis] for axis in self.system.axes]
+        return ngsolve.grad(function)[along.index(1)] / self.length if any(along) else function
 
     def _add(self, terms: list[Term], measure: Any) -> None:
-        values, changes = [], []
+        values: list[Any] = []
+        changes: list[list[Any]] = [[] for _ in self.jacobians]
         for factor, node, test in terms:
             if node != 0.0:
                 values.append(factor * self.translated(node) * test)
-            if slopes := {leaf: partial(node, leaf) for leaf in self.system.readings(node)}:
-                self.slopes += slopes.values()
+            slopes = {leaf: partial(node, leaf) for leaf in self.system.readings(node)}
+            self.slopes += slopes.values()
+            for order, own in enumerate(changes):
                 parts = [
-                    self.translated(s) * self._derivative(self._trials, leaf) for leaf, s in slopes.items()
+                    self.translated(slope) * self._derivative(self._trials, leaf)
+                    for leaf, slope in slopes.items()
+                    if self.system.time_order(leaf) == order
                 ]
-                changes.append(factor * sum(parts[1:], parts[0]) * test)
-        for form, integrands in ((self.residual, values), (self.jacobian, changes)):
+                if parts:
+                    own.append(factor * sum(parts[1:], parts[0]) * test)
+        for form, integrands in zip([self.residual, *self.jacobians], [values, *changes], strict=True):
             if integrands:
                 form += sum(integrands[1:], integrands[0]).Compile() * measure
 

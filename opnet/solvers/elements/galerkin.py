@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import ngsolve
 import numpy as np
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
 from opnet.problem.inputs import Sample
+from opnet.solvers.elements.factors import as_csr
 from opnet.solvers.elements.family import Family
 
 #: A mixture of the cases that is this much weaker than the strongest is rounding.
@@ -60,7 +60,7 @@ class Galerkin:
         for case in equations.cases(sample):
             equations.load(case)
             load = -equations.residuals(np.zeros(equations.size))
-            matrix = csr_array(tuple(map(np.asarray, form.Assemble().mat.CSR())), shape=(equations.size,) * 2)
+            matrix = as_csr(form.Assemble())
             fixed = np.column_stack([np.eye(self.lifts, self.states.shape[1]), self.to_lifts @ case.fixed])
             systems.append(
                 np.vstack([fixed, np.column_stack([tests @ (matrix @ self.states), tests @ load])])

@@ -103,7 +103,7 @@ def first_mesh(problem: Problem, file: GmshMesh) -> Mesh:
     outer = {name: _among(facets, rows) | inner[name][owners] for name, rows in groups.items()}
     # A piece of the boundary lies wholly on or off each line or plane that may be named.
     planes: list[tuple[int, Any]] = [
-        (axis, end) for axis, ends in enumerate(problem.domain.values()) for end in ends
+        (axis, end) for axis, ends in enumerate(geometry.bounds.values()) for end in ends
     ]
     faces = len(planes)
     for equation in problem.equations:

@@ -49,18 +49,27 @@ class Lagrange:
 
         # An element's basis depends only on the order of its vertices' numbers.
         _, examples, kinds = np.unique(vertices.argsort(1), axis=0, return_index=True, return_inverse=True)
-        inverses = np.linalg.inv([self._vandermonde(int(element)) for element in examples])
+        self.examples, self.kinds = examples.tolist(), kinds
+        inverses = np.linalg.inv(self._vandermonde(self.barycentric))
         inverses[np.abs(inverses) < ROUNDING] = 0
         numbers = [self.space.GetDofNrs(ngsolve.ElementId(element)) for element in range(len(vertices))]
-        size = len(self.lattice)
+        self.numbers, size = np.array(numbers), len(self.lattice)
         element, local = np.divmod(np.unique(numbers, return_index=True)[1], size)
         entries = (inverses[kinds[element], local].ravel(), self.nodes[element].ravel())
         self.coefficients = csr_array((*entries, size * np.arange(len(element) + 1)))
         self.coefficients.eliminate_zeros()
 
-    def _vandermonde(self, element: int) -> list[np.ndarray]:
-        shapes = self.space.GetFE(ngsolve.ElementId(element))
-        return [np.array(shapes.CalcShape(*row[:-1])) for row in self.barycentric]
+    def _vandermonde(self, barycentric: np.ndarray) -> np.ndarray:
+        """(kinds of element, places, functions)."""
+        kinds = (self.space.GetFE(ngsolve.ElementId(element)) for element in self.examples)
+        return np.array([[np.array(own.CalcShape(*row[:-1])) for row in barycentric] for own in kinds])
+
+    def evaluation(self, barycentric: np.ndarray, chosen: np.ndarray) -> csr_array:
+        """The matrix from coefficients to values at some of these places, numbered through all elements."""
+        element, place = np.divmod(chosen, len(barycentric))
+        entries = self._vandermonde(barycentric)[self.kinds[element], place].ravel()
+        starts = len(self.lattice) * np.arange(len(chosen) + 1)
+        return csr_array((entries, self.numbers[element].ravel(), starts), (len(chosen), self.space.ndof))
 
     def gather(self, values: np.ndarray) -> np.ndarray:
         """Values at the nodes, from a row for each node of each element in turn."""

@@ -109,7 +109,8 @@ class Mesh:
 
     def pieces_at(self, place: Place) -> list[int]:
         """The pieces of the boundary that an equation's place names."""
-        spans = np.array([span if isinstance(span, tuple) else (span, span) for span in place.extent])
+        extent = self.geometry.in_space(place)
+        spans = np.array([span if isinstance(span, tuple) else (span, span) for span in extent])
         low, high = self.geometry.unit(spans.T)
         points = self.points[self.corners(self.facets)]
         held = ((points > low - CLOSE) & (points < high + CLOSE)).all((1, 2))
@@ -128,7 +129,7 @@ class Mesh:
         low, high = self.geometry.physical(np.round([points.min(0), points.max(0)], 9))
         ranges = [
             f"{name} = {a:.4g}" if b - a < CLOSE * self.geometry.length else f"{name} from {a:.4g} to {b:.4g}"
-            for name, a, b in zip(self.geometry.problem.domain, low, high, strict=True)
+            for name, a, b in zip(self.geometry.bounds, low, high, strict=True)
         ]
         parts = [f"'{name}'" for name, pieces in self.outer.items() if piece in pieces and name != "domain"]
         return f"the boundary{' on ' if parts else ''}{' and '.join(parts)} with {' and '.join(ranges)}"

@@ -68,6 +68,8 @@ class Motion:
         self.stiffness = ngsolve.GridFunction(ngsolve.H1(curved, order=1))
         self.form = ngsolve.BilinearForm(self.stiffness * ngsolve.grad(u) * ngsolve.grad(v) * ngsolve.dx)
         self.stages = stages
+        #: The last displacement that was found usable. A march loads the same one at every time.
+        self.checked: np.ndarray | None = None
         self.field = ngsolve.GridFunction(ngsolve.VectorH1(curved, order=self.degree))
         self.points = mapped(curved, basis.barycentric)
         self.determinant = ngsolve.Det(ngsolve.specialcf.JacobianMatrix(2))
@@ -188,8 +190,14 @@ class Motion:
 
     def move(self, displacement: np.ndarray | None, least: float = SQUEEZED) -> bool:
         """Whether every element keeps a usable shape. None puts the mesh back."""
-        self.field.vec.FV().NumPy()[:] = 0 if displacement is None else displacement.ravel()
-        return bool((self.determinant(self.points) / self.unmoved > least).all())
+        present = self.field.vec.FV().NumPy()
+        if self.checked is not None and displacement is self.checked:
+            present[:] = self.checked.ravel()
+            return True
+        present[:] = 0 if displacement is None else displacement.ravel()
+        usable = bool((self.determinant(self.points) / self.unmoved > least).all())
+        self.checked = displacement if usable else None
+        return usable
 
     def at_nodes(self, displacement: np.ndarray) -> np.ndarray:
         self.field.vec.FV().NumPy()[:] = displacement.ravel()

@@ -145,28 +145,50 @@ class Newton:
         offset: np.ndarray,
         tolerance: float,
     ) -> tuple[np.ndarray, float, float]:
-        """Chord steps with Anderson's (1965) mixing: the best state, the first step's size and the least."""
+        """The best state, the first step's size and the least."""
         blocks = self.equations.blocks
-        states, steps, sizes = [], [], []
-        weights = None
-        for _ in range(MOST_STEPS):
-            step = -inverse(self.equations.residuals(state) - offset)
-            if not np.isfinite(step).all():
-                break
-            if weights is None:
-                lengths = np.array([block.stop - block.start for block in blocks])
-                spread = np.array([max(np.mean(own[b] ** 2) for own in (state, step)) for b in blocks])
-                weights = np.repeat(1 / (self.scales(np.sqrt(spread)) * np.sqrt(lengths)), lengths)
-            states.append(state)
-            steps.append(step)
-            sizes.append(float(np.linalg.norm(weights * step)))
-            if sizes[-1] <= tolerance:
-                return state + step, sizes[0], sizes[-1]
-            if len(sizes) > WINDOW and sizes[-1] * WORTHWHILE > sizes[-1 - WINDOW]:
-                break
-            moves, turns = np.diff(states, axis=0), np.diff(steps, axis=0)
-            mix = np.linalg.lstsq((turns * weights).T, step * weights)[0]
-            state = state + step - mix @ (moves + turns)
+
+        def weigh(step: np.ndarray) -> np.ndarray:
+            lengths = np.array([block.stop - block.start for block in blocks])
+            spread = np.array([max(np.mean(own[b] ** 2) for own in (state, step)) for b in blocks])
+            return np.repeat(1 / (self.scales(np.sqrt(spread)) * np.sqrt(lengths)), lengths)
+
+        best, sizes = anderson(
+            lambda x: -inverse(self.equations.residuals(x) - offset), state, weigh, tolerance
+        )
+        return best, sizes[0], min(sizes)
+
+
+def anderson(
+    chord: Callable[[np.ndarray], np.ndarray],
+    state: np.ndarray,
+    weigh: Callable[[np.ndarray], np.ndarray],
+    tolerance: float,
+) -> tuple[np.ndarray, list[float]]:
+    """Chord steps with Anderson's (1965) mixing, while they are worthwhile: the best state, and their sizes.
+
+    `weigh` gives the weights of the norm, from the first step.
+    """
+    states: list[np.ndarray] = []
+    steps: list[np.ndarray] = []
+    sizes: list[float] = []
+    while len(sizes) < MOST_STEPS and np.isfinite(step := chord(state)).all():
         if not sizes:
-            return state, np.inf, np.inf
-        return states[int(np.argmin(sizes))], sizes[0], min(sizes)
+            weights = weigh(step)
+        states.append(state + step)
+        steps.append(weights * step)
+        sizes.append(float(np.linalg.norm(steps[-1])))
+        if sizes[-1] <= tolerance:
+            return states[-1], sizes
+        if sizes[-1] == min(sizes):
+            best = state
+        if not np.isfinite(sizes[-1]) or (
+            len(sizes) > WINDOW and sizes[-1] * WORTHWHILE > sizes[-1 - WINDOW]
+        ):
+            break
+        turns = np.diff(steps, axis=0)
+        lengths = np.linalg.norm(turns, axis=1).clip(np.finfo(float).tiny)
+        turns /= lengths[:, None]
+        mix = np.linalg.lstsq(turns @ turns.T, turns @ steps[-1])[0] / lengths
+        state = states[-1] - mix @ np.diff(states, axis=0)
+    return (best, sizes) if sizes else (state, [np.inf])

@@ -6,11 +6,11 @@ import ngsolve
 import numpy as np
 import torch
 
-from opnet.numerics.simplices import lagrange
+from opnet.numerics.simplices import ElementValues, lagrange
 from opnet.problem.inputs import Sample
+from opnet.solvers.elements.answers import Answers
 from opnet.solvers.elements.conditions import Conditions
 from opnet.solvers.elements.discretisation import Case, Discretisation
-from opnet.solvers.elements.factors import Factors
 from opnet.solvers.elements.lagrange import Lagrange
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.newton import Newton
@@ -61,6 +61,8 @@ class Trial:
         self.indicators = np.zeros(len(mesh))
         #: Whether the conditions have been checked. Rounding would blur that on a steeply graded mesh.
         self.sound = False
+        #: Why a case was not solved, if that is known.
+        self.cause = ""
 
     def run(self, sample: Sample, starts: Starts) -> None:
         self.sample, equations, keys = sample, self.equations, starts.keys_of(sample)
@@ -73,10 +75,25 @@ class Trial:
             if state is None:
                 continue
             if (better := self._improved(state, finer_cases[i])) is not None:
-                self.errors[i], self.strict[i] = self._compare(state, better)
+                rough = equations.values(state, self.points)[None]
+                values = self.finer.values(better, self.finer_points)[None]
+                self.errors[i], self.strict[i] = self._compare(rough, values, np.ones(1))
                 self.solved[i] = (cases[i], state), (finer_cases[i], better)
                 if not equations.linear:
                     starts.add(keys[i], state)
+
+    def meshes(self) -> tuple[Sample, list[ElementValues], list[float] | None]:
+        """The solved cases' inputs, their values at both degrees, and the times at which to compare those."""
+        meshes, pairs = [], zip(*self.solved.values(), strict=True)
+        for equations, solved in zip((self.equations, self.finer), pairs, strict=True):
+            nodal, names = Answers(equations), equations.system.problem.outputs
+            values, positions = map(
+                np.stack, zip(*(nodal.of(equations, *own) for own in solved), strict=True)
+            )
+            outputs = dict(zip(names, torch.from_numpy(values).unbind(1), strict=True))
+            places = torch.from_numpy(positions[: None if equations.motion else 1])
+            meshes.append(ElementValues(nodal.simplices, places, outputs))
+        return self.sample.take(torch.tensor(list(self.solved))), meshes, None
 
     def _improved(self, state: np.ndarray, case: Case) -> np.ndarray | None:
         """The solution at the next degree, by one step of Newton's method."""
@@ -89,7 +106,7 @@ class Trial:
         if better is None or (factors := self.check.inverse) is None:
             return None
         if not self.sound:
-            self._check_conditions(better, factors)
+            self._check_conditions(better, factors.undetermined())
         system = finer.system
         growing = 0 if finer.linear or system.problem.guess or system.multipliers else factors.growing()
         # Among several unknowns, only an odd number of such pivots proves that a mode grows.
@@ -97,9 +114,9 @@ class Trial:
             raise Unsolved("finite elements found only an unstable solution; a guess picks the one to take")
         return better
 
-    def _check_conditions(self, state: np.ndarray, factors: Factors) -> None:
+    def _check_conditions(self, state: np.ndarray, undetermined: np.ndarray) -> None:
         finer, fault = self.finer, self.finer.conditions.fault
-        if names := finer.owners(factors.undetermined()):
+        if names := finer.owners(undetermined):
             raise fault(
                 f"the equations leave {' and '.join(names)} undetermined, since nothing holds it: fix its "
                 "value on a boundary or at a point"
@@ -110,23 +127,26 @@ class Trial:
                 "solution: fix it on a piece of boundary"
             )
 
-    def _compare(self, state: np.ndarray, better: np.ndarray) -> tuple[float, float]:
-        shape = len(self.mesh), len(self.weights), -1
-        values = self.finer.values(better, self.finer_points).reshape(shape)
-        misses = self.equations.values(state, self.points).reshape(shape) - values
+    def _compare(self, rough: np.ndarray, values: np.ndarray, durations: np.ndarray) -> tuple[float, float]:
+        """Each is (times, points, outputs). A steady case has one time."""
+        shape = len(durations), len(self.mesh), len(self.weights), -1
+        values, misses = values.reshape(shape), (rough - values).reshape(shape)
         if not np.isfinite(misses).all():
             return np.inf, np.inf
         shares = self.mesh.volumes / self.mesh.volumes.sum()
         counted = shares * (self.sizes > SINGULAR)
 
+        def mean(own: np.ndarray) -> np.ndarray:
+            return durations @ (counted @ (self.weights @ own))
+
         def norm(own: np.ndarray) -> np.ndarray:
-            return np.sqrt(counted @ (self.weights @ own**2))
+            return np.sqrt(mean(own**2))
 
         sizes = norm(values)
         scales = self.scales.of_outputs(sizes, norm(misses))
-        variation = np.maximum(norm(values - counted @ (self.weights @ values)), FLAT * sizes)
+        variation = np.maximum(norm(values - mean(values)), FLAT * sizes)
         variation = np.where(scales == sizes, variation, scales)
-        self.indicators += shares * self._unresolved(values / variation)
+        self.indicators += shares * (durations @ self._unresolved(values / variation))
         # Both degrees would spread the same net flow, if the conditions allow no other solution.
         leaks = [
             abs(leak) / (self.scales.constraints[name] @ scales) for name, leak in self.finer.leaks.items()
@@ -145,13 +165,13 @@ class Trial:
         """
         system, degree = self.equations.system, self.equations.degree
         steepness = degree * self.mesh.volumes.sum() ** (1 / self.mesh.dimensions) / self.sizes
-        energy, root = np.zeros(len(self.mesh)), np.sqrt(self.weights)
+        energy, root = np.zeros(values.shape[:2]), np.sqrt(self.weights)
         for column, name in enumerate(system.problem.outputs):
             primary = name in system.primary
             held = lagrange(torch.from_numpy(self.places), degree if primary else degree - 1).numpy()
             basis = np.linalg.qr(root[:, None] * held).Q
             own = values[..., column] * root
-            energy += np.square(own - own @ basis @ basis.T).sum(1) * (steepness**2 if primary else 1)
+            energy += np.square(own - own @ basis @ basis.T).sum(-1) * (steepness**2 if primary else 1)
         return energy
 
     def refined(self, reduction: float, growth: float) -> Mesh:

@@ -9,7 +9,7 @@ import numpy as np
 from netgen import occ
 
 from opnet.errors import UserError
-from opnet.geometry.domain import WHOLE
+from opnet.geometry.domain import WHOLE, Place, spatial_axes
 from opnet.problem.expression import Leaf, Node, substitute
 from opnet.problem.problem import Problem
 from opnet.problem.shape import Combination, Primitive, Solid, primitives
@@ -26,14 +26,17 @@ class Geometry:
 
     def __init__(self, problem: Problem, scalars: Mapping[Leaf, float]) -> None:
         self.problem, self.scalars = problem, scalars
-        self.origin, high = np.array(list(problem.domain.values())).T
+        #: The coordinates of space: their places among all, and their ends.
+        self.axes = list(spatial_axes(problem.domain))
+        self.bounds = {name: ends for name, ends in problem.domain.items() if name != "t"}
+        self.origin, high = np.array(list(self.bounds.values())).T
         self.length, self.dimensions = float((high - self.origin).max()), len(high)
         box = self._box(self.origin, high)
         parts = {WHOLE: box} if problem.shape is None else problem.shape.parts
         solid = box if problem.shape is None else problem.shape.solid
         cuts = self._cuts()
         self.primitives = [item for own in (solid, *parts.values(), *cuts) for item in primitives(own)]
-        places = [e.place.extent for e in problem.equations if len(e.pinned) == self.dimensions]
+        places = [self.in_space(e.place) for e in problem.equations if set(e.pinned) == set(self.axes)]
         self.points = self.unit(np.array(places).reshape(-1, self.dimensions))
 
         self.parts = {name: self._built(part) for name, part in parts.items()}
@@ -50,6 +53,9 @@ class Geometry:
     def case(self) -> str:
         values = ", ".join(f"{leaf[0]} = {value:g}" for leaf, value in self.scalars.items())
         return f" at {values}" if values else ""
+
+    def in_space(self, place: Place) -> list[Any]:
+        return [place.extent[axis] for axis in self.axes]
 
     def unit(self, positions: np.ndarray) -> np.ndarray:
         return (positions - self.origin) / self.length
@@ -86,10 +92,10 @@ class Geometry:
         cuts, equations = [], self.problem.equations
         formulas = [e.residual if e.written is None else e.written for e in equations]
         formulas += [item.expression for item in self.problem.inputs.values()]
-        for axis, (name, ends) in enumerate(self.problem.domain.items()):
+        for axis, (name, ends) in enumerate(self.bounds.items()):
             places = kinks(formulas, name, *ends)
             places = places if len(places) <= MOST_CUTS else set()
-            places |= {end for equation in equations for end in equation.spans.get(axis, ())} - set(ends)
+            places |= {end for e in equations for end in e.spans.get(self.axes[axis], ())} - set(ends)
             for place in sorted(places):
                 low, high = self.origin - self.length, self.origin + 2 * self.length
                 low[axis] = place

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from importlib.util import find_spec
 
+from opnet.geometry.domain import spatial_axes
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
@@ -25,10 +26,11 @@ class Elements(Solver):
             raise Unsolved("NGSolve is not installed (pip install ngsolve; it has no wheel for Linux on ARM)")
         from netgen.meshing import NgException
 
+        from opnet.solvers.elements.evolution import Evolution
         from opnet.solvers.elements.family import Family
 
         try:
-            self.family = Family(source, seed, tolerance)
+            self.family = (Evolution if "t" in self.problem.domain else Family)(source, seed, tolerance)
         except NgException as error:
             raise Unsolved(f"NGSolve failed ({str(error).splitlines()[0]})") from error
         self.error, self.cost = self.family.error, self.family.cost
@@ -40,18 +42,31 @@ class Elements(Solver):
 
 
 def _check_kind(problem: Problem) -> None:
-    if "t" in problem.domain:
-        raise Unsolved("the finite-element solver takes only steady problems")
-    if len(problem.domain) not in (2, 3):
-        hint = "; in one, make the flux an output, as in q = -k * T_x" if len(problem.domain) == 1 else ""
-        raise Unsolved(f"the finite-element solver takes two or three coordinates{hint}")
-    sides = [high - low for low, high in problem.domain.values()]
+    space = spatial_axes(problem.domain)
+    if len(space) not in (2, 3):
+        hint = "; in one, make the flux an output, as in q = -k * T_x" if len(space) == 1 else ""
+        raise Unsolved(f"the finite-element solver takes two or three coordinates in space{hint}")
+    sides = [high - low for name, (low, high) in problem.domain.items() if name != "t"]
     if math.prod(side / min(sides) for side in sides) > SLENDER:
         raise Unsolved("the domain is too thin to be meshed; rescale its coordinates")
-    if len(problem.domain) == 3 and problem.shape and problem.shape.inputs:
+    if len(space) == 3 and problem.shape and problem.shape.inputs:
         raise Unsolved("in three dimensions, a shape cannot depend on an input")
     for equation in problem.equations:
         if len({reading.pins for reading in equation.readings}) > 1:
-            raise Unsolved(f"finite elements cannot join two places, as equation '{equation.name}' does")
-        if any(sum(reading.field.orders) > 2 for reading in equation.readings):
-            raise Unsolved(f"equation '{equation.name}' is above second order, the finite elements' limit")
+            raise Unsolved(
+                f"finite elements cannot join two places, as equation '{equation.name}' does, and so take no "
+                "periodic conditions"
+            )
+        for orders in (reading.field.orders for reading in equation.readings):
+            in_space = sum(orders[axis] for axis in space)
+            if max(in_space, sum(orders) - in_space) > 2:
+                raise Unsolved(
+                    f"equation '{equation.name}' is above second order, the finite elements' limit"
+                )
+        if any(
+            axis not in space and list(span) != problem.domain["t"] for axis, span in equation.spans.items()
+        ):
+            raise Unsolved(
+                f"on finite elements an equation holds at all times, unlike '{equation.name}'; switch its "
+                "terms with step(t - ...)"
+            )

@@ -1,0 +1,158 @@
+"""Problems in time: a mesh and a tolerance for the steps that suit all cases, and those cases on them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opnet.fields import Field, Points
+from opnet.numerics.curved import fields_of, holds
+from opnet.numerics.simplices import ElementValues
+from opnet.problem.inputs import Sample
+from opnet.solvers.elements.discretisation import Discretisation
+from opnet.solvers.elements.family import LANES, Family
+from opnet.solvers.elements.mesh import Mesh
+from opnet.solvers.elements.radau import History, Radau
+from opnet.solvers.elements.recording import Nodal, Recorder
+from opnet.solvers.elements.refinement import Trial
+from opnet.solvers.elements.starts import Starts
+from opnet.solvers.solver import Solution, Unsolved
+
+#: The steps' tolerance is at first this, and then this share of the last mesh's error, down to the goal.
+FIRST_TOLERANCE, STEP_SHARE = 3e-3, 0.5
+#: The check marches with a tolerance that is this much tighter, and so with other steps.
+TIGHTER = 3.0
+#: The two are compared at so many times. Quantities are, at the second number.
+COMPARED, QUANTITY_TIMES = 24, 5
+#: A case is kept to this share of the mesh's error.
+KEPT_SHARE = 0.1
+#: Where kinks differ from case to case, the cases share so many even pieces of time.
+EVEN_PIECES = 64
+#: So many cases are marched before they are compressed.
+BATCH = 8
+
+
+class MarchedTrial(Trial):
+    """Errors are taken over space and time. They include the steps', since the check takes shorter ones."""
+
+    tolerance: float
+
+    def run(self, sample: Sample, starts: Starts) -> None:
+        self.sample, self.histories, self.cause = sample, dict[int, list[History]](), ""
+        self.errors, self.strict = np.full((2, len(sample)), np.inf)
+        self.radau = Radau(self.equations, self.scales.of_unknowns, self.tolerance)
+        check = Radau(self.finer, self.scales.of_unknowns, self.tolerance / TIGHTER)
+        with ThreadPoolExecutor(min(2, torch.get_num_threads())) as pool:
+            for i in range(len(sample)):
+                march = partial(Radau.march, inputs=sample.take(torch.tensor([i])))
+                try:
+                    own, better = [
+                        job.result() for job in [pool.submit(march, r) for r in (self.radau, check)]
+                    ]
+                except Unsolved as cause:
+                    self.cause = f": {cause}"
+                    continue
+                times, shares = _looks(better.track.times)
+                rough = _values(self.equations, own, times, self.points)
+                values = _values(self.finer, better, times, self.finer_points)
+                if not self.sound:
+                    state = better.states(times[-1:], len(self.finer.initial))[0]
+                    self._check_conditions(state, check.pencil.undetermined())
+                self.errors[i], self.strict[i] = self._compare(rough, values, shares)
+                self.histories[i] = [own, better]
+
+    def meshes(self) -> tuple[Sample, list[ElementValues], list[float] | None]:
+        start, end = self.equations.system.problem.domain["t"]
+        times = np.linspace(start, end, QUANTITY_TIMES + 1)[1:]
+        # Only the short piece before each of these times is read.
+        breaks = np.sort(np.append(times, times - 1e-4 * (end - start)))
+        meshes = []
+        pairs = zip(*self.histories.values(), strict=True)
+        for equations, histories in zip((self.equations, self.finer), pairs, strict=True):
+            recorder = Recorder(equations, breaks, 1e-9)
+            meshes.append(
+                recorder.joined([recorder.kept(recorder.read(equations, own)) for own in histories])
+            )
+        return self.sample.take(torch.tensor(list(self.histories))), meshes, times.tolist()
+
+
+def _looks(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Times that are half even and half where the steps crowd, and the share of all time that each has."""
+    progress = ((ends - ends[0]) / np.ptp(ends) + np.linspace(0, 1, len(ends))) / 2
+    marks = np.interp(np.linspace(0, 1, 2 * COMPARED + 1), progress, ends)
+    return marks[1::2], np.diff(marks[::2]) / np.ptp(ends)
+
+
+def _values(equations: Discretisation, history: History, times: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return np.stack([equations.values(state, points) for state in history.visit(equations, times)])
+
+
+class Evolution(Family):
+    def _trial(self, mesh: Mesh, last: Trial | None) -> Trial:
+        trial = MarchedTrial(self.conditions, mesh, self.effort.degree, self.scales, self.stages)
+        trial.tolerance = FIRST_TOLERANCE
+        if isinstance(last, MarchedTrial):
+            wanted = max(STEP_SHARE * min(last.strict), self.effort.slack * self.tolerance)
+            trial.tolerance = min(last.tolerance, wanted)
+        return trial
+
+    def _adopt(self, trial: Trial) -> None:
+        assert isinstance(trial, MarchedTrial)
+        histories = [own for own, _ in trial.histories.values()]
+        self.marchers, self.only = [trial.radau], None if self.problem.inputs else histories[0]
+        self.recorder = Recorder(trial.equations, _shared_breaks(histories), KEPT_SHARE * self.error)
+        self.answers = self.recorder.answers
+
+    def solve(self, sample: Sample) -> Solution:
+        recorder, first = self.recorder, self.marchers[0]
+        while len(self.marchers) < min(LANES, len(sample)):
+            own = Discretisation(self.conditions, self.equations.mesh, self.equations.degree, self.stages)
+            self.marchers.append(Radau(own, first.scales, first.tolerance))
+
+        def run(radau: Radau, cases: Tensor) -> list[Nodal | None]:
+            found: list[Nodal | None] = []
+            for case in cases:
+                try:
+                    found.append(
+                        recorder.read(radau.equations, self.only or radau.march(sample.take(case[None])))
+                    )
+                except Unsolved:
+                    found.append(None)
+            return found
+
+        kept = []
+        with ThreadPoolExecutor(min(LANES, torch.get_num_threads())) as pool:
+            for batch in torch.arange(len(sample)).split(BATCH):
+                for found in list(pool.map(run, self.marchers, batch.tensor_split(len(self.marchers)))):
+                    kept += map(recorder.kept, found)
+        solved = recorder.joined(kept)
+        errors = torch.tensor(
+            [max(self.error, own.error) if own else np.inf for own in kept], dtype=torch.float64
+        )
+
+        def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
+            inside = holds(solved.simplices, solved.positions, points)
+            return {
+                key: own.where(inside, torch.nan) for key, own in fields_of(solved)(points, wanted).items()
+            }
+
+        axes = list(self.answers.axes)
+        axes.insert(list(self.problem.domain).index("t"), torch.from_numpy(recorder.breaks))
+        return Solution(fields, errors.isfinite(), errors, axes, solved)
+
+
+def _shared_breaks(histories: Sequence[History]) -> np.ndarray:
+    """The ends of all their steps. Where their stops differ, those steps say little of any other case's."""
+    first = histories[0].stops
+    if all(np.array_equal(own.stops, first) for own in histories):
+        return np.unique(np.concatenate([own.track.times for own in histories]))
+    common = [stop for stop in first if all(stop in own.stops for own in histories)]
+    even = np.linspace(first[0], first[-1], EVEN_PIECES + 1)
+    after = np.add.outer(common[:-1], (even[1] - even[0]) * 2.0 ** -np.arange(1, 7)).ravel()
+    breaks = np.unique(np.concatenate([common, even, after]).clip(max=first[-1]))
+    return breaks[np.diff(breaks, prepend=-np.inf) > 1e-9 * np.ptp(even)]

@@ -17,6 +17,7 @@ from opnet.fit.regression.solved import Snapshots, Table
 from opnet.model.elements import ElementMesh, MeshOperator
 from opnet.model.part import Part
 from opnet.numerics.chebyshev import Partition
+from opnet.numerics.simplices import InTime
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.solvers.solver import Solution, Solver
@@ -31,12 +32,15 @@ WIDE = 4
 
 @dataclass(frozen=True)
 class MeshBasis(Basis):
-    """Its `trunks` are only the modes, (modes, nodes)."""
+    """Its `trunks` are only the modes, (modes, nodes), or in time (modes, times, `functions`)."""
 
     mesh: ElementMesh
+    functions: dict[str, Tensor] | None
 
     def operator(self, encoder: Part, branch: Part) -> MeshOperator:
-        return MeshOperator(encoder, branch, self.mesh, self.trunks, self.offsets, self.scales)
+        return MeshOperator(
+            encoder, branch, self.mesh, self.trunks, self.offsets, self.scales, self.functions
+        )
 
 
 class MeshSnapshots(Snapshots):
@@ -44,6 +48,7 @@ class MeshSnapshots(Snapshots):
         box = [Partition(list(ends), [1]) for ends in problem.domain.values()]
         super().__init__(problem.outputs, box, tolerance, 0)
         self.moves, self.tables = bool(problem.shape and problem.shape.inputs), {}
+        self.time: InTime | None = None
 
     def add(self, solution: Solution) -> Tensor:
         solved, cases = solution.converged, solution.mesh
@@ -55,11 +60,20 @@ class MeshSnapshots(Snapshots):
         if not self.tables:
             self.simplices = cases.simplices
             self.rest = positions[0].mean(0).expand_as(positions[0]) if self.moves else positions[0]
+        elif self.time and cases.time:
+            self._widen(self.time.modes, cases.time.modes)
+        self.time = cases.time
         if self.moves:
             values[MOTION] = (positions - self.rest).flatten(1)
         for name, own in values.items():
             self.tables.setdefault(name, Table(own.shape[1:])).add(own, self.tolerance)
         return solved
+
+    def _widen(self, old: dict[str, Tensor], new: dict[str, Tensor]) -> None:
+        """The solver's functions of space have grown in number, and still span the old ones."""
+        for name, own in new.items():
+            table = self.tables[name]
+            table.functions = table.functions @ (old[name] @ own.T * len(own) / own.shape[1])
 
     def _trunk(self, modes: Tensor) -> Any:
         return modes
@@ -70,7 +84,8 @@ class MeshSnapshots(Snapshots):
         if self.moves:
             rest += basis.offsets.pop(MOTION)
             motions = basis.scales.pop(MOTION) * basis.trunks.pop(MOTION)
-        return MeshBasis(**vars(basis), mesh=ElementMesh(vars(self.simplices), rest, motions))
+        mesh = ElementMesh(vars(self.simplices), rest, motions, self.time.breaks if self.time else None)
+        return MeshBasis(**vars(basis), mesh=mesh, functions=self.time.modes if self.time else None)
 
 
 class MeshAdaptive(Adaptive):

@@ -52,7 +52,12 @@ class GalerkinBranch(Part):
 
 def suits(solver: Elements) -> bool:
     problem, system = solver.problem, solver.family.conditions.system
-    if system.multipliers or system.explicit or (problem.shape and problem.shape.inputs):
+    if (
+        "t" in problem.domain
+        or system.multipliers
+        or system.explicit
+        or (problem.shape and problem.shape.inputs)
+    ):
         return False
     if nonlinear_term(problem.equations, problem.outputs) or nonlinear_term(
         problem.equations, list(problem.inputs)

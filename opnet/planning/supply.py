@@ -18,7 +18,6 @@ from opnet.fit.regression.solved import Snapshots
 from opnet.model.part import Part
 from opnet.numerics.curved import fields_of
 from opnet.numerics.resolution import MOST_NODES, unsplit
-from opnet.numerics.simplices import ElementValues
 from opnet.problem.answers import Answers
 from opnet.problem.inputs import Sample
 from opnet.problem.reductions import measure
@@ -157,9 +156,8 @@ class Supply:
         like = torch.zeros(len(sample), dtype=torch.float64)
         if mesh := solution.mesh:
             positions = mesh.positions[solved if len(mesh.positions) > 1 else slice(1)]
-            mesh = ElementValues(
-                mesh.simplices, positions, {name: own[solved] for name, own in mesh.values.items()}
-            )
+            values = {name: own[solved] for name, own in mesh.values.items()}
+            mesh = replace(mesh, positions=positions, values=values)
             return Answers(self.problem, sample, fields_of(mesh), like, mesh=mesh)
         residuals = [equation.residual for equation in self.problem.equations]
         start = [unsplit(ends, kinks(residuals, name, *ends)) for name, ends in self.problem.domain.items()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from itertools import pairwise
 
@@ -33,6 +34,8 @@ ORDINARY_EDGE_CASES = 4
 QUANTITY_TIMES = 5
 #: Finding a point in a mesh is slow, so a grid on one has at most so many, or so many over all its shapes.
 MOST_ON_A_MESH, MOST_ON_MOVING_MESHES = 2**15, 2**16
+#: In time, it is read at so many times, with no more values than this in all.
+TIMES_ON_A_MESH, MOST_IN_TIME = 32, 2**22
 
 
 def validation_cases(facts: Facts, supply: Supply | None) -> Observations | None:
@@ -92,13 +95,14 @@ def _most_on_a_mesh(problem: Problem, cases: int) -> int:
 
 def _mesh_points(problem: Problem, cases: int) -> Points:
     """An even grid over the box, so that errors are weighted by area however the mesh is graded."""
-    spans = torch.tensor([high - low for low, high in problem.domain.values()]).sqrt()
-    counts = spans * (_most_on_a_mesh(problem, cases) / spans.prod()) ** (1 / len(spans))
+    spans = {name: math.sqrt(high - low) for name, (low, high) in problem.domain.items() if name != "t"}
+    most = _most_on_a_mesh(problem, cases)
+    if "t" in problem.domain:
+        most = min(most, MOST_IN_TIME // (cases * TIMES_ON_A_MESH * len(problem.outputs)))
+    density = (most / math.prod(spans.values())) ** (1 / len(spans))
     # So no midpoint falls on the edge of a half, a third or a quarter of the box.
-    axes = (
-        midpoints(ends, 4 * max(1, int(count / 4)))
-        for ends, count in zip(problem.domain.values(), counts, strict=True)
-    )
+    counts = {name: 4 * max(1, int(span * density / 4)) for name, span in spans.items()}
+    axes = (midpoints(ends, counts.get(name, TIMES_ON_A_MESH)) for name, ends in problem.domain.items())
     return Points(tuple(axes), grid=True)
 
 

@@ -138,9 +138,9 @@ class System:
         for part in walk(node):
             if isinstance(part, Reading) and part_of(part):
                 return True
-            if isinstance(part, Call) and part.function == "step" and not self.readings(part):
-                if any(self._along(part.arguments[0], axis) != 0.0 for axis in self.axes):
-                    return True
+            known_step = isinstance(part, Call) and part.function == "step" and not self.readings(part)
+            if known_step and any(self._along(cast(Call, part).arguments[0], a) != 0.0 for a in self.axes):
+                return True
         return False
 
     def holds(self, equation: Equation) -> Node:

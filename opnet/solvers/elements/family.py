@@ -164,9 +164,8 @@ class Family:
             trial.run(sample, self.starts)
             solved = np.isfinite(trial.errors)
             if solved.mean() < 0.5 and rounds > BLIND_ROUNDS:
-                raise Unsolved(
-                    f"finite elements found no solution for {(~solved).sum()} of {len(solved)} cases{trial.cause}"
-                )
+                failed = f"{(~solved).sum()} of {len(solved)} cases"
+                raise Unsolved(f"finite elements found no solution for {failed}{trial.cause}")
             strict = trial.strict[solved].clip(np.finfo(float).eps)
             error = (
                 max(np.exp(np.log(strict).mean()), strict.max() / WORST) if solved.mean() >= 0.5 else np.inf

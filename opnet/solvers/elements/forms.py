@@ -47,6 +47,11 @@ Term = tuple[Any, Node, Any]
 """A factor, an expression and a test function. The factor is held fixed in the Jacobian."""
 
 
+def mass(space: Any) -> Any:
+    products = [u * v for u, v in zip(*space.TnT(), strict=True)]
+    return sum(products[1:], products[0]) * ngsolve.dx
+
+
 class Forms:
     """`residual` and `jacobian` are taken at `state`, for the inputs in `scalars` and `functions`.
 

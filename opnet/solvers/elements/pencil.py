@@ -13,6 +13,7 @@ from scipy.sparse.linalg import splu
 
 from opnet.solvers.elements.discretisation import Discretisation
 from opnet.solvers.elements.factors import PIVOT, ROUNDING, as_csr, lost
+from opnet.solvers.elements.forms import mass
 
 #: Factors are kept for later steps of the same length, up to so many entries in all.
 MOST_ENTRIES = 2e7
@@ -35,7 +36,9 @@ class Pencil:
         equations.take(state)
         matrices = [as_csr(form.Assemble()) for form in equations.jacobians]
         equations.work += 10.0 * equations.size * len(equations.names) * len(equations.basis.lattice) ** 2
-        self.pattern, self.entries = matrices[0], [own.data.copy() for own in matrices]
+        # A form without terms has no entries at all.
+        self.pattern = max(matrices, key=lambda own: own.nnz)
+        self.entries = [own.data.copy() if own.nnz else np.zeros(self.pattern.nnz) for own in matrices]
         self.inverses.clear()
         free = np.flatnonzero(~equations.fixed)
         self.symmetric = not equations.system.multipliers and all(
@@ -83,7 +86,7 @@ class Pencil:
         """A form with the Jacobians' pattern, to hold complex entries, and the coefficients that are free."""
         equations = self.equations
         spaces = [ngsolve.H1(equations.curved, order=own, complex=True) for own in equations.degrees]
-        form = ngsolve.BilinearForm(ngsolve.FESpace(spaces)).Assemble()
+        form = ngsolve.BilinearForm(mass(ngsolve.FESpace(spaces))).Assemble()
         return form, ngsolve.BitArray((~equations.fixed).tolist())
 
     def _cholesky(self, entries: np.ndarray) -> Inverse:

@@ -1,4 +1,4 @@
-"""One case through time on one mesh, by Radau IIA (Hairer and Wanner, 1996) with control of each step's error.
+"""One case through time on one mesh, by Radau IIA (Hairer and Wanner, 1996) with error control.
 
 The span between two kinks or pulses is cut by halving, so that a few factorisations serve all its steps.
 """
@@ -17,6 +17,7 @@ from netgen.meshing import NgException
 from opnet.problem.inputs import Sample
 from opnet.solvers.elements.discretisation import Case, Discretisation
 from opnet.solvers.elements.factors import as_csr
+from opnet.solvers.elements.forms import mass
 from opnet.solvers.elements.newton import anderson
 from opnet.solvers.elements.pencil import Pencil
 from opnet.solvers.landmarks import landmarks
@@ -25,10 +26,11 @@ from opnet.solvers.marching.trajectory import Track
 from opnet.solvers.solver import Unsolved
 
 STAGES = 4
-#: As shares of a span: the step after a kink, the longest, the shortest, and one that stands for a jump.
-FIRST, LONGEST, SHORTEST, JUMP = 2.0**-12, 2.0**-2, 2.0**-36, 2.0**-24
-#: A solution may be singular at a kink. Within this share of the span after one, the tolerance is looser.
-LAYER = 2.0**-4
+#: As shares of a span: the longest step, the shortest, and one that stands for a jump.
+LONGEST, SHORTEST, JUMP = 2.0**-2, 2.0**-36, 2.0**-24
+#: A solution may be singular at a kink. Within this share of the span after one, the tolerance is looser,
+#: and a first step that is as short as the second share is always accepted.
+LAYER, FIRST = 2.0**-4, 2.0**-12
 #: A step is doubled if it would still keep within this share of the tolerance.
 SAFETY = 0.6
 #: No unknown counts as smaller than this share of its linearised response to what comes next.
@@ -44,7 +46,7 @@ REPORT_EVERY = 10.0
 
 
 class History(NamedTuple):
-    """A case with its inputs, and its states as a polynomial on each step. `stops` are its kinks and pulses."""
+    """A case with its inputs, and its states as a polynomial on each step. `stops` are kinks and pulses."""
 
     case: Case
     inputs: Sample
@@ -67,7 +69,7 @@ class History(NamedTuple):
 
 
 class Radau:
-    """`tolerance` bounds the last term of a step's polynomial, relative to each unknown's variation so far."""
+    """`tolerance` bounds the last term of a step's polynomial, relative to each unknown's variation."""
 
     def __init__(
         self, equations: Discretisation, scales: Callable[[np.ndarray], np.ndarray], tolerance: float
@@ -80,8 +82,7 @@ class Radau:
         self.judged = np.array(
             [name in system.primary or system.time_orders[name] > 0 for name in equations.names]
         )
-        products = [u * v for u, v in zip(*equations.space.TnT(), strict=True)]
-        self.mass = ngsolve.BilinearForm(sum(products[1:], products[0]) * ngsolve.dx)
+        self.mass = ngsolve.BilinearForm(mass(equations.space))
         if equations.motion:
             equations.motion.move(None)
         self.norm = np.sqrt(as_csr(self.mass.Assemble()).diagonal() / equations.mesh.volumes.sum())
@@ -146,22 +147,22 @@ class Radau:
         self._foresee(start, end)
         if kink and not self.judged.all():
             self._jump(start, span)
-        share = FIRST if kink else min(LONGEST, 2.0 ** np.floor(np.log2(np.diff(self.times[-2:])[0] / span)))
+        share = LAYER if kink else min(LONGEST, 2.0 ** np.floor(np.log2(np.diff(self.times[-2:])[0] / span)))
         while done < 1:
             if share < SHORTEST:
                 raise Unsolved(f"the solution cannot be followed past t = {self.times[-1]:.4g}")
             fresh, length = kink and done == 0, share * span
             stages = self._solved(self._moments(start, span, done, share), length)
             if stages is None:
-                share /= 2
+                share /= 4 if fresh else 2
                 continue
-            first = np.where(self.evolving | (not fresh), self.state[0], self.method.to_start @ stages[:, 0])
+            first = np.where(self.evolving | (not fresh), self.state[0], self.method.to_start[0] @ stages[:, 0])
             series = self.method.series @ (stages[:, 0] - first)
             series[0] += first
             allowed = self.tolerance * (max(1.0, LAYER / (done + share)) if kink else 1.0)
             error = np.linalg.norm(self._weights(stages[:, 0]) * series[-1]) / allowed
-            if error > 1 and not fresh:
-                share /= 2
+            if error > 1 and not (fresh and share <= FIRST):
+                share /= 4 if fresh else 2
                 continue
             done += share
             self._accept(end if done == 1 else start + span * done, length, stages, series)

@@ -26,6 +26,8 @@ from opnet.solvers.solver import Solution, Solver
 MOTION = "(motion)"
 #: A regression aims no further below the mesh's own error than by this factor.
 BELOW_MESH = 3
+#: Nor below this where each case is a march, which costs too much for more digits.
+MARCHED_GOAL = 5e-5
 #: A positive input whose ends are in this ratio is also tried by its logarithm.
 WIDE = 4
 
@@ -99,6 +101,8 @@ class MeshAdaptive(Adaptive):
     ) -> None:
         super().__init__(solver, solve, affine, tolerance, modes)
         self.goal = max(self.goal, solver.error / BELOW_MESH)
+        if "t" in self.problem.domain and not (tolerance or affine):
+            self.goal = max(self.goal, MARCHED_GOAL)
         self.kernel_goal = max(self.kernel_goal, self.goal)
         self.snapshots = MeshSnapshots(self.problem, self.snapshots.tolerance)
 

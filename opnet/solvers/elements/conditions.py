@@ -76,7 +76,9 @@ class Conditions:
         for name, order in system.time_orders.items():
             for rate in (system.rate(name, lower) for lower in range(order)):
                 if np.any(self._covered.get(rate, 0) != 1):
-                    raise self.fault(f"{spell(rate, system.coordinates)} needs one initial value everywhere")
+                    raise self.fault(
+                        f"one initial value of {spell(rate, system.coordinates)} is needed everywhere"
+                    )
 
     def fault(self, cause: str) -> Exception:
         """On a box, another solver may still make sense of it, as of a side with a singular coefficient."""

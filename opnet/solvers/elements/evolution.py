@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from functools import partial
+from threading import Event
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -35,6 +38,10 @@ KEPT_SHARE = 0.1
 EVEN_PIECES = 64
 #: So many cases are marched before they are compressed.
 BATCH = 8
+#: A march's many small operations take as long as so many times their number would in one factorisation.
+OVERHEAD = 2
+
+Result = TypeVar("Result")
 
 
 class MarchedTrial(Trial):
@@ -47,24 +54,21 @@ class MarchedTrial(Trial):
         self.errors, self.strict = np.full((2, len(sample)), np.inf)
         self.radau = Radau(self.equations, self.scales.of_unknowns, self.tolerance)
         check = Radau(self.finer, self.scales.of_unknowns, self.tolerance / TIGHTER)
-        with ThreadPoolExecutor(min(2, torch.get_num_threads())) as pool:
-            for i in range(len(sample)):
-                march = partial(Radau.march, inputs=sample.take(torch.tensor([i])))
-                try:
-                    own, better = [
-                        job.result() for job in [pool.submit(march, r) for r in (self.radau, check)]
-                    ]
-                except Unsolved as cause:
-                    self.cause = f": {cause}"
-                    continue
-                times, shares = _looks(better.track.times)
-                rough = _values(self.equations, own, times, self.points)
-                values = _values(self.finer, better, times, self.finer_points)
-                if not self.sound:
-                    state = better.states(times[-1:], len(self.finer.initial))[0]
-                    self._check_conditions(state, check.pencil.undetermined())
-                self.errors[i], self.strict[i] = self._compare(rough, values, shares)
-                self.histories[i] = [own, better]
+        for i in range(len(sample)):
+            inputs = sample.take(torch.tensor([i]))
+            try:
+                own, better = _together([partial(radau.march, inputs) for radau in (self.radau, check)])
+            except Unsolved as cause:
+                self.cause = f": {cause}"
+                continue
+            times, shares = _looks(better.track.times)
+            rough = _values(self.equations, own, times, self.points)
+            values = _values(self.finer, better, times, self.finer_points)
+            if not self.sound:
+                state = better.states(times[-1:], len(self.finer.initial))[0]
+                self._check_conditions(state, check.pencil.undetermined())
+            self.errors[i], self.strict[i] = self._compare(rough, values, shares)
+            self.histories[i] = [own, better]
 
     def meshes(self) -> tuple[Sample, list[ElementValues], list[float] | None]:
         start, end = self.equations.system.problem.domain["t"]
@@ -79,6 +83,19 @@ class MarchedTrial(Trial):
                 recorder.joined([recorder.kept(recorder.read(equations, own)) for own in histories])
             )
         return self.sample.take(torch.tensor(list(self.histories))), meshes, times.tolist()
+
+
+def _together(jobs: Sequence[Callable[[Event], Result]]) -> list[Result]:
+    """Each on a core of its own, if there are enough. When one fails or is interrupted, all give up."""
+    abandoned = Event()
+    with ThreadPoolExecutor(min(len(jobs), torch.get_num_threads())) as pool:
+        futures = [pool.submit(job, abandoned) for job in jobs]
+        try:
+            for future in as_completed(futures):
+                future.result()
+        finally:
+            abandoned.set()
+    return [future.result() for future in futures]
 
 
 def _looks(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -106,7 +123,7 @@ class Evolution(Family):
         histories = [own for own, _ in trial.histories.values()]
         self.marchers, self.only = [trial.radau], None if self.problem.inputs else histories[0]
         self.recorder = Recorder(trial.equations, _shared_breaks(histories), KEPT_SHARE * self.error)
-        self.answers = self.recorder.answers
+        self.answers, self.cost = self.recorder.answers, OVERHEAD * self.cost
 
     def solve(self, sample: Sample) -> Solution:
         recorder, first = self.recorder, self.marchers[0]
@@ -114,22 +131,19 @@ class Evolution(Family):
             own = Discretisation(self.conditions, self.equations.mesh, self.equations.degree, self.stages)
             self.marchers.append(Radau(own, first.scales, first.tolerance))
 
-        def run(radau: Radau, cases: Tensor) -> list[Nodal | None]:
-            found: list[Nodal | None] = []
-            for case in cases:
-                try:
-                    found.append(
-                        recorder.read(radau.equations, self.only or radau.march(sample.take(case[None])))
-                    )
-                except Unsolved:
-                    found.append(None)
+        def run(radau: Radau, cases: Tensor, abandoned: Event) -> list[Nodal | None]:
+            found: list[Nodal | None] = [None] * len(cases)
+            for i, case in enumerate(cases):
+                with suppress(Unsolved):
+                    history = self.only or radau.march(sample.take(case[None]), abandoned)
+                    found[i] = recorder.read(radau.equations, history)
             return found
 
-        kept = []
-        with ThreadPoolExecutor(min(LANES, torch.get_num_threads())) as pool:
-            for batch in torch.arange(len(sample)).split(BATCH):
-                for found in list(pool.map(run, self.marchers, batch.tensor_split(len(self.marchers)))):
-                    kept += map(recorder.kept, found)
+        kept: list[Nodal | None] = []
+        for batch in torch.arange(len(sample)).split(BATCH):
+            lanes = zip(self.marchers, batch.tensor_split(len(self.marchers)), strict=True)
+            for found in _together([partial(run, *lane) for lane in lanes]):
+                kept += map(recorder.kept, found)
         solved = recorder.joined(kept)
         errors = torch.tensor(
             [max(self.error, own.error) if own else np.inf for own in kept], dtype=torch.float64

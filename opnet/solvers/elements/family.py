@@ -157,13 +157,16 @@ class Family:
     def _refined(self, mesh: Mesh, sample: Sample) -> Trial:
         effort, affordable = self.effort, _affordable(self.problem)
         goal = min(effort.slack * self.tolerance, ACCEPTED / 2)
-        trial = self._trial(mesh, None)
+        trial, causes = self._trial(mesh, None), []
         for rounds in range(1, MOST_ROUNDS + 1):
             if trial.equations.size > LIMIT:
                 raise Unsolved(f"its mesh has {trial.equations.size:,} unknowns; the limit is {LIMIT:,}")
             trial.run(sample, self.starts)
             solved = np.isfinite(trial.errors)
-            if solved.mean() < 0.5 and rounds > BLIND_ROUNDS:
+            causes.append(trial.cause)
+            if solved.mean() < 0.5 and (
+                rounds > BLIND_ROUNDS or (trial.cause and trial.cause in causes[:-1])
+            ):
                 failed = f"{(~solved).sum()} of {len(solved)} cases"
                 raise Unsolved(f"finite elements found no solution for {failed}{trial.cause}")
             strict = trial.strict[solved].clip(np.finfo(float).eps)

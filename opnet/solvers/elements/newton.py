@@ -52,9 +52,17 @@ class Newton:
 
     def _starts(self, case: Case) -> Iterator[np.ndarray]:
         system = self.equations.system
-        if system.problem.guess or not system.degenerate:
+        if system.problem.guess or not (system.degenerate or self._adrift(case.guess)):
             yield case.guess
         yield self._level(case)
+
+    def _adrift(self, state: np.ndarray) -> bool:
+        """Whether nothing holds some unknown at this state. Rounding would then decide the first step."""
+        equations = self.equations
+        if all(equations.fixed[block].any() for block in equations.blocks[: len(equations.system.primary)]):
+            return False
+        factors = equations.factorised(state)
+        return factors is None or len(factors.undetermined()) > 0
 
     def step(self, case: Case, start: np.ndarray | None) -> np.ndarray | None:
         """One step with the exact Jacobian, which solves a linear problem."""

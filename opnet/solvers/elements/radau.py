@@ -8,6 +8,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from itertools import pairwise
+from threading import Event
 from typing import NamedTuple
 
 import ngsolve
@@ -27,7 +28,7 @@ from opnet.solvers.solver import Unsolved
 
 STAGES = 4
 #: As shares of a span: the longest step, the shortest, and one that stands for a jump.
-LONGEST, SHORTEST, JUMP = 2.0**-2, 2.0**-36, 2.0**-24
+LONGEST, SHORTEST, JUMP = 2.0**-2, 2.0**-26, 2.0**-24
 #: A solution may be singular at a kink. Within this share of the span after one, the tolerance is looser,
 #: and a first step that is as short as the second share is always accepted.
 LAYER, FIRST = 2.0**-4, 2.0**-12
@@ -88,11 +89,11 @@ class Radau:
         self.norm = np.sqrt(as_csr(self.mass.Assemble()).diagonal() / equations.mesh.volumes.sum())
 
     @np.errstate(all="ignore")
-    def march(self, inputs: Sample) -> History:
+    def march(self, inputs: Sample, abandoned: Event) -> History:
         """Raises `Unsolved`, with the cause, if the case cannot be followed to the end."""
         equations, system = self.equations, self.equations.system
         assert system.time is not None
-        self.inputs, self.case = inputs, next(equations.cases(inputs))
+        self.inputs, self.case, self.abandoned = inputs, next(equations.cases(inputs)), abandoned
         if not equations.load(self.case):
             raise Unsolved("the mesh cannot be moved to its shape")
         self.times, self.series = [system.problem.domain["t"][0]], list[np.ndarray]()
@@ -149,14 +150,18 @@ class Radau:
             self._jump(start, span)
         share = LAYER if kink else min(LONGEST, 2.0 ** np.floor(np.log2(np.diff(self.times[-2:])[0] / span)))
         while done < 1:
-            if share < SHORTEST:
+            if self.abandoned.is_set():
+                raise Unsolved
+            if share < SHORTEST * max(done, LAYER):
                 raise Unsolved(f"the solution cannot be followed past t = {self.times[-1]:.4g}")
             fresh, length = kink and done == 0, share * span
             stages = self._solved(self._moments(start, span, done, share), length)
             if stages is None:
                 share /= 4 if fresh else 2
                 continue
-            first = np.where(self.evolving | (not fresh), self.state[0], self.method.to_start[0] @ stages[:, 0])
+            first = np.where(
+                self.evolving | (not fresh), self.state[0], self.method.to_start[0] @ stages[:, 0]
+            )
             series = self.method.series @ (stages[:, 0] - first)
             series[0] += first
             allowed = self.tolerance * (max(1.0, LAYER / (done + share)) if kink else 1.0)

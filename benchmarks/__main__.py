@@ -9,6 +9,7 @@ BENCHMARKS = {
     "problems": "the problems in examples/, against independent solutions",
     "hard": "stiff, chaotic and oscillating problems in a folder, against stored solutions",
     "data": "stored data, beside classical regression",
+    "choice": "auto's choice on small stored sets, and the bound of op.error",
     "trajectories": "stored trajectories, learned step by step",
     "peers": "beside DeepXDE and the textbook recipe",
     "textbook": "the textbook recipe in plain PyTorch, and R, the unit of time",

@@ -23,7 +23,9 @@ import torch
 from scipy.spatial.distance import cdist
 
 from benchmarks.textbook import network
+from opnet import load
 from opnet.data import files
+from opnet.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ SETS = {
     "pina_holed_poisson": Set(
         "holed_poisson.pt", slice(2, None, 5), "mu", ("u",), ("x", "y"), ("x", "y", "u")
     ),
+    "smithers_graetz": Set(".", slice(-40, None), "params", ("snapshots",), ("coords",)),
     "deepxde_antiderivative_aligned": Set(
         "antiderivative_aligned_train.npz", "antiderivative_aligned_test.npz", "X.0", ("y",), ("X.1",)
     ),
@@ -74,8 +77,24 @@ def rows(values: np.ndarray) -> np.ndarray:
     return values.reshape(len(values), -1).astype(float)
 
 
+def errors(found: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(found - truth, axis=1) / np.linalg.norm(truth, axis=1)
+
+
 def error(found: np.ndarray, truth: np.ndarray) -> float:
-    return float(np.mean(np.linalg.norm(found - truth, axis=1) / np.linalg.norm(truth, axis=1)))
+    return float(errors(found, truth).mean())
+
+
+def plain_inputs(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Centred, in one unit for a function, and in a unit each for a few parameters."""
+    x, asked = rows(train), rows(test)
+    unit = x.std(0) if x.shape[1] <= 16 else (x - x.mean(0)).std()
+    return (x - x.mean(0)) / unit, (asked - x.mean(0)) / unit
+
+
+def roles(data: Set) -> list[str]:
+    names = {"inputs": [data.input], "outputs": data.outputs, "coords": data.coords}
+    return [f"data.{role}=[{','.join(own)}]" for role, own in names.items() if own]
 
 
 def regress(kernels: Iterable[tuple[np.ndarray, np.ndarray]], y: np.ndarray) -> np.ndarray:
@@ -133,12 +152,25 @@ def nodes(train: Arrays, data: Set) -> np.ndarray:
     return points if len(points) > points.shape[1] else points.T
 
 
-def opnet(scratch: Path, overrides: list[str]) -> tuple[float, float, int]:
-    """The test error, the seconds and the peak bytes of one whole command."""
+def errors_and_bounds(run: Path | str, test: Arrays, data: Set) -> tuple[np.ndarray, np.ndarray]:
+    """The errors as (outputs, cases), and each case's bound from `op.error`, or NaN if the run has none."""
+    op, inputs = load(run), {data.input: test[data.input]}
+    points = {name: test[name] for name in data.coords} if data.cases_last else None
+    found = op.predict(inputs, points=points, allow_outside=True)
+    missed = np.stack([errors(rows(found[name]), rows(test[name])) for name in data.outputs])
+    try:
+        return missed, op.error(inputs)
+    except UserError:
+        return missed, np.full(missed.shape[1], np.nan)
+
+
+def opnet(scratch: Path, overrides: list[str]) -> tuple[Path, float, float, int]:
+    """The folder, the test error, the seconds and the peak bytes of one whole command."""
     run = Path(tempfile.mkdtemp(dir=scratch)) / "run"
     start = time.perf_counter()
     peak = peak_bytes(["-m", "opnet", "train", "problem=dataset", f"hydra.run.dir={run}", *overrides])
-    return json.loads((run / "metrics.json").read_text())["interpolation"], time.perf_counter() - start, peak
+    seconds = time.perf_counter() - start
+    return run, json.loads((run / "metrics.json").read_text())["interpolation"], seconds, peak
 
 
 def peak_bytes(arguments: list[str]) -> int:
@@ -156,19 +188,17 @@ def compare(folder: Path, scratch: Path, steps: int) -> None:
     present = {name: data for name, data in SETS.items() if (folder / name).is_dir()}
     if not present:
         sys.exit(f"{folder} has none of the subfolders {', '.join(SETS)}.")
-    print("| Set | opnet | Ridge | Kernel | Plain DeepONet | opnet over the better fit | Seconds |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| Set | opnet | Ridge | Kernel | Plain DeepONet | Over the better fit | Seconds | Keep the bound |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
     for name, data in present.items():
         train, test = split(folder / name, data)
         np.savez(scratch / "train.npz", **train)
         np.savez(scratch / "test.npz", **test)
-        roles = {"inputs": [data.input], "outputs": data.outputs, "coords": data.coords}
-        overrides = [f"data.{role}=[{','.join(names)}]" for role, names in roles.items() if names]
-        own, seconds, _ = opnet(
-            scratch, [*overrides, *(f"data.{f}={scratch / f}.npz" for f in ("train", "test"))]
-        )
-        x, asked = rows(train[data.input]), rows(test[data.input])
-        x, asked = ((values - x.mean(0)) / (x - x.mean(0)).std() for values in (x, asked))
+        paths = [f"data.{part}={scratch / part}.npz" for part in ("train", "test")]
+        run, own, seconds, _ = opnet(scratch, [*roles(data), *paths])
+        x, asked = plain_inputs(train[data.input], test[data.input])
         by_output = []
         for output in data.outputs:
             y = rows(train[output])
@@ -179,8 +209,10 @@ def compare(folder: Path, scratch: Path, steps: int) -> None:
             ]
             by_output.append([error(answer, rows(test[output])) for answer in answers])
         others = np.mean(by_output, axis=0)
-        errors = " | ".join(f"{100 * value:.3g}%" for value in (own, *others))
-        print(f"| {name} | {errors} | {own / min(others[:2]):.2f} | {seconds:.1f} |", flush=True)
+        figures = " | ".join(f"{100 * value:.3g}%" for value in (own, *others))
+        missed, bounds = errors_and_bounds(run, test, data)
+        kept = f"{np.sum(missed.max(0) <= bounds)} of {len(bounds)}"
+        print(f"| {name} | {figures} | {own / min(others[:2]):.2g} | {seconds:.1f} | {kept} |", flush=True)
 
 
 def write_large(folder: Path, cases: int, layout: str) -> int:
@@ -207,11 +239,11 @@ def size(scratch: Path) -> None:
     print("| Layout | Cases | Data, MB | Peak, MB | Less the libraries, over the data | Seconds | Error |")
     print("|---|---|---|---|---|---|---|")
     libraries = peak_bytes(["-c", "import opnet.runs.pipeline, opnet.cli, hydra, matplotlib.pyplot"])
-    roles = ["data.inputs=[a]", "data.outputs=[u]", "data.coords=[x,y]"]
+    names = roles(Set("", "", "a", ("u",), ("x", "y")))
     for layout, cases in [("grid", 1000), ("grid", 10_000), ("gaps", 10_000), ("rows", 10_000)]:
         folder = scratch / f"{layout}{cases}"
         stored = write_large(folder, cases, layout)
-        missed, seconds, peak = opnet(scratch, [f"data.train={folder}", *roles])
+        _, missed, seconds, peak = opnet(scratch, [f"data.train={folder}", *names])
         memory = f"{stored / 1e6:.0f} | {peak / 1e6:.0f} | {(peak - libraries) / stored:.2f}"
         print(f"| {layout} | {cases:,} | {memory} | {seconds:.1f} | {100 * missed:.3g}% |", flush=True)
     print(f"\nThe libraries alone take {libraries / 1e6:.0f} MB. Cores: {os.cpu_count()}.")

@@ -27,7 +27,7 @@ from opnet.runs.folder import StoredRun
 #: The bound fails for one unseen case in so many. It takes one fewer to calibrate it.
 ONE_IN = 20
 #: These bound the cost: the cases of the process, the points that show an answer's size, and a batch.
-MOST_CENTRES, MOST_POINTS, BATCH = 512, 512, 4096
+MOST_CENTRES, MOST_POINTS, BATCH = 512, 128, 4096
 #: One of the inputs' features helps to predict the error for every so many held-out cases.
 CASES_A_FEATURE, MOST_FEATURES = 15, 4
 #: The ridge of that regression, in cases.

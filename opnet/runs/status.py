@@ -26,6 +26,8 @@ BETTER_THAN_MEAN = 0.9
 NO_VARIATION = 1e-5
 #: The test cases on which that is judged, and the other inputs over which the mean is taken.
 JUDGED_CASES, MEAN_CASES = 64, 12
+#: The mean is not worked out if the error is below this share of that of the answers to other inputs.
+CLEARLY_BETTER = 0.01
 
 
 def _last_answered(run: StoredRun) -> Any:
@@ -103,14 +105,21 @@ def _no_better_than_mean(run: StoredRun, test: Observations, others: Observation
         inputs = others.take((torch.arange(len(test)) * MEAN_CASES + shift) % len(others)).inputs
         for name, values in answer(run.operator, inputs, test.points, list(own)).items():
             means[name] += values / MEAN_CASES
+        if not shift and all(
+            _distance(own[name], truth) < CLEARLY_BETTER * _distance(MEAN_CASES * means[name], truth)
+            for name, truth in test.values.items()
+        ):
+            return None
     for name, truth in test.values.items():
         guesses = own[name], means[name] if test.inputs and len(others) > 1 else levels[name], levels[name]
-        miss, miss_of_mean, spread = (
-            (guess - truth).double().square().where(truth.isfinite(), 0).sum().sqrt() for guess in guesses
-        )
+        miss, miss_of_mean, spread = (_distance(guess, truth) for guess in guesses)
         rounding = (
             NO_VARIATION * spread + 10 * torch.finfo(own[name].dtype).eps * truth.nan_to_num().double().norm()
         )
         if not (miss <= BETTER_THAN_MEAN * min(miss_of_mean, spread) or miss <= rounding):
             return name
     return None
+
+
+def _distance(guess: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    return (guess - truth).double().square().where(truth.isfinite(), 0).sum().sqrt()

@@ -216,7 +216,7 @@ def test_numbers_may_be_text_and_expressions_in_any_order(read):
 
 def test_an_unknown_constant_keeps_its_guess(read):
     problem = read(constants="{L: 2, kappa: c**2, c: {guess: L / 4}}")
-    assert problem.unknowns == {"c": 0.5} and problem.constants == {"L": 2}
+    assert problem.unknowns["c"].guess == 0.5 and problem.constants == {"L": 2}
 
 
 def test_an_equation_holds_where_its_free_coordinates_range(read):

@@ -1,7 +1,6 @@
 """What training achieves, and what it must never see."""
 
 import math
-import re
 
 import numpy as np
 import pytest
@@ -160,9 +159,8 @@ def test_a_fitted_constant_and_its_uncertainty_are_those_of_least_squares(tmp_pa
     )
     run = train(tmp_path / "run", f"problem={tmp_path / 'rod.yaml'}", f"data.train={tmp_path / 'T.csv'}")
     (best,), ((variance,),) = curve_fit(cooling, where, readings, [0.2])
-    assert run.metrics["constants"]["alpha"] == pytest.approx(best, abs=0.5 * variance**0.5)
-    stated = re.search(r"alpha uncertain by about ([\d.]+)%", " ".join(run.metrics["notes"]))
-    assert float(stated[1]) / 100 == pytest.approx(variance**0.5 / best, rel=0.2)
+    assert run.metrics["constants"]["alpha"] == pytest.approx(best, abs=0.1 * variance**0.5)
+    assert run.metrics["constants_std"]["alpha"] == pytest.approx(variance**0.5, rel=0.2)
 
 
 def test_a_third_of_the_steps_still_brings_an_affine_fit_close(tmp_path):

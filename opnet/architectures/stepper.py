@@ -21,7 +21,7 @@ from opnet.fit.stepper_forcing import NODES, Dynamics, read_dynamics
 from opnet.model.stepper import SteppedOperator
 from opnet.numerics.chebyshev import Partition
 from opnet.numerics.resolution import values_on
-from opnet.planning.facts import Facts, find_solver, needs_measurements
+from opnet.planning.facts import Facts, find_solver
 from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do
 from opnet.planning.physics import with_residual
 from opnet.planning.recording import RECORD_SETTINGS
@@ -269,7 +269,7 @@ class Stepper(Model):
         file = self.choices.config["problem"]
         domain = {**file["domain"], "t": [self.facts.signature.domain["t"][0], end]}
         try:
-            longer = read_problem({**file, "domain": domain})
+            longer = read_problem({**file, "domain": domain}, self.facts.calibration.get("fitted"))
             solver = find_solver(self.choices.fork(), Source(longer, {}))[0]
             if solver is None:
                 return None
@@ -307,8 +307,6 @@ def _check_record(choices: Choices, facts: Facts) -> None:
         raise UserError(f"model=stepper has these steps for model.branch: {', '.join(STEPS)}.")
     if choices.peek("optimizer.name") == "lstsq":
         raise UserError("model=stepper has no use for optimizer=lstsq. Use model.branch=linear.")
-    if facts.problem and facts.problem.unknowns:
-        raise needs_measurements(facts.problem)
     if facts.stored and facts.stored.train:
         with _blaming_the_record():
             frames_of(facts, facts.stored.train)

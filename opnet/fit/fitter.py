@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from opnet.model.operator import Operator
@@ -21,7 +21,6 @@ class Progress:
     step: int
     rate: float
     losses: dict[str, float]
-    constants: dict[str, float] = field(default_factory=dict)
     state: Callable[[], dict[str, Any]] = dict
 
 

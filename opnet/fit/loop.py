@@ -26,9 +26,6 @@ from opnet.problem.problem import Problem
 STRIDE = 20
 #: When a nonlinear problem's preconditioner is renewed, as shares of the schedule.
 RENEWALS = (0.03, 0.1, 0.3)
-#: For this share of the schedule the unknown constants keep their scanned values. An operator that is still
-#: far off would drag them along a flat valley, from which they hardly come back.
-HELD = 0.4
 
 
 @contextmanager
@@ -71,7 +68,7 @@ class Loop:
     def __init__(self, objective: Objective, recipe: Recipe, seed: int, trust: bool) -> None:
         self.objective, self.recipe, self.seed = objective, recipe, seed
         operator = objective.operator
-        self.weights: list[Tensor] = [*operator.parameters(), *objective.constants.parameters()]
+        self.weights: list[Tensor] = list(operator.parameters())
         self.moved, self.preconditioner = self.weights, None
         self.renewals = {0}
         if objective.plan.ridge:
@@ -90,14 +87,12 @@ class Loop:
         return {
             "step": self.step,
             "optimizer": self.optimizer.state_dict(),
-            "changes": self.objective.constants.state_dict(),
             "anchor": self.preconditioner and self.preconditioner.anchor,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step = state["step"]
         self.optimizer.load_state_dict(state["optimizer"])
-        self.objective.constants.load_state_dict(state["changes"])
         if self.preconditioner:
             self.preconditioner.renew(state["anchor"])
 
@@ -110,9 +105,6 @@ class Loop:
         losses = {"total": total.detach(), **{name: value.detach() for name, (_, value) in terms.items()}}
         distributed.average([*gradients, *losses.values()])
         by_weight = dict(zip(self.weights, gradients, strict=True))
-        if self.step < HELD * self.recipe.steps and not self.recipe.start:
-            for change in self.objective.constants.changes:
-                by_weight[change].zero_()
         if preconditioner := self.preconditioner:
             if self.step in self.renewals:
                 preconditioner.renew()
@@ -142,7 +134,6 @@ class Loop:
                     self.step,
                     self.recipe.rate(self.step - 1),
                     {name: float(value) for name, value in losses.items()},
-                    {name: float(value.detach()) for name, value in self.objective.constants().items()},
                     self.state_dict,
                 )
 

@@ -77,9 +77,8 @@ class Plan:
     """`physics` says that the equations have weight. Without a `recipe`, the fit takes no gradient steps.
 
     `term_sizes` has the sizes of each equation's terms, by which its residual is divided, and `meshes`
-    resolve the solution. `constants` holds the starting value of each unknown one, and `noise` the size of
-    each stored output's. With a `ridge`, the loss is preconditioned; it bounds how far that stretches a flat
-    direction.
+    resolve the solution. `noise` has the size of each stored output's. With a `ridge`, the loss is
+    preconditioned; it bounds how far that stretches a flat direction.
     """
 
     record_end: float | None

@@ -45,9 +45,7 @@ def equation_rows(plan: Plan, problem: Problem | None, space: Space) -> list[Row
     """The loss's equations, each with its weight."""
     terms = plan.terms(problem) if problem else []
     rules = gauss_rules([equation for equation, _ in terms], space.meshes, DOUBLE)
-    return [
-        Rows(e, rule, weight**0.5, plan.constants) for (e, weight), rule in zip(terms, rules, strict=True)
-    ]
+    return [Rows(e, rule, weight**0.5) for (e, weight), rule in zip(terms, rules, strict=True)]
 
 
 def data_rows(plan: Plan, cases: Observations) -> list[Rows]:

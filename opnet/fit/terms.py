@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opnet.data.cases import Observations
 from opnet.fit.data_terms import DataTerm, Losses, ModalTerm
@@ -20,21 +20,6 @@ from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
 from opnet.problem.symmetry import aligned
-
-
-class UnknownConstants(nn.Module):
-    """The unknown constants, each as a small relative change from its starting value."""
-
-    def __init__(self, starts: Mapping[str, float]) -> None:
-        super().__init__()
-        self.starts = starts
-        self.changes = nn.ParameterList(torch.zeros(()) for _ in starts)
-
-    def forward(self) -> dict[str, Tensor]:
-        return {
-            name: start * (1 + 0.05 * change)
-            for (name, start), change in zip(self.starts.items(), self.changes, strict=True)
-        }
 
 
 def _grows_exponentially(equation: Equation) -> bool:
@@ -55,10 +40,9 @@ class PhysicsTerms:
         fit: PhysicsFit,
         problem: Problem,
         train: Observations | None,
-        constants: UnknownConstants,
         operator: Operator,
     ) -> None:
-        self.fit, self.meshes, self.constants, self.operator = fit, plan.resolution, constants, operator
+        self.fit, self.meshes, self.operator = fit, plan.resolution, operator
         self.like = like = operator.like
         self.terms = plan.terms(problem)
         self.equations = [equation for equation, _ in self.terms]
@@ -90,12 +74,12 @@ class PhysicsTerms:
             fields = operator.unmoved(sample.sensors)
         else:
             fields = operator(sample.sensors)
-        constants, places = self.constants(), self._rules(sample, generator)
+        places = self._rules(sample, generator)
         if not places[0].free.grid:
             fields = quadrature.asked_at_once(fields, self.equations, places)
         parts: dict[str, list[Tensor]] = defaultdict(list)
         for equation, rule in zip(self.equations, places, strict=True):
-            residual = quadrature.Residual(equation, rule, fields, sample, constants, FORGIVING)
+            residual = quadrature.Residual(equation, rule, fields, sample, {}, FORGIVING)
             weighted = residual.weighted(tamed=equation in self.explosive)
             parts[equation.name].append(weighted.square().sum() / len(weighted))
         return {e.name: (weight, sum(parts[e.name][1:], parts[e.name][0])) for e, weight in self.terms}
@@ -108,7 +92,6 @@ class Objective:
         self, plan: Plan, problem: Problem | None, train: Observations | None, operator: Operator
     ) -> None:
         self.plan, self.problem, self.train, self.operator = plan, problem, train, operator
-        self.constants = UnknownConstants(plan.constants).to(operator.like)
         self.parts: list[Callable[[torch.Generator], Losses]] = []
         if plan.data and train and plan.data.stretch:
             from opnet.fit.stepper_term import StretchTerm  # few runs need it
@@ -117,7 +100,7 @@ class Objective:
         elif plan.data and train:
             self.parts.append((ModalTerm if plan.data.on_modes else DataTerm)(plan.data, train, operator))
         if plan.equations and problem and any(plan.equations.weights):
-            self.parts.append(PhysicsTerms(plan, plan.equations, problem, train, self.constants, operator))
+            self.parts.append(PhysicsTerms(plan, plan.equations, problem, train, operator))
 
     def __call__(self, generator: torch.Generator) -> Losses:
         return {name: term for part in self.parts for name, term in part(generator).items()}

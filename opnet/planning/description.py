@@ -46,11 +46,14 @@ def description(facts: Facts, models: Sequence[Model]) -> str:
             ]
         )
         sections["Boundary"] = aligned(boundaries.listed(facts.solver))
-        constants = [(name, f"{value:g}") for name, value in problem.constants.items()]
-        sections["Constants"] = aligned(
-            constants + [(name, f"unknown, guessed at {value:g}") for name, value in problem.unknowns.items()]
-        )
-    sections["Cases"] = lines = list(facts.stored.notes) if facts.stored else []
+        constants = {name: f"{value:g}" for name, value in problem.constants.items()}
+        for name, own in problem.fitted.items():
+            kind = f"an unknown function of {', '.join(own.over)}" if own.over else "unknown"
+            constants[name] = f"{kind}, guessed at {own.guess:g}; the decisions may change once it is fitted"
+        sections["Constants"] = aligned(list(constants.items()))
+    sections["Cases"] = lines = list(
+        facts.stored.notes if facts.stored else facts.calibration.get("read", [])
+    )
     if facts.solver:
         lines.append(f"Solved by {facts.solver.title}, whose own error is about {facts.solver.error:.1e}.")
         choices.read |= TEST_SETTINGS
@@ -67,5 +70,8 @@ def description(facts: Facts, models: Sequence[Model]) -> str:
     sections["Tried next, if the validation error is not small enough"] = aligned(later)
     choices.given("tolerance")
     idle = [f"The setting {key} does nothing in this run." for key in choices.idle()]
-    sections["Notes"] = [*(facts.stored.guesses if facts.stored else []), *idle]
+    sections["Notes"] = [
+        *(facts.stored.guesses if facts.stored else facts.calibration.get("notes", [])),
+        *idle,
+    ]
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)

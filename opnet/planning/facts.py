@@ -17,6 +17,7 @@ from opnet.data.cases import Cases, Signature
 from opnet.errors import UserError, suggest
 from opnet.planning.fluxes import Mixed, is_layered
 from opnet.planning.recording import Recording, read_recording
+from opnet.planning.unmeasured import refuse_without_equation
 from opnet.problem import structure
 from opnet.problem.entries import blaming, mapping
 from opnet.problem.parts import shape_file
@@ -38,6 +39,7 @@ class Facts:
     `problem` and `source` are None for data without equations. `family` holds many draws of the inputs at
     their sensors. `loss` is the one that the user or the problem's file asked for, if any. `nonlinear` names
     what keeps the operator from being affine. `unsolved` says why generated cases have no solver.
+    `calibration` is what the run keeps of the fit of its unknowns, and of the solver's view of its data.
     """
 
     signature: Signature
@@ -52,6 +54,7 @@ class Facts:
     recording: Recording | None = None
     solver: Solver | None = None
     unsolved: str = ""
+    calibration: dict[str, Any] = field(default_factory=dict)
 
 
 def analyse(choices: Choices) -> Facts:
@@ -65,11 +68,10 @@ def analyse(choices: Choices) -> Facts:
         return Facts(signature, seed, loss, stored.record_end, stored, nonlinear=nonlinear)
 
     undrawable = [name for name, item in problem.inputs.items() if not item.drawable]
-    term = structure.nonlinear_term(problem.equations, [*problem.outputs, *problem.inputs])
-    if problem.shape and problem.shape.inputs:
-        term = term or f"a shape that varies with {problem.shape.inputs[0]}"
+    term = nonlinear_part(problem)
     if choices.peek("data.train") is not None:
         signature, stored = read_stored(choices, problem.signature)
+        refuse_without_equation(problem, stored.train.values if stored.train else ())
         source = Source(problem, {name: stored.train.inputs[name] for name in undrawable if stored.train})
         return Facts(
             signature, seed, loss, stored.record_end, stored, problem, source, _family(source, seed), term
@@ -80,7 +82,9 @@ def analyse(choices: Choices) -> Facts:
             f"Input '{undrawable[0]}' has no family or formula, so its cases must come from data.train=FILE."
         )
     if problem.unknowns:
-        raise needs_measurements(problem)
+        raise UserError(
+            f"Fitting the constant '{next(iter(problem.unknowns))}' takes measurements: give data.train=FILE."
+        )
     if (own := file.get("loss")) not in (None, *LOSSES):
         raise UserError(f"The problem file asks for the unknown loss '{own}'. {suggest(str(own), LOSSES)}")
     source, recording = Source(problem, {}), read_recording(choices, problem, file.get("record"))
@@ -100,6 +104,13 @@ def analyse(choices: Choices) -> Facts:
     )
 
 
+def nonlinear_part(problem: Problem) -> str | None:
+    term = structure.nonlinear_term(problem.equations, [*problem.outputs, *problem.inputs])
+    if problem.shape and problem.shape.inputs:
+        return term or f"a shape that varies with {problem.shape.inputs[0]}"
+    return term
+
+
 def _whole_domain(path: Path, given: Any) -> dict[str, Any]:
     if not find_spec("ngsolve"):
         raise UserError(
@@ -116,13 +127,6 @@ def read_stored(choices: Choices, signature: Signature | None) -> tuple[Signatur
     from opnet.data import stored  # its readers are slow to import
 
     return stored.load(choices, signature)
-
-
-def needs_measurements(problem: Problem) -> UserError:
-    return UserError(
-        f"Fitting the constant '{next(iter(problem.unknowns))}' takes both equations and measurements: "
-        "use loss=hybrid with data.train=FILE, and give both some weight."
-    )
 
 
 def complete_domain(file: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from opnet.config.choices import Choices
 from opnet.errors import UserError, suggest
-from opnet.planning.facts import Facts, needs_measurements
+from opnet.planning.facts import Facts
 from opnet.problem.problem import Problem
 
 WEIGHT_KEYS = {"residual": "loss.w_residual", "initial": "loss.w_ic", "boundary": "loss.w_bc"}
@@ -75,6 +75,4 @@ def choose_weights(choices: Choices, loss: str, problem: Problem | None) -> Weig
         raise UserError(
             f"With these weights, loss={loss} has no term left. Give the data or the equations some weight."
         )
-    if problem and problem.unknowns and not (weights.data and weights.physics):
-        raise needs_measurements(problem)
     return weights

@@ -20,8 +20,6 @@ def wants_lstsq(choices: Choices, facts: Facts, model_can: bool) -> bool:
     clash = None if features in (None, *POLYNOMIAL_MAPS) else f"features={features}"
     clash = clash if model_can else f"model={choices.peek('model.name')}"
     term = facts.nonlinear
-    if problem and problem.unknowns:
-        term = term or f"the unknown constant '{next(iter(problem.unknowns))}'"
     if choices.peek("optimizer.name") == "lstsq":
         if clash:
             raise UserError(

@@ -24,6 +24,7 @@ from opnet.planning.facts import Facts, find_solver
 from opnet.planning.losses import Weights
 from opnet.planning.record import Record
 from opnet.planning.supply import Supply
+from opnet.planning.unmeasured import refuse_without_condition
 from opnet.problem import structure
 from opnet.problem.equations import Equation
 from opnet.problem.problem import DOUBLE
@@ -97,7 +98,7 @@ def find_needs(
     unmeasured = set(facts.signature.outputs) - set(records)
     if unmeasured and weights.physics and facts.problem and facts.problem.needs_mesh:
         why, shown = "from a solve of separate draws", _solved_draws(choices, facts, supply) | records
-    partitions, scales = _from_survey(found) if found else _from_record(facts, weights, shown)
+    partitions, scales = _from_survey(found) if found else from_record(facts, weights.physics, shown)
     for name, spread in scales.spreads.items():
         choices.note(f"scale of {name}", f"{scales.means[name]:.3g} +- {spread:.3g}", why)
     for name, axis in zip(facts.signature.domain, partitions, strict=True):
@@ -147,7 +148,7 @@ def record_survey(choices: Choices, facts: Facts) -> Survey | None:
 def weighted_survey(choices: Choices, facts: Facts, weights: Weights, exact: bool) -> Survey | None:
     """The survey of the equations that have weight, or None if they need the data to fix the answer."""
     problem = facts.problem
-    if problem is None or problem.unknowns or problem.needs_mesh:
+    if problem is None or problem.needs_mesh:
         return None
     kept = [equation for equation, weight in zip(problem.equations, weights.equations, strict=True) if weight]
     read = {reading.field.name for equation in kept for reading in equation.readings}
@@ -157,6 +158,8 @@ def weighted_survey(choices: Choices, facts: Facts, weights: Weights, exact: boo
         raise UserError(f"The equations do not determine {unread[0]}: none that has weight mentions it.")
     found = survey_of(choices, facts, exact, kept)
     if found.undetermined and weights.data:
+        if facts.stored and facts.stored.train:
+            refuse_without_condition(found, facts.stored.train.values)
         return None
     refuse_undetermined(found)
     refuse_contradiction(found)
@@ -198,13 +201,11 @@ def _from_survey(found: Survey) -> tuple[list[Partition], Scales]:
     return partitions, found.scales
 
 
-def _from_record(
-    facts: Facts, weights: Weights, records: Mapping[str, Record]
-) -> tuple[list[Partition], Scales]:
+def from_record(facts: Facts, physics: bool, records: Mapping[str, Record]) -> tuple[list[Partition], Scales]:
     """Each piece has terms enough for the shortest length that the record shows along its axis."""
     problem, scales = facts.problem, Scales({}, {}, {})
     if unmeasured := [name for name in facts.signature.outputs if name not in records]:
-        if not (facts.source and weights.physics):
+        if not (facts.source and physics):
             raise UserError(
                 f"The data has no values of '{unmeasured[0]}', so only the equations can give it. "
                 "Use loss=hybrid."

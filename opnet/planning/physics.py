@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ def with_equations(
     assert facts.source
     problem = facts.source.problem
     if needs.weights.physics or not problem.needs_mesh:
-        plan = replace(plan, term_sizes=_term_sizes(needs, facts.source, plan.constants))
+        plan = replace(plan, term_sizes=_term_sizes(needs, facts.source))
     met = [
         equation
         for equation in problem.equations
@@ -103,7 +103,7 @@ def with_residual(plan: Plan, facts: Facts, operator: Operator, partitions: Sequ
     return replace(plan, term_sizes=sizes, meshes=[asdict(axis) for axis in partitions])
 
 
-def _term_sizes(needs: Needs, source: Source, constants: Mapping[str, float]) -> list[TermSizes]:
+def _term_sizes(needs: Needs, source: Source) -> list[TermSizes]:
     scales, generator = needs.scales, seeded(0, "scales")
 
     def typical(points: Points, wanted: Sequence[Field]) -> dict[Field, torch.Tensor]:
@@ -120,9 +120,7 @@ def _term_sizes(needs: Needs, source: Source, constants: Mapping[str, float]) ->
     rules = gauss_rules(
         equations, needs.partitions, DOUBLE, 1.0 if len(needs.partitions) < 3 else 0.3, sample.sensors
     )
-    return [
-        scales.of_terms(e, rule, fields, sample, constants) for e, rule in zip(equations, rules, strict=True)
-    ]
+    return [scales.of_terms(e, rule, fields, sample, {}) for e, rule in zip(equations, rules, strict=True)]
 
 
 def _batch(choices: Choices, facts: Facts, needs: Needs, shape: Shape) -> tuple[int, int, int | None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -26,20 +26,20 @@ from opnet.problem.expression import (
 )
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
+from opnet.problem.unknowns import STD
 
 
 @dataclass(frozen=True, eq=False)
 class Answers:
     """`like` has the dtype and the device of the `fields`, and one entry for each case.
 
-    `constants` are the fitted ones. The cases may lie on a `mesh`, or else be resolved by `partitions`.
+    The cases may lie on a `mesh`, or else be resolved by `partitions`.
     """
 
     problem: Problem
     sample: Sample
     fields: Fields
     like: Tensor
-    constants: Mapping[str, float] = field(default_factory=dict)
     mesh: ElementValues | None = None
     partitions: Sequence[Partition] = ()
 
@@ -73,8 +73,8 @@ class Answers:
             raise UserError("A normal exists only on a boundary. Use it in a quantity with 'boundary: NAME'.")
         if isinstance(leaf, Reading) and self.problem.shape and (part := part_of(leaf)):
             return self.contains(_held(points, leaf.pins), part).to(self.like)
-        if name_of(leaf) in self.constants:
-            return self.like.new_tensor(self.constants[name_of(leaf)])
+        if name_of(leaf).endswith(STD):
+            return self.problem.fitted[name_of(leaf).removesuffix(STD)].std(points)
         return self.sample.read(leaf, points, list(self.problem.domain))
 
 

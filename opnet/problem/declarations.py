@@ -1,4 +1,4 @@
-"""From an input's entry in a problem file to the input."""
+"""From the entries of a problem file to its inputs and its unknown functions."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from opnet.problem.families import FAMILIES, per_axis
 from opnet.problem.inputs import HIGHEST, LOWEST, Input, plain_series
 from opnet.problem.parser import Scope
 from opnet.problem.ranges import LOGARITHMIC_RATIO, Range
+from opnet.problem.unknowns import MODES, Unknown
 
 MAX_SENSORS = 262_144
 DEFAULT_SENSORS = {1: 128, 2: 32, 3: 12, 4: 8}
@@ -50,6 +51,13 @@ def read_input(name: str, entry: Any, scope: Scope) -> Input:
             item = replace(item, expression=_own_scope(item, fixed).parse(entry["formula"]))
         return _shaped(item, entry, fixed)
     return replace(item, drawable=False)
+
+
+def read_unknown_function(name: str, entry: Any, scope: Scope) -> Unknown:
+    entry = mapping(entry, ["over", "guess"], ["over", "guess"])
+    if len(over := _over(entry, scope)) not in MODES:
+        raise UserError(f"An unknown function may be over {max(MODES)} coordinates at most.")
+    return Unknown(name, scope.number(entry["guess"]), scope.domain, over)
 
 
 def _read_range(entry: Any, scope: Scope) -> Range:
@@ -98,12 +106,17 @@ def _shaped(item: Input, entry: dict[str, Any], fixed: Scope) -> Input:
     return replace(item, expression=expression, untransformed=raw if used & {LOWEST, HIGHEST} else None)
 
 
-def _sensors(entry: dict[str, Any], scope: Scope) -> dict[str, list[float]]:
+def _over(entry: dict[str, Any], scope: Scope) -> list[str]:
     over = listed(entry["over"])
     if not over or over != [name for name in scope.domain if name in over]:
         raise UserError(
             f"'over' must list coordinates in the domain's order, {list(scope.domain)}; found {over}."
         )
+    return over
+
+
+def _sensors(entry: dict[str, Any], scope: Scope) -> dict[str, list[float]]:
+    over = _over(entry, scope)
     given = entry.get("sensors", DEFAULT_SENSORS[len(over)])
     with blaming("'sensors'"):
         if isinstance(given, dict):

@@ -24,10 +24,12 @@ from opnet.problem.expression import (
     Reading,
     Symbol,
     call,
+    differentiate,
     inside,
     leaves,
     name_of,
     normal,
+    substitute,
 )
 from opnet.problem.syntax import GRAMMAR, MAX_CHARACTERS, NUMBER, Syntax
 
@@ -76,6 +78,7 @@ class Scope(Calculus):
     `extremes` maps ("min" or "max", a node) to what that extreme over the whole domain stands for.
     `withheld` maps names that the problem has, but that cannot be used here, to the reason.
     Where there are `outputs`, an expression may also use normals, `parts` and `definitions` as written.
+    `fitted` maps functions to the expressions that are written in their place.
     """
 
     values: Mapping[str, Node]
@@ -86,6 +89,7 @@ class Scope(Calculus):
     outputs: Collection[str] = ()
     parts: Collection[str] = ()
     definitions: Mapping[str, Node] = field(default_factory=dict)
+    fitted: Mapping[str, Node] = field(default_factory=dict)
 
     def parse(self, text: Any) -> Node:
         return self.expanded(self.as_written(text))
@@ -96,7 +100,16 @@ class Scope(Calculus):
             raise UserError(f"Expected a number or an expression, found {text!r}.")
         reader = Reader(self, str(text))
         reader.refuse_other_notation()
-        return reader.tree(reader.read)
+        tree = reader.tree(reader.read)
+        read = [leaf for leaf in leaves(tree) if isinstance(leaf, Reading) and name_of(leaf) in self.fitted]
+        return substitute(tree, {leaf: self._written_out(leaf) for leaf in read}) if read else tree
+
+    def _written_out(self, reading: Reading) -> Node:
+        node = self.fitted[reading.field.name]
+        for axis, (letter, order) in enumerate(zip(self.domain, reading.field.orders, strict=True)):
+            for _ in range(order):
+                node = differentiate(node, axis, letter, {})
+        return self.held(node, reading.pins)
 
     def number(self, text: Any) -> float:
         node = self.parse(text)

@@ -15,7 +15,7 @@ from opnet.errors import UserError
 from opnet.fields import Field, Fields, Points
 from opnet.geometry.box import Box
 from opnet.geometry.domain import Place
-from opnet.problem.declarations import read_input
+from opnet.problem.declarations import read_input, read_unknown_function
 from opnet.problem.entries import blaming, mapping
 from opnet.problem.equations import Equation, named_boundary, on_faces, read_equations
 from opnet.problem.expression import (
@@ -38,6 +38,7 @@ from opnet.problem.ranges import Range, unit_corners
 from opnet.problem.sections import Constants, read_sections, with_definitions
 from opnet.problem.shape import Shape
 from opnet.problem.structure import with_periodic_slopes
+from opnet.problem.unknowns import Fitted, Unknown
 
 #: Room for every corner and end of four ranges, and for every corner of five.
 MOST_CORNERS = 32
@@ -46,7 +47,9 @@ DOUBLE = torch.zeros((), dtype=torch.float64)
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """`constants` holds the known ones, and `unknowns` the first guess of each that is to be fitted.
+    """`constants` holds the known ones, and `unknowns` those that are still to be fitted.
+
+    Once they are `fitted`, their values stand in the equations, and the numbers are among the `constants`.
 
     `guess` has, for some outputs, the expression from which a nonlinear solve starts. `reference` names
     the user's own solver, whose file is looked for in `folder`. `shape` is None for a box without parts.
@@ -55,7 +58,7 @@ class Problem:
 
     domain: dict[str, list[float]]
     constants: dict[str, float]
-    unknowns: dict[str, float]
+    unknowns: dict[str, Unknown]
     inputs: dict[str, Input]
     outputs: list[str]
     equations: list[Equation]
@@ -65,6 +68,7 @@ class Problem:
     shape: Shape | None = None
     quantities: dict[str, Quantity] = field(default_factory=dict)
     scope: Scope = field(default_factory=lambda: Scope({}))
+    fitted: dict[str, Unknown] = field(default_factory=dict)
 
     @property
     def definitions(self) -> dict[str, Node]:
@@ -142,18 +146,31 @@ def _names_parts(equation: Equation) -> bool:
     return bool(equation.boundary or equation.part or marks)
 
 
-def read_problem(file: Mapping[str, Any]) -> Problem:
+def read_problem(file: Mapping[str, Any], fitted: Fitted | None = None) -> Problem:
+    """`fitted` has the values of all of its unknowns, or of none."""
     sections, outputs = read_sections(file)
+    entries = sections["constants"]
+    functions = [name for name, entry in entries.items() if isinstance(entry, dict) and "over" in entry]
     varying = dict.fromkeys(
-        [*sections["domain"], *sections["inputs"], *outputs],
+        [*sections["domain"], *sections["inputs"], *outputs, *functions],
         "varies, and only constants can be used here. Write such an expression out in the equations",
     )
-    constants = Constants(sections["constants"], varying)
+    numbers = {name: entry for name, entry in entries.items() if name not in functions}
+    constants = Constants(numbers, varying)
     values = dict(constants)
     domain = {}
     for name, ends in sections["domain"].items():
         with blaming(f"the domain of {name}"):
             domain[name] = Scope(values, withheld=varying).interval(ends)
+    unknowns = {name: Unknown(name, guess, domain) for name, guess in constants.guesses.items()}
+    for name in functions:
+        with blaming(f"constant '{name}'"):
+            unknowns[name] = read_unknown_function(
+                name, entries[name], Scope(values, domain, withheld=varying)
+            )
+    written = {name: unknowns[name].expression(own["coefficients"]) for name, own in (fitted or {}).items()}
+    settled = {Symbol(name): node for name, node in written.items()}
+    values = {name: substitute(node, settled) for name, node in values.items()}
     known = {name: value for name, value in values.items() if isinstance(value, float)}
     withheld = varying | dict.fromkeys(values, "is to be fitted, so an input cannot depend on it")
     inputs = {}
@@ -166,11 +183,11 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
     guess_scope = Scope({**values, **scalars}, domain, axes_of, withheld=unsolved)
     guess = _read_guess(file.get("guess"), guess_scope, outputs, constants.guesses)
     axes_of = axes_of | dict.fromkeys(outputs, tuple(range(len(domain))))
+    axes_of |= {name: tuple(map(list(domain).index, unknowns[name].over)) for name in functions}
     fixed = dict.fromkeys(withheld, "cannot be used here: a shape has only known constants and scalar inputs")
     shape = read_shape(file, sections["parts"], domain, Scope({**known, **scalars}, withheld=fixed))
-    scope = Scope(
-        {**values, **scalars}, domain, axes_of, outputs=outputs, parts=list(shape.parts) if shape else []
-    )
+    parts = list(shape.parts) if shape else []
+    scope = Scope({**values, **scalars}, domain, axes_of, outputs=outputs, parts=parts, fitted=written)
     scope = with_definitions(scope, sections["define"])
     is_box = shape is None or shape.is_box
     equations = read_equations(file["equations"], scope, shape or Box(domain))
@@ -183,16 +200,17 @@ def read_problem(file: Mapping[str, Any]) -> Problem:
     problem = Problem(
         domain,
         known,
-        constants.guesses,
+        {} if fitted else unknowns,
         inputs,
         outputs,
         with_periodic_slopes(equations, domain),
         guess,
-        file.get("reference"),
+        None if functions else file.get("reference"),
         Path(str(file.get("folder") or ".")),
         shape,
         quantities,
         scope,
+        {name: replace(unknowns[name], **own) for name, own in (fitted or {}).items()},
     )
     _check_use(problem)
     if shape and not shape.file:

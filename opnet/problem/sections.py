@@ -74,7 +74,10 @@ def _check_names(names: list[Any]) -> None:
 
 
 class Constants(Mapping[str, Node]):
-    """Constants by name, each read when it is first needed, so that they may come in any order."""
+    """Constants by name, each read when it is first needed, so that they may come in any order.
+
+    One with a guess is unknown, and stands for itself.
+    """
 
     def __init__(self, entries: dict[str, Any], withheld: Mapping[str, str]) -> None:
         self.entries, self.scope = entries, Scope(self, withheld=withheld)

@@ -21,6 +21,7 @@ FIGURES = {
     "prediction.png": "Predictions for unseen inputs, beside the truth where it is known.",
     "flow.png": "The predicted speed, and the streamlines.",
     "solid.png": "The prediction on the surface of the shape, and on a section through it.",
+    "functions.png": "The unknown functions as they were fitted, and their uncertainty.",
     "error_by_time.png": "The error at each time: the mean and the median over the test cases.",
     "basis.png": (
         "If the truth's singular values past p are about as large as the error, raise p. "

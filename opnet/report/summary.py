@@ -64,7 +64,17 @@ def findings(metrics: Metrics) -> list[tuple[str, str, str]]:
     if metrics.get("solver_error") is not None:
         rows.append(("Solver's own error", percent(metrics["solver_error"]), metrics.get("solver") or ""))
     for name, value in (metrics.get("constants") or {}).items():
-        rows.append((f"Fitted {name}", f"{value:.6g}", ""))
+        std = (metrics.get("constants_std") or {}).get(name)
+        rows.append(
+            (f"Fitted {name}", f"{value:.6g}", "" if std is None else f"standard deviation {std:.2g}")
+        )
+    for name, own in (metrics.get("functions") or {}).items():
+        rows.append(
+            (f"Fitted {name}({', '.join(own['grid'])})", "", f"ask for the fields {name} and {name}.std")
+        )
+    for key, data in (("misfits", "data.train"), ("test_misfits", "data.test")):
+        for name, size in (metrics.get(key) or {}).items():
+            rows.append((f"Misfit of {name}", f"{size:.3g}", f"RMS, between the equations and {data}"))
     if metrics.get("train_seconds") is not None:
         steps = metrics.get("steps") or 0
         how = [metrics.get("route"), f"{steps:,} steps" if steps > 1 else None]

@@ -11,7 +11,7 @@ from opnet.data.cases import Cases, Observations
 from opnet.fit.plan import Plan
 from opnet.report.metrics import SPANS, answer, errors, even_grid
 from opnet.runs.folder import StoredRun
-from opnet.runs.measurements import check_measurements
+from opnet.runs.measurements import check_measurements, fitted_figures
 from opnet.runs.quantities import quantities_of
 from opnet.runs.residuals import mean_residual, problem_of, unseen
 from opnet.runs.status import answered_part, answers_whole_domain, status_of
@@ -65,7 +65,7 @@ def evaluate(run: StoredRun, cases: Cases) -> dict[str, Any]:
         "train_seconds": run.training["seconds"],
         "steps": run.training["step"],
         "record_end": plan.record_end,
-        "constants": run.training.get("constants", {}),
+        **fitted_figures(run),
         "solver": history.get("solver"),
         "solver_error": history.get("solver_error") or None,
         "solver_seconds": history.get("solver_seconds"),

@@ -26,6 +26,10 @@ def checkpoint(content: dict[str, Any]) -> dict[str, Any]:
     model = plan["decisions"].get("model", ["network"])[0]
     history = {key: plan.pop(key) for key in ("solver_seconds", "validation")}
     content["history"] = history = history | {"candidates": {}, "route": model}
+    del plan["constants"]
+    if constants := training.pop("constants", None):
+        history["fitted"] = {name: {"coefficients": [value]} for name, value in constants.items()}
+        _drop_last_weights(training.get("optimizer", {}), len(constants))
     if rival := training.pop("rival", None):
         decisions = plan["decisions"] | {"model.branch": [rival["name"], "the best on the validation cases"]}
         training["baseline"] = content | {
@@ -37,6 +41,16 @@ def checkpoint(content: dict[str, Any]) -> dict[str, Any]:
             "history": history | {"validation": rival["error"]},
         }
     return content
+
+
+def _drop_last_weights(optimizer: dict[str, Any], count: int) -> None:
+    """Format 1 trained the unknown constants too, as the last weights. They now keep their values."""
+    for group in optimizer.get("param_groups", [])[-1:]:
+        for number in group["params"][-count:]:
+            optimizer["state"].pop(number, None)
+        del group["params"][-count:]
+    for key in {"means", "squares", "covariances", "bases"} & set(optimizer):
+        del optimizer[key][-count:]
 
 
 def _with_stable_names(value: Any) -> Any:

@@ -19,7 +19,7 @@ from opnet.fit import distributed
 from opnet.planning import boundaries
 from opnet.planning.description import description
 from opnet.planning.devices import find_device, full_precision
-from opnet.planning.facts import analyse
+from opnet.planning.facts import Facts, analyse
 from opnet.planning.model import Contest, choose
 from opnet.planning.supply import Supply
 from opnet.planning.testing import validation_cases
@@ -49,7 +49,7 @@ def check(config: Mapping[str, Any], typed: Sequence[str], picture: Path | None 
     if picture:
         check_output(picture, [".png"])
     with _deciding({**config, "overrides": typed}) as choices:
-        facts = analyse(choices)
+        facts = calibrated_facts(choices, fit=False)
         models = choose(choices, facts)
         models[0].describe(Supply(facts.solver) if facts.solver else None)
     if picture:
@@ -97,7 +97,7 @@ def _complete(
         else:
             began = time.perf_counter()
             with _deciding(config) as choices:
-                facts = analyse(choices)
+                facts = calibrated_facts(choices, fit=True)
                 models = choose(choices, facts)
                 supply = Supply(facts.solver, files.SolvedBatches(folder)) if facts.solver else None
                 contest = Contest(supply, validation_cases(facts, supply), errors={})
@@ -120,6 +120,7 @@ def _complete(
             (folder / METRICS).unlink(missing_ok=True)
             run = finish_fit(run, cases, board, trust)
             metrics = evaluate(run, cases)
+            board.scalars(0, {f"constants/{name}": value for name, value in metrics["constants"].items()})
             board.hparams(metrics["settings"], metrics)
             figure_worker.paint(
                 folder,
@@ -134,6 +135,16 @@ def _complete(
     metrics = files.read_metrics(folder)
     print_summary(folder, metrics)
     return Run(folder, metrics)
+
+
+def calibrated_facts(choices: Choices, fit: bool) -> Facts:
+    """Measurements go to a solver first if they are to fit unknowns, or lie on a shape."""
+    facts = analyse(choices)
+    if not (facts.stored and facts.problem and (facts.problem.unknowns or facts.problem.needs_mesh)):
+        return facts
+    from opnet.planning.calibration import calibrate  # SciPy's optimizers are slow to import
+
+    return calibrate(choices, facts, fit)
 
 
 @contextmanager

@@ -47,11 +47,11 @@ def answers_of(run: StoredRun, inputs: Mapping[str, Tensor], guard: Guard | None
             guard(points, named)
         return {named[key]: values for key, values in in_chunks(operator, inputs, points, named).items()}
 
-    like, constants = operator.like.expand(count_cases(inputs)), run.training.get("constants", {})
+    like = operator.like.expand(count_cases(inputs))
     mesh = None
     if isinstance(operator, MeshOperator):
         mesh = ElementValues(operator.mesh.simplices, operator.mesh.rest[None], {})
-    return Answers(problem, problem.through(inputs), fields, like, constants, mesh)
+    return Answers(problem, problem.through(inputs), fields, like, mesh)
 
 
 def quantities_of(

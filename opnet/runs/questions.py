@@ -17,8 +17,9 @@ from opnet.data.positions import at_sensors, locators, measured_shape, under_own
 from opnet.errors import UserError, suggest
 from opnet.fields import Field, Points
 from opnet.memory import require_memory
-from opnet.problem.expression import Node
+from opnet.problem.expression import Node, Symbol
 from opnet.problem.parser import read_field
+from opnet.problem.unknowns import STD
 from opnet.report.wording import counted
 from opnet.runs.folder import StoredRun
 from opnet.runs.quantities import names_of
@@ -134,6 +135,9 @@ def read_fields(names: Sequence[str] | None, run: StoredRun) -> tuple[dict[str, 
     for name in [names] if isinstance(names, str) else names or signature.outputs:
         if field := read_field(str(name), signature.outputs, list(signature.domain)):
             fields[name] = field
+            continue
+        if name in [f"{own.name}{STD}" for own in names_of(run).fitted.values() if own.factor]:
+            expressions[name] = Symbol(name)
             continue
         try:
             expressions[name] = names_of(run).scope.parse(name)

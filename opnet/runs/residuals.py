@@ -24,7 +24,9 @@ DENSITY = {1: 1.5, 2: 1.2, 3: 0.6, 4: 0.25}
 
 @lru_cache(maxsize=4)
 def problem_of(run: StoredRun) -> Problem | None:
-    return read_problem(run.config["problem"]) if "equations" in run.config["problem"] else None
+    """With the values that its unknowns were fitted to."""
+    file = run.config["problem"]
+    return read_problem(file, run.history.get("fitted")) if "equations" in file else None
 
 
 def rules_of(run: StoredRun, problem: Problem, sample: Sample) -> list[Quadrature]:
@@ -33,13 +35,11 @@ def rules_of(run: StoredRun, problem: Problem, sample: Sample) -> list[Quadratur
 
 
 @torch.no_grad()
-def scaled_residuals(
-    run: StoredRun, problem: Problem, sample: Sample, rules: list[Quadrature], constants: Mapping[str, float]
-) -> Tensor:
+def scaled_residuals(run: StoredRun, problem: Problem, sample: Sample, rules: list[Quadrature]) -> Tensor:
     """(cases, points of all equations): each relative residual, weighted for a mean square."""
     fields = run.operator(sample.sensors)
     parts = [
-        Residual(equation, rule, fields, sample, constants, FORGIVING).weighted().flatten(1)
+        Residual(equation, rule, fields, sample, {}, FORGIVING).weighted().flatten(1)
         for equation, rule in zip(Plan.read(run.plan).balanced(problem), rules, strict=True)
     ]
     return torch.cat(parts, dim=1)
@@ -48,14 +48,14 @@ def scaled_residuals(
 def sample_residuals(run: StoredRun, problem: Problem, sample: Sample) -> Tensor:
     """Each case's root mean square residual, summed over the equations."""
     first = sample.take(torch.arange(1))
-    rules, constants = rules_of(run, problem, first), run.training.get("constants", {})
+    rules = rules_of(run, problem, first)
     moving = not all(trunk.fixed_basis for trunk in run.operator.trunk_of.values())
     size = max(1, (2**14 if moving else 2**18) // max(rule.free.count for rule in rules))
     chunks = torch.arange(len(sample), device=run.operator.like.device).split(size)
     norms = []
     for cases in map(sample.take, chunks):
         own = rules_of(run, problem, cases) if problem.shape and problem.shape.inputs else rules
-        norms.append(scaled_residuals(run, problem, cases, own, constants).norm(dim=1))
+        norms.append(scaled_residuals(run, problem, cases, own).norm(dim=1))
     return torch.cat(norms).cpu().double()
 
 

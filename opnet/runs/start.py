@@ -21,8 +21,6 @@ from opnet.planning.model import Candidate, Contest, choose
 from opnet.planning.needs import MOST_EXAMPLES, share_outside
 from opnet.planning.supply import Supply
 from opnet.planning.testing import with_tests
-from opnet.problem.problem import read_problem
-from opnet.problem.source import Source
 from opnet.report.metrics import even_grid
 from opnet.runs import folder as files
 from opnet.runs.conformal import calibrate
@@ -46,8 +44,9 @@ def start(
     cases = replace(facts.stored or Cases(record_end=facts.record_end), validation=contest.validation)
     supply, untested = contest.supply, facts.unsolved
     if facts.stored and not cases.test:
-        supply, untested = _supply_for_few_cases(choices, facts, first.plan.constants)
+        supply, untested = _supply_for_few_cases(choices, facts)
     history: dict[str, Any] = {"candidates": contest.errors, "fingerprint": _fingerprint(choices.config)}
+    history |= facts.calibration
     if supply:
         cases = with_tests(cases, choices, supply)
         cases = replace(cases, solved=supply.inputs(converged=True), unsolved=supply.inputs(converged=False))
@@ -63,7 +62,8 @@ def start(
     holes = _holes(facts)
     if facts.problem and facts.problem.shape and facts.problem.shape.file and not distributed.rank():
         files.write_config(folder, choices.config)  # now with the domain that the file gave
-    notes = [*cases.guesses, *(f"The setting {key} does nothing in this run." for key in choices.idle())]
+    notes = [*cases.guesses, *facts.calibration.get("notes", [])]
+    notes += [f"The setting {key} does nothing in this run." for key in choices.idle()]
 
     def stored(candidate: Candidate) -> StoredRun:
         plan, own = candidate.plan, replace(cases, train=candidate.train)
@@ -81,7 +81,7 @@ def start(
             coverage=coverage,
             plan=asdict(replace(plan, notes=[*plan.notes, *notes])),
             layout=candidate.train.points if candidate.train and recorded else even_grid(facts.signature),
-            training=training | {"constants": plan.constants},
+            training=training,
             history=history
             | {
                 "route": candidate.name,
@@ -109,17 +109,13 @@ def _holes(facts: Facts) -> dict[str, Tensor]:
     return {name: own.reshape(train.points.shape) for name, own in unseen.items() if own.any()}
 
 
-def _supply_for_few_cases(
-    choices: Choices, facts: Facts, constants: Mapping[str, float]
-) -> tuple[Supply | None, str]:
+def _supply_for_few_cases(choices: Choices, facts: Facts) -> tuple[Supply | None, str]:
     """Where no stored case can be spared, solutions of the equations are the test, if they fix the answer."""
     few = "there are too few cases to hold any out; give data.test"
     if facts.source is None:
         return None, few
-    file = choices.config["problem"]
-    problem = read_problem(file | {"constants": {**(file.get("constants") or {}), **constants}})
     try:
-        solver = find_solver(choices, Source(problem, facts.source.recorded))[0]
+        solver = find_solver(choices, facts.source)[0]
     except UserError:
         solver = None
     return Supply(solver) if solver else None, f"the equations cannot be solved by themselves, and {few}"

@@ -160,15 +160,11 @@ def _take_steps(run: StoredRun, cases: Cases, board: Board | None, trust: bool) 
                 display.update(step, progress.losses)
                 if step % loss_stride == 0 or step == steps:
                     board.scalars(step, {f"loss/{name}": value for name, value in progress.losses.items()})
-                    constants = {f"constants/{name}": value for name, value in progress.constants.items()}
-                    board.scalars(step, {"learning_rate": progress.rate, **constants})
+                    board.scalars(step, {"learning_rate": progress.rate})
                 if step % error_stride == 0 and step < steps:
                     board.scalars(step, _watched_errors(run, cases))
             if stopping or step == steps or now - saved > CHECKPOINT_SECONDS:
-                run.training |= progress.state() | {
-                    "seconds": seconds + now - began,
-                    "constants": progress.constants,
-                }
+                run.training |= progress.state() | {"seconds": seconds + now - began}
                 if board:
                     save(run)
                 saved = time.perf_counter()

@@ -66,7 +66,7 @@ def _axes(problem: Problem, node: Node, batch: Functions | None) -> set[int]:
     axes: set[int] = set()
     for leaf in leaves(node):
         name = name_of(leaf)
-        if not batch and (name in problem.outputs or name in problem.unknowns):
+        if not batch and name in problem.outputs:
             return set()
         if isinstance(leaf, Reading):
             own = batch.input if batch else problem.inputs[name]

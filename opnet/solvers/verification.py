@@ -20,7 +20,7 @@ from torch import Tensor
 
 from opnet.fields import Field, Points, contract
 from opnet.problem.equations import Equation
-from opnet.problem.expression import Pins, Reading, evaluate, name_of
+from opnet.problem.expression import Pins, Reading, evaluate
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
 from opnet.problem.quadrature import grid_rules
@@ -242,8 +242,6 @@ def misses(problem: Problem, sample: Sample, solve: Callable[[Points], Mapping[s
     fit = cache(partial(_Fit, axes, values))
 
     def miss(equation: Equation) -> Miss:
-        if any(name_of(leaf) in problem.unknowns for leaf in equation.leaves):
-            return Miss(0.0, math.inf)
         judged: list[tuple[Tensor, Tensor]] = []
         for terms in reversed(term_counts):
             judged.append(_judge(equation, fit(terms, finest=not judged), sample, problem.constants))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from opnet.report.figures import portraits, sheet, stills
 from opnet.report.figures.animation import animation
+from opnet.report.figures.functions import functions
 from opnet.report.figures.scene import Scene
 from opnet.report.wording import yardstick
 
@@ -25,6 +26,8 @@ def draw(scene: Scene) -> dict[str, bytes | str]:
         figures["flow.png"] = lambda: portraits.flow(scene.caption, *scene.flow)
     if scene.solids:
         figures["solid.png"] = lambda: portraits.solids(scene.caption, scene.solids)
+    if scene.functions:
+        figures["functions.png"] = lambda: functions(scene.functions)
     if scene.frames:
         figures["animation.gif"] = lambda: animation(scene.frames, end)
 

@@ -121,3 +121,5 @@ class Scene:
     """That of the case in `flow`, which has the speed and its two components, and in `solids`."""
     flow: list[PlotData] = field(default_factory=list)
     solids: list[Solid] = field(default_factory=list)
+    functions: dict[str, Any] = field(default_factory=dict)
+    """The tables of the fitted functions."""

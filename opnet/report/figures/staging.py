@@ -63,7 +63,9 @@ def stage(
         survey = Observations(survey.inputs, grid, dict.fromkeys(outputs, unknown))
         answers = answer(operator, survey.inputs, survey.points)
     spectra = [_spectrum(operator, signature, survey, name, answers[name]) for name in outputs]
-    return Scene(views, frames, spectra, by_time, record_end, caption, flow, solids)
+    return Scene(
+        views, frames, spectra, by_time, record_end, caption, flow, solids, metrics.get("functions", {})
+    )
 
 
 def _within_shape(answers: dict[str, Tensor], cases: Observations, shaped: bool) -> dict[str, Tensor]:

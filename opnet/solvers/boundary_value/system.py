@@ -132,14 +132,9 @@ class System:
 
     def known(self, equations: Sequence[Equation], sample: Sample, x: Tensor) -> dict[Leaf, Tensor]:
         """Every leaf but the outputs, at (cases, places) of [0, 1]."""
-        problem, points = self.problem, Points((self.low + self.length * x,), grid=False)
-        values: dict[Leaf, Tensor] = {}
-        for leaf in {leaf for e in equations for leaf in e.leaves if leaf not in e.readings}:
-            if not isinstance(leaf, Reading) and leaf.name in problem.unknowns:
-                values[leaf] = x.new_tensor(problem.unknowns[leaf.name])
-            else:
-                values[leaf] = sample.read(leaf, points, [self.coordinate])
-        return values
+        points = Points((self.low + self.length * x,), grid=False)
+        known = {leaf for e in equations for leaf in e.leaves if leaf not in e.readings}
+        return {leaf: sample.read(leaf, points, [self.coordinate]) for leaf in known}
 
 
 def _factors(node: Node) -> list[Node]:

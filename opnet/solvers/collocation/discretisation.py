@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -65,7 +65,7 @@ def with_waves(problem: Problem, meshes: list[Partition], fields: Fields, sample
     waves = [0.0] * len(meshes)
     inside = [equation for equation in problem.equations if not equation.pinned]
     for equation, rule in zip(inside, gauss_rules(inside, meshes, DOUBLE), strict=True):
-        slopes = Residual(equation, rule, fields, sample, problem.unknowns).slopes()
+        slopes = Residual(equation, rule, fields, sample, {}).slopes()
         for name, axis in product(problem.outputs, range(len(waves))):
             value, bend = (
                 Reading(Field(name, along(axis, n, problem.domain)), (None,) * len(waves)) for n in (0, 2)
@@ -136,11 +136,10 @@ class Discretisation:
         self,
         outputs: Fields,
         sample: Sample,
-        constants: Mapping[str, float] | None = None,
         equations: Sequence[Equation] | None = None,
     ) -> list[Rows]:
         """The equations, each divided by its size at these outputs."""
-        equations, known = equations or self.problem.equations, constants or self.problem.unknowns
+        equations = equations or self.problem.equations
         rows = []
         for equation, rule in zip(
             equations, gauss_rules(equations, self.meshes, DOUBLE, DENSITY), strict=True
@@ -148,11 +147,11 @@ class Discretisation:
             if self._built_in(equation):
                 continue
             gain = 1.0 if equation.kind == "residual" else CONDITION_GAIN
-            terms = self.scales.of_terms(equation, rule, outputs, sample, known)
+            terms = self.scales.of_terms(equation, rule, outputs, sample, {})
             if self.tilted:
                 falling = [w * torch.linspace(0, -TILT, len(w)).exp() for w in rule.weights]
                 rule, gain = replace(rule, weights=falling), gain * (TILTED_GAIN if equation.pinned else 1)
-            rows.append(Rows(balanced(equation, terms), rule, gain, known))
+            rows.append(Rows(balanced(equation, terms), rule, gain))
         return rows
 
     def solve(

@@ -51,8 +51,6 @@ def read_evolution(problem: Problem) -> Evolution:
     coordinates = list(problem.domain)
     if "t" not in coordinates:
         raise Unsolved("the problem has no time, t")
-    if problem.unknowns:
-        raise Unsolved("the problem has unknown constants")
     time = coordinates.index("t")
     axes = [axis for axis in range(len(coordinates)) if axis != time]
     places: dict[tuple[int, frozenset[float | None]] | None, list[Equation]] = {None: []}

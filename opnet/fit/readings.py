@@ -1,0 +1,99 @@
+"""The user's measurements as one vector, and what their misfits say about the equations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from opnet.data.cases import Observations
+from opnet.problem.scales import usable_spread
+
+#: Past this many, a random share of the readings is used. They then hardly add to the accuracy.
+MOST_READINGS = 200_000
+#: Neighbours are sought in so many cases, among so many readings of each.
+MOST_CASES, MOST_NEIGHBOURS = 64, 400
+#: Neighbouring misfits that correlate by more than this, and by more than chance allows, are no noise.
+CORRELATED, DEVIATIONS = 0.3, 4
+#: A misfit below this share of an output's spread, or so many times a solver's error, is held against no one.
+NEGLIGIBLE, SOLVER_ERRORS = 0.01, 3
+
+
+class Misfit(NamedTuple):
+    """Of one output: its root mean square, the output's spread, and a clear correlation of neighbours."""
+
+    size: float
+    spread: float
+    correlation: float
+
+
+class Readings:
+    """`seen` marks them among (cases, outputs, points). Each has a value, a `case` and an `output`.
+
+    `places` has their coordinates as shares of the domain, and `spreads` each output's standard deviation.
+    """
+
+    def __init__(self, cases: Observations, domain: Mapping[str, list[float]]) -> None:
+        self.cases, self.domain, self.names = cases.to(torch.float64), domain, list(cases.values)
+        table = torch.stack([own.flatten(1) for own in self.cases.values.values()], dim=1).numpy()
+        self.seen = np.isfinite(table)
+        if (share := MOST_READINGS / self.seen.sum()) < 1:
+            self.seen &= np.random.default_rng(0).random(table.shape, dtype=np.float32) < share
+        self.values = table[self.seen]
+        self.case, self.output, point = self.seen.nonzero()
+        low, high = np.array(list(domain.values())).T
+        positions = torch.stack(self.cases.points.scattered().coords, dim=-1).expand(len(cases), -1, -1)
+        self.places = (positions.numpy()[self.case, point] - low) / (high - low)
+        by_output = [self.values[self.output == number] for number in range(len(self.names))]
+        self.spreads = np.array(
+            [usable_spread(own.std(), own.mean()) if len(own) else 1 for own in by_output]
+        )
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def first(self, cases: int) -> Readings:
+        return Readings(self.cases.take(slice(cases)), self.domain)
+
+    def misfits(self, predicted: np.ndarray) -> dict[str, Misfit]:
+        found = {}
+        for number in np.unique(self.output):
+            own = self.output == number
+            misses = (predicted - self.values)[own]
+            correlation = _neighbours_correlation(misses, self.places[own], self.case[own])
+            size = float(np.sqrt(np.square(misses).mean()))
+            found[self.names[number]] = Misfit(size, float(self.spreads[number]), correlation)
+        return found
+
+
+def unexplained(misfits: Mapping[str, Misfit], error: float, noise: Mapping[str, float]) -> list[str]:
+    """A sentence for each output whose misfits have a pattern, or are far above its `noise`, if given."""
+    remarks = []
+    for name, (size, spread, correlation) in misfits.items():
+        systematic = size * math.sqrt(correlation) if correlation else size - 2 * noise.get(name, size)
+        if not systematic <= max(NEGLIGIBLE, SOLVER_ERRORS * error) * spread:
+            remarks.append(
+                f"The equations cannot explain the measured {name}: they miss it by {size:.3g}, and not "
+                "as noise would."
+            )
+    return remarks
+
+
+def _neighbours_correlation(misses: np.ndarray, places: np.ndarray, cases: np.ndarray) -> float:
+    """Of each misfit with its nearest neighbour's (after Durbin and Watson, 1950); 0 if it is not clear."""
+    pairs = []
+    for case in np.unique(cases)[:MOST_CASES]:
+        own = np.flatnonzero(cases == case)
+        own = own[:: 1 + len(own) // MOST_NEIGHBOURS]
+        if len(own) > 1:
+            distances = np.square(places[own, None] - places[own]).sum(-1)
+            np.fill_diagonal(distances, np.inf)
+            pairs.append([misses[own], misses[own[distances.argmin(1)]]])
+    if not pairs:
+        return 0.0
+    first, second = np.concatenate(pairs, axis=1)
+    correlation = float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-300))
+    return correlation if correlation > max(CORRELATED, DEVIATIONS / math.sqrt(len(first))) else 0.0

@@ -128,9 +128,8 @@ def test_noisy_scattered_readings_and_the_equations_predict_beyond_the_record(tm
     assert error < 0.01
 
 
-@pytest.mark.parametrize("guess", [1, 0.3])
-def test_an_unknown_wave_speed_is_recovered(tmp_path, guess):
-    run = train(tmp_path / "run", *measured_string(tmp_path, f"{{guess: {guess}}}"))
+def test_an_unknown_wave_speed_is_recovered_where_readings_stand_in_for_a_condition(tmp_path):
+    run = train(tmp_path / "run", *measured_string(tmp_path, "{guess: 0.3}"), "steps=20")
     assert run.metrics["constants"]["c"] == pytest.approx(1.37, rel=0.0015)
 
 

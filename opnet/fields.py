@@ -34,6 +34,8 @@ class Points:
 
     coords: tuple[Tensor, ...]
     grid: bool
+    #: For stored points in a mesh file: the arguments of `CellMesh` that describe its cells.
+    cells: dict[str, Any] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,7 +68,7 @@ class Points:
         return self if self.shared else Points(tuple(c[cases] for c in self.coords), grid=False)
 
     def to(self, *where: Any) -> Points:
-        return Points(tuple(c.to(*where) for c in self.coords), self.grid)
+        return Points(tuple(c.to(*where) for c in self.coords), self.grid, self.cells)
 
 
 def shrunk(shape: Sequence[int], most: int) -> list[int]:

@@ -12,7 +12,10 @@ import scipy.sparse
 import torch
 from test_data_formats import MakesFolder
 from test_data_layouts import ROWS, A, T, U, X, load, require_truth, truth, write_table
+from typer.testing import CliRunner
 
+import opnet
+from opnet.cli import app
 from opnet.config import problem_file
 from opnet.data import files, queries, stored
 from opnet.errors import UserError
@@ -252,3 +255,17 @@ def test_a_problem_may_be_typed_with_tabs_and_typeset_signs(tmp_path):
     ]
     with pytest.raises(UserError, match="'∂' \\(partial differential\\)"):
         read_problem(typed | {"equations": ["∂u = 1"]})
+
+
+def test_predict_takes_and_gives_complex_arrays_at_dates(tmp_path):
+    a, days = np.random.default_rng(0).normal(size=(30, 2)) @ [1, 1j], np.arange(5)
+    np.savez(tmp_path / "f.npz", a=a, t=np.datetime64("2024-03-01") + days, u=(2 + 1j) * a[:, None] * days)
+    names = ["data.inputs=[a]", "data.outputs=[u]", "data.coords=[t]", f"data.train={tmp_path / 'f.npz'}"]
+    opnet.train(["problem=dataset", *names, f"hydra.run.dir={tmp_path / 'run'}"])
+    operator = opnet.load(tmp_path / "run")
+    found = operator.predict({"a": [0.5j]}, grid={"t": [np.datetime64("2024-03-03")]}, fields=["u"])
+    np.testing.assert_allclose(found["u"], [[-1 + 2j]], atol=1e-6)
+    np.save(tmp_path / "new.npy", [0.5j])
+    asked = [tmp_path / "run", tmp_path / "new.npy", "-o", tmp_path / "u.npz", "--grid", "t=2024-03-02T12:00"]
+    assert CliRunner().invoke(app, ["predict", *map(str, asked)]).exit_code == 0
+    np.testing.assert_allclose(np.load(tmp_path / "u.npz")["u"], [[-0.75 + 1.5j]], atol=1e-6)

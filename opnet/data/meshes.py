@@ -9,9 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from opnet.data.arrays import Stored, library
+from opnet.data.names import last_part
+from opnet.data.naming import FileCases, Naming
 from opnet.memory import require_memory
+from opnet.model.cells import PATCH, patches_of
 
 VTK_READERS = {
     ".vtu": "vtkXMLUnstructuredGridReader",
@@ -176,3 +180,30 @@ def _arrays(
 
     for name, values in (kept | {f"cells.{name}": values for name, values in at_cells.items()}).items():
         yield Stored.of(name, file, values, cells=cells)
+
+
+def cells_of(reading: FileCases, naming: Naming) -> dict[str, Any] | None:
+    """`Points.cells` for a mesh file, if all cases share its points and the cells fill their space."""
+    arrays = {name: array for name, array in naming.coords.items() if array.cells and name in reading.coords}
+    mesh = next((array for array in arrays.values() if array.cells), None)
+    if mesh is None or mesh.cells is None or reading.grid or len(reading.coords[min(arrays)]) > 1:
+        return None
+    nodes, simplices = mesh.cells()
+    if len(arrays) not in PATCH or simplices.shape[1] != len(arrays) + 1:
+        reading.notes.append(
+            "The file's cells are of no use here, so its nodes alone give the interpolation."
+        )
+        return None
+    positions = np.stack([nodes[last_part(array.name)] for array in arrays.values()], axis=1).astype(float)
+    edges = positions[simplices[:, 1:]] - positions[simplices[:, :1]]
+    solid = np.abs(np.linalg.det(edges)) > 1e-12 * np.linalg.norm(edges, axis=2).prod(1)
+    kept = torch.from_numpy(simplices[solid])
+    reading.notes.append(
+        f"The mesh's cells, as {len(kept):,} simplices, give the interpolation and the holes."
+    )
+    return {
+        "axes": [list(reading.coords).index(name) for name in arrays],
+        "positions": torch.from_numpy(positions),
+        "simplices": kept,
+        "patches": patches_of(kept, len(positions), PATCH[len(arrays)]),
+    }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -46,6 +47,19 @@ def split_parts(name: str) -> tuple[str, list[str]]:
     """u.re.1 as u, and the parts that lead there from it."""
     whole = PARTS.sub("", name, count=1)
     return whole, name[len(whole) :].split(".")[1:]
+
+
+def in_parts(names: Sequence[str], known: Collection[str]) -> list[str]:
+    """With u.re and u.im in place of a complex u."""
+    parts = [[f"{name}.re", f"{name}.im"] if f"{name}.re" in known else [name] for name in names]
+    return [name for own in parts for name in own]
+
+
+def with_complex(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With u beside each u.re and u.im."""
+    reals = [name for name in values if "re" in split_parts(name)[1]]
+    pairs = {name.replace(".re", ""): (name, name.replace(".re", ".im")) for name in reals}
+    return {**values} | {name: values[a] + 1j * values[b] for name, (a, b) in pairs.items() if b in values}
 
 
 def part_of(values: Any, part: str) -> Any:

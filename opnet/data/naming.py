@@ -17,7 +17,7 @@ from opnet.data.headers import (
     settle_first_lines,
     without_coordinates,
 )
-from opnet.data.names import last_part, split_parts
+from opnet.data.names import in_parts, last_part, split_parts
 from opnet.data.per_run import gather
 from opnet.errors import UserError, suggest
 from opnet.fields import Points
@@ -104,11 +104,13 @@ class FileCases:
     axes: list[str] = field(default_factory=list)
     shape: list[int] = field(default_factory=list)
 
-    def observations(self) -> Observations:
+    def observations(self, cells: dict[str, Any] | None) -> Observations:
         return Observations(
             {name: torch.from_numpy(values) for name, values in self.inputs.items()},
             Points(
-                tuple(torch.from_numpy(c.astype(float, order="C")) for c in self.coords.values()), self.grid
+                tuple(torch.from_numpy(c.astype(float, order="C")) for c in self.coords.values()),
+                self.grid,
+                cells,
             ),
             {name: torch.from_numpy(values) for name, values in self.values.items()},
         )
@@ -267,11 +269,7 @@ def _stated_axes(given: Any, known: list[str], outputs: list[str]) -> dict[str, 
     if given is None:
         return {}
     by_array = given if isinstance(given, Mapping) else dict.fromkeys(outputs, given)
-    by_array = {
-        part: labels
-        for name, labels in by_array.items()
-        for part in ([f"{name}.re", f"{name}.im"] if f"{name}.re" in known else [name])
-    }
+    by_array = {part: labels for name, labels in by_array.items() for part in in_parts([name], known)}
     for name, labels in by_array.items():
         if name not in known:
             raise UserError(f"data.axes names '{name}', which is not an array in use. {suggest(name, known)}")

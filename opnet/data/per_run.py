@@ -66,9 +66,9 @@ def gather(arrays: Arrays, keys: Sequence[str], inputs: Collection[str], coords:
             parts = [_counterpart(array, run) for run in runs]
             lengths = [_length(own) for own in parts]
             if in_rows and lengths == [_length(own) for own in mains] and max(lengths) > 1:
-                gathered.append(_joined(parts, arrays.path, rows))
+                gathered.append(_joined(parts, arrays.path, rows, array in at))
             elif array in at and _all_equal(parts):
-                gathered.append(replace(array, lines=None, labels=None))
+                gathered.append(replace(array, file=arrays.path, lines=None, labels=None))
             else:
                 gathered.append(replace(_stacked(parts, arrays.path), **(cases if in_rows else {})))
         except UserError as error:
@@ -229,7 +229,7 @@ def _rows(mains: list[Stored], cases: dict) -> dict:
     }
 
 
-def _joined(parts: list[Stored], folder: Path, rows: dict) -> Stored:
+def _joined(parts: list[Stored], folder: Path, rows: dict, is_coordinate: bool) -> Stored:
     first, lengths = parts[0], [_length(own) for own in parts]
     width = squeezed(first.shape)[1:]
     for own in parts:
@@ -239,7 +239,8 @@ def _joined(parts: list[Stored], folder: Path, rows: dict) -> Stored:
             raise _differ(first, own)
     shape, is_complex = (sum(lengths), *width), any(own.is_complex for own in parts)
     fetch = partial(_filled, parts, shape, lengths)
-    return Stored(first.name, folder, shape, first.itemsize, fetch, is_complex, cells=first.cells, **rows)
+    cells = None if is_coordinate else first.cells  # Those of one run are not the others'.
+    return Stored(first.name, folder, shape, first.itemsize, fetch, is_complex, cells=cells, **rows)
 
 
 def _rows_of_runs(

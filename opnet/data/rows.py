@@ -41,7 +41,7 @@ def in_rows(naming: Naming) -> bool:
     is_gathered = output.labels is not None and output.lines is None
     if is_gathered or (not components and _labels(naming, output) is not None):
         return True
-    if not naming.inputs or any(rows not in array.shape for array in naming.inputs.values()):
+    if output.cells or not naming.inputs or any(rows not in array.shape for array in naming.inputs.values()):
         return False
     if len(components) == 1 and components[0] <= MOST_COMPONENTS and all(s[0] == rows for s in coords):
         inputs = [_by_row(array, rows, "input") for array in naming.inputs.values()]

@@ -173,4 +173,4 @@ def _at_times(cases: Observations, axis: int, flagged: Tensor) -> Observations:
     cut = [c[..., kept] if other == axis or not points.grid else c for other, c in enumerate(points.coords)]
     index = (*[slice(None)] * (1 + axis if points.grid else 1), kept)
     values = {name: own[index] for name, own in cases.values.items()}
-    return Observations(cases.inputs, Points(tuple(cut), points.grid), values)
+    return Observations(cases.inputs, Points(tuple(cut), points.grid, points.cells), values)

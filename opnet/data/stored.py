@@ -15,6 +15,7 @@ from opnet.data import copies, files, split
 from opnet.data.cases import Cases, Observations, Signature
 from opnet.data.conform import conform, extent, require_inside, signature_of, with_layout
 from opnet.data.layouts import read_arrays
+from opnet.data.meshes import cells_of
 from opnet.data.naming import FileCases, Naming, name_arrays
 from opnet.data.positions import tolerance
 from opnet.data.rows import in_rows, read_rows
@@ -126,7 +127,7 @@ def _observations(reading: FileCases, naming: Naming, signature: Signature, boun
                     f"The output '{name}' in {naming.arrays.path} has no values: all are missing."
                 )
             del reading.values[name]
-    cases = reading.observations()
+    cases = reading.observations(cells_of(reading, naming))
     kept = _with_values(cases)
     if len(kept) < len(cases):
         reading.notes.append(f"{len(cases) - len(kept)} case(s) without any output value are left out.")

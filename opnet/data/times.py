@@ -27,6 +27,12 @@ def seconds(values: np.ndarray) -> np.ndarray:
     return values
 
 
+def with_unix_times(text: str) -> str:
+    """A command's text, with numbers in place of dates such as 2024-03-31 or 2024-03-31T12:00."""
+    dates = r"\d{4}-\d\d-\d\d(T\d\d:\d\d(:\d\d(?!\d)(\.\d+)?)?)?"
+    return re.sub(dates, lambda date: str(seconds(np.array(date[0], "M8[us]"))), text)
+
+
 def is_time(cell: str) -> bool:
     return bool(TIMESTAMP.fullmatch(cell) or DURATION.fullmatch(cell))
 

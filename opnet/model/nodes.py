@@ -150,19 +150,26 @@ class Mesh(Nodes):
 
 
 def local_fit(
-    nodes: Tensor, points: Tensor, units: Tensor, orders: Orders, trees: dict | None = None
+    nodes: Tensor,
+    points: Tensor,
+    units: Tensor,
+    orders: Orders,
+    trees: dict | None = None,
+    near: Tensor | None = None,
 ) -> Stencil:
     """Interpolating moving least squares (Lancaster and Salkauskas, 1981): a quadratic around each point.
 
     `nodes` is (lists, nodes, coordinates) and `points` is (lists, count, coordinates). `trees` keeps the
-    search tree of nodes that never change.
+    search tree of nodes that never change. `near` lists each point's neighbours, if distance does not tell.
     """
     if sum(orders) > HIGHEST_DERIVATIVE:
         raise _too_high(sum(orders))
     axes, eps = range(nodes.shape[-1]), torch.finfo(nodes.dtype).eps
     terms = [term for degree in (1, 2) for term in itertools.combinations_with_replacement(axes, degree)]
     slots = min(2 * len(terms) + 5, nodes.shape[1])
-    near = _nearest(nodes.detach() / units, points.detach() / units, slots, trees)
+    if near is None:
+        near = _nearest(nodes.detach() / units, points.detach() / units, slots, trees)
+    near = near[..., :slots]
     around = nodes.gather(1, near.flatten(1)[..., None].expand(-1, -1, len(axes)))
     offsets = (around.unflatten(1, (points.shape[1], slots)) - points[:, :, None]) / units
     squares = offsets.square().sum(-1)

@@ -11,6 +11,7 @@ import numpy as np
 
 from opnet.data import queries, stored
 from opnet.data.cases import Cases, Signature
+from opnet.data.times import with_unix_times
 from opnet.errors import UserError
 from opnet.fields import Points
 from opnet.files import check_output, refuse_foreign, write_output
@@ -219,6 +220,7 @@ def _parse_grid(specs: Sequence[str]) -> dict[str, np.ndarray]:
         if name in axes:
             raise UserError(f"--grid gives {name} twice.")
         try:
+            text = with_unix_times(text)
             if ":" in text:
                 start, stop, count = text.split(":")
                 require_memory(BYTES_A_POSITION * int(count), f"--grid {spec}", "Ask for fewer points.")

@@ -71,12 +71,13 @@ def write_csv(found: Predictions, path: Path) -> str:
     cases: np.ndarray = np.arange(len(found)) if found.labels is None else found.labels
     if cases.dtype.kind == "U":
         cases = np.array([_cell(label) for label in cases.tolist()], dtype=object)
+    fields = {name: own for name, own in found.fields.items() if own.dtype.kind != "c"}  # Its parts serve.
     columns = [
         cases.reshape(-1, *[1] * len(found.points.shape)),
         *(found.points.along(axis).numpy() for axis in range(len(found.names))),
-        *(values.reshape(len(found), *found.points.shape) for values in found.fields.values()),
+        *(values.reshape(len(found), *found.points.shape) for values in fields.values()),
     ]
-    _write_table(path, ["case", *found.names, *found.fields], columns)
+    _write_table(path, ["case", *found.names, *fields], columns)
     written = [str(path)]
     for name, column in (("residual", found.residuals), ("error", found.errors)):
         if column is not None:

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opnet.data.axes import squeezed
+from opnet.data.arrays import squeezed
 from opnet.data.cases import Signature
 from opnet.data.headers import column_order
 from opnet.data.positions import at_sensors, locators, measured_shape, under_own_names
+from opnet.data.times import seconds
 from opnet.errors import UserError, suggest
 from opnet.fields import Field, Points
 from opnet.memory import require_memory
@@ -167,7 +168,7 @@ def _by_column_names(name: str, given: Any, signature: Signature) -> Any:
 
 def _real_array(given: Any, what: str) -> np.ndarray:
     try:
-        array = given.numpy(force=True) if isinstance(given, Tensor) else np.asarray(given)
+        array = given.numpy(force=True) if isinstance(given, Tensor) else seconds(np.asarray(given))
     except ValueError as error:
         raise UserError(f"{what} must be an array whose rows have one length.") from error
     if array.dtype.kind not in "biuf":

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from opnet.data.cases import Signature
+from opnet.data.names import in_parts, with_complex
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.model.chunks import basis_of, coefficients_of, count_cases, in_chunks
@@ -117,6 +118,7 @@ class Surrogate:
         if tolerance is not None:
             found = self.corrected(inputs, tolerance, grid, points, fields, allow_outside)
             return self._as_given(found.fields, inputs)
+        fields = fields and in_parts([fields] if isinstance(fields, str) else fields, self.outputs)
         wanted, expressions = read_fields(fields, self.run)
         values = self._read(inputs, allow_outside)
         place = self._place(grid, points)
@@ -140,7 +142,8 @@ class Surrogate:
             }
         if place is self._layout and (holes := self.run.history.get("holes")):
             answers = _with_holes(answers, holes, wanted, expressions)
-        return self._as_given(answers if points is not None else self._laid_out(answers, grid), inputs)
+        answers = answers if points is not None else self._laid_out(answers, grid)
+        return self._as_given(with_complex(answers), inputs)
 
     def error(self, inputs: Mapping[str, Any]) -> Any:
         """(cases,): the estimated relative error of each answer, in its worst output, for any inputs.

@@ -16,6 +16,7 @@ from opnet.fit.regression.encoding import Encoding
 from opnet.fit.regression.kernel import fit_kernel
 from opnet.fit.regression.resampling import common_points, places_of, resample
 from opnet.fit.regression.ridge import Targets
+from opnet.model.cells import CellMesh
 from opnet.model.nodes import Lattice, Mesh, Nodes, local_fit
 from opnet.model.operator import Operator
 from opnet.model.part import Part
@@ -137,7 +138,7 @@ def _nodes(points: Points) -> tuple[Nodes, Tensor | None]:
         axes.append(positions)
         number = number * len(positions) + index
     if math.prod(map(len, axes)) != len(places) or len(number.unique()) != len(places):
-        return Mesh(places, _units(places)), None
+        return CellMesh.of(points) or (Mesh(places, _units(places)), None)
     return Lattice(axes), None if (number.diff() > 0).all() else number.argsort()
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opnet.data.cases import Observations
+from opnet.model.cells import locate
 from opnet.numerics.subsample import subsample
 from opnet.runs.coverage.factors import FEWEST_POOLED, Factor, factorise, pooled
 from opnet.runs.coverage.together import squared_distances
@@ -32,6 +33,8 @@ PROBES, EMPTY_SHARE = 4096, 1e-3
 #: A point within this share of the way to the next node is at a node, as far as printed digits tell.
 ON_NODE = 0.005
 MOST_NODES = 2**17
+#: A curved boundary bulges out of a straight cell by up to this share of its size.
+BULGE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +73,20 @@ class Cloud:
         return self.holds((places - self.low) / self.span)
 
 
-def region(cases: Observations, box: Tensor) -> list[Cloud]:
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """The triangles or tetrahedra of a mesh file, which say exactly where its holes are."""
+
+    axes: list[int]
+    positions: Tensor
+    simplices: Tensor
+
+    def covers(self, places: Tensor) -> Tensor:
+        cell = locate(self.simplices, self.positions, places)
+        return (cell.sites.barycentric + cell.step_to(places[None, :, None]))[0].amin((1, 2)) > -BULGE
+
+
+def region(cases: Observations, box: Tensor) -> list[Any]:
     """Clouds that a point must all lie in. `box` is (coordinates, 2), and cases that fill it need none."""
     if cases.points.shared:
         groups = [[factor] for factor in factorise(cases)[0] if not _fills_axis(factor, box)]
@@ -81,7 +97,11 @@ def region(cases: Observations, box: Tensor) -> list[Cloud]:
         groups = [
             [pooled(cases, first) for first in torch.cat([firsts, torch.stack(ends)]).unique().tolist()]
         ]
-    clouds = []
+    clouds: list[Cloud | Cells] = []
+    if cells := cases.points.cells:
+        clouds.append(Cells(cells["axes"], cells["positions"], cells["simplices"]))
+        if not cases.has_gaps:
+            groups = [factors for factors in groups if not set(factors[0].axes) <= set(cells["axes"])]
     for factors in groups:
         axes = factors[0].axes
         nodes = [_scaled(own, box)[subsample(len(own.nodes), MOST_NODES)] for own in factors]

@@ -21,6 +21,8 @@ class Factor(NamedTuple):
 
     axes: list[int]
     nodes: Tensor
+    #: The cells of a mesh file, by these nodes' numbers.
+    simplices: Tensor | None = None
 
 
 def factorise(cases: Observations) -> tuple[list[Factor], Tensor]:
@@ -46,10 +48,17 @@ def factorise(cases: Observations) -> tuple[list[Factor], Tensor]:
         numbers.append(_numbered([ranks[axis] for axis in own]))
         nodes = places.new_empty(int(numbers[-1].max()) + 1, len(own))
         nodes[numbers[-1]] = places[:, own]
-        factors.append(Factor(own, nodes))
+        factors.append(Factor(own, nodes, _simplices(points, own, nodes)))
     index = torch.empty([len(factor.nodes) for factor in factors], dtype=torch.long)
     index[tuple(numbers)] = seen.nonzero()[:, 0]
     return factors, index
+
+
+def _simplices(points: Points, axes: list[int], nodes: Tensor) -> Tensor | None:
+    if not points.cells or points.cells["axes"] != axes:
+        return None
+    distinct, numbers = points.cells["positions"].unique(dim=0, return_inverse=True)
+    return numbers[points.cells["simplices"]] if torch.equal(distinct, nodes) else None
 
 
 def _numbered(ranks: list[Tensor]) -> Tensor:

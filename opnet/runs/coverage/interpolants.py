@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from opnet.fields import Orders
+from opnet.model.cells import patches_of
 from opnet.model.nodes import Stencil, local_fit
 from opnet.runs.coverage.factors import Factor
 
 #: Where a target lies between two nodes. At the middle, some errors of derivatives cancel.
 BETWEEN = 0.3
+#: By dimension, the rings of cells around a node that hold about so many others: enough for one in four.
+RINGS, AROUND = {2: 7, 3: 3}, 128
 
 
 class Interpolants:
@@ -20,7 +23,12 @@ class Interpolants:
 
     def __init__(self, factor: Factor, some: Tensor, spans: Tensor) -> None:
         self.axes, self.nodes, self.spans = factor.axes, factor.nodes, spans[factor.axes]
-        if len(self.axes) == 1:
+        self.around = None
+        if factor.simplices is not None:
+            # A node across a thin wall is near, but no neighbour.
+            self.around = patches_of(factor.simplices, len(self.nodes), AROUND, RINGS[len(self.axes)], some)
+            neighbours = patches_of(factor.simplices, len(self.nodes), 1, 1, some)[:, 1]
+        elif len(self.axes) == 1:
             neighbours = torch.where(some + 1 < len(self.nodes), some + 1, some - 1)
         else:
             neighbours = self._local_fit(self.nodes, self.nodes[some], (0,) * len(self.axes)).nodes[:, -1]
@@ -37,11 +45,21 @@ class Interpolants:
             stencil = polynomial(self.nodes[kept, 0], self.targets[:, 0], own[0], slots)
         else:
             kept = torch.randperm(count, generator=torch.Generator().manual_seed(0))[: 1 + count // stride]
-            stencil = self._local_fit(self.nodes[kept], self.targets, own)
+            stencil = self._local_fit(self.nodes[kept], self.targets, own, self._among(kept))
         return Stencil(kept[stencil.nodes], stencil.weights)
 
-    def _local_fit(self, nodes: Tensor, targets: Tensor, orders: Orders) -> Stencil:
-        stencil = local_fit(nodes[None], targets[None], self.spans, orders)
+    def _among(self, kept: Tensor) -> Tensor | None:
+        """Those of the `kept` nodes that are around each target, the nearest through the cells first."""
+        if self.around is None:
+            return None
+        numbers = torch.full([len(self.nodes)], -1).index_put((kept,), torch.arange(len(kept)))[self.around]
+        numbers = numbers.gather(1, (numbers < 0).byte().argsort(dim=1, stable=True))
+        return torch.where(numbers < 0, numbers[:, :1].clamp(min=0), numbers)[None]
+
+    def _local_fit(
+        self, nodes: Tensor, targets: Tensor, orders: Orders, near: Tensor | None = None
+    ) -> Stencil:
+        stencil = local_fit(nodes[None], targets[None], self.spans, orders, near=near)
         return Stencil(stencil.nodes[0], stencil.weights[0])
 
 

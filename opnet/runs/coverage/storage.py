@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
-from opnet.runs.coverage.clouds import Cloud
+from opnet.runs.coverage.clouds import Cells, Cloud
 from opnet.runs.coverage.functions import Ellipsoid
 from opnet.runs.coverage.parameters import Parameter
 from opnet.runs.coverage.points import Resolution
 from opnet.runs.coverage.together import Neighbourhood, Solvable
 
 #: These classes' names and fields are part of the run format.
-KINDS = {kind.__name__: kind for kind in (Cloud, Ellipsoid, Neighbourhood, Parameter, Resolution, Solvable)}
+KINDS = {
+    kind.__name__: kind for kind in (Cells, Cloud, Ellipsoid, Neighbourhood, Parameter, Resolution, Solvable)
+}
 KIND = "(kind)"
 #: Format 1 widened each end of a scalar's range by at least these shares of the range and of the end itself.
 FORMAT_1_MARGIN, FORMAT_1_NOISE = 0.02, 0.06

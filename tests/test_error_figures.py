@@ -113,3 +113,13 @@ def test_a_few_scattered_readings_are_measured_against_all_cases(layout, reading
     figures = errors(model, SIGNATURE, Observations(INPUTS, points, {"u": truth}), None)
     yardstick = np.mean(sizes**2) ** 0.5 if pooled else sizes
     assert figures["interpolation"] == pytest.approx(np.mean(abs(sizes - 0.1) / yardstick))
+
+
+@pytest.mark.parametrize(("lost", "refused", "error"), [(2, 2, 1 / 11), (3, 0, np.inf)])
+def test_a_few_cases_without_an_answer_are_counted_and_more_make_the_error_infinite(lost, refused, error):
+    a = torch.linspace(1, 2, 40, dtype=torch.float64)
+    truth = 1.1 * answer(operator(), {"a": a}, GRID)["u"]
+    a[:lost] = torch.nan
+    figures = errors(operator(), SIGNATURE, Observations({"a": a}, GRID, {"u": truth}), None)
+    assert figures["refused_cases"] == refused
+    assert figures["interpolation"] == pytest.approx(error) == figures["spread"]["interpolation"]["worst"]

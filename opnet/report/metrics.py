@@ -21,6 +21,8 @@ MOST_DISTINCT_TIMES, TIME_BINS = 256, 25
 MOST_GROWTH_IN_DECAY = 2
 #: Fewer scattered readings than this do not show how large a case is.
 FEW_READINGS = 16
+#: `predict` refuses a case that has no finite answer. Up to this share of them is counted, not measured.
+MOST_REFUSED = 0.05
 #: Sums over this many values at a time stay in the processor's cache.
 VALUES_AT_ONCE = 2**16
 
@@ -58,7 +60,10 @@ def errors(
     In place of the operator, its answers will do.
     """
     slots = _TimeSlots(signature, cases.points, record_end)
-    (miss, truth, centered, count), largest = _sums_of_squares(operator, cases, slots)
+    sums, largest = _sums_of_squares(operator, cases, slots)
+    refused = largest.isinf().any(0)
+    refused &= refused.sum() <= MOST_REFUSED * len(cases)
+    miss, truth, centered, count = sums.masked_fill(refused[:, None], 0)
     scattered = (2 * count.sum(-1) < cases.points.count) | (not cases.points.shared)
 
     def over(span: Tensor, size: Tensor, sparse: Tensor | bool) -> Tensor:
@@ -79,6 +84,7 @@ def errors(
     return {
         **{span: figures and figures["mean"] for span, figures in spread.items()},
         "spread": spread,
+        "refused_cases": int(refused.sum()),
         "outputs": {
             name: {span: None if math.isnan(means[span][output]) else means[span][output] for span in SPANS}
             for output, name in enumerate(cases.values)
@@ -88,7 +94,7 @@ def errors(
             name: {
                 "range": _range(values),
                 "rms_error": math.sqrt(miss[output].sum() / count[output].sum()),
-                "max_error": largest[output],
+                "max_error": float(largest[output, ~refused].max()),
             }
             for output, (name, values) in enumerate(cases.values.items())
             if count[output].any()
@@ -163,13 +169,13 @@ def _pieces(operator: Operator, cases: Observations) -> Iterator[tuple[slice, di
 
 def _sums_of_squares(
     operator: Operator | dict[str, Tensor], cases: Observations, slots: _TimeSlots
-) -> tuple[Tensor, list[float]]:
+) -> tuple[Tensor, Tensor]:
     """Of the error, the truth, the truth less its mean, and one: (4, outputs, cases, slots).
 
-    Also each output's largest error.
+    Also the largest errors, (outputs, cases).
     """
     sums = torch.zeros(5, len(cases.values), len(cases), len(slots.ends), dtype=torch.float64)
-    largest = [0.0] * len(cases.values)
+    largest = sums.new_zeros(len(cases.values), len(cases))
     # Sums are taken about a rough mean, so that a large offset cannot cancel away the variation.
     rough = [values[0].nanmean().nan_to_num().item() for values in cases.values.values()]
     for rows, found in [(slice(None), operator)] if isinstance(operator, dict) else _pieces(operator, cases):
@@ -178,7 +184,7 @@ def _sums_of_squares(
             truth = values[rows].cpu().double()
             missing = truth.isnan()
             miss = (found[name] - truth).square_().nan_to_num_(math.inf, math.inf).masked_fill_(missing, 0)
-            largest[output] = max(largest[output], math.sqrt(miss.max()))
+            largest[output, rows] = miss.flatten(1).amax(1).sqrt()
             shifted = (truth - rough[output]).masked_fill_(missing, 0)
             squares = truth.square().masked_fill_(missing, 0)
             terms = miss, squares, shifted.square(), (~missing).double(), shifted

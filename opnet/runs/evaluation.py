@@ -86,7 +86,8 @@ def _quantity_errors(run: StoredRun, cases: Cases) -> dict[str, float | None]:
     for name, found in quantities_of(run, cases.test.inputs, cases.quantity_times).items():
         true = cases.quantities[name]
         if true.isfinite().all() and true.any():
-            error = float((found.cpu() - true).norm() / true.norm())
+            answered = found.cpu().isfinite()
+            error = float((found.cpu() - true)[answered].norm() / true[answered].norm())
             figures[name] = max(error, floors.get(name, run.history.get("solver_error", 0.0)))
     return figures
 

@@ -19,6 +19,8 @@ from opnet.runs.cross_validation import FEW, Folds
 
 #: A tolerance is pursued down to this share of it, since test cases differ from validation cases.
 MARGIN = 0.6
+#: Within this factor of the solver's error, it is the cases that limit a fit.
+NEAR_SOLVER = 3
 #: A later candidate must be better by more than rounding, or the simpler one stays.
 BETTER = 0.999
 #: Of several candidates that need gradient steps, the best after this share of its schedule is trained.
@@ -77,9 +79,12 @@ def select(models: Sequence[Model], contest: Contest, tolerance: float | None) -
 
 
 def _good_enough(model: Model, tolerance: float | None) -> float:
-    """The validation error that makes this model needless. None below the solver's own can be measured."""
+    """The validation error that makes this model needless. Near the solver's own, no model gains much."""
     solver = model.facts.solver
-    return max(model.floor if tolerance is None else MARGIN * tolerance, solver.error if solver else 0.0)
+    return max(
+        model.floor if tolerance is None else MARGIN * tolerance,
+        NEAR_SOLVER * solver.error if solver else 0.0,
+    )
 
 
 def _error(model: Model, operator: Operator, contest: Contest) -> float:

@@ -63,7 +63,8 @@ def start(
     if facts.problem and facts.problem.shape and facts.problem.shape.file and not distributed.rank():
         files.write_config(folder, choices.config)  # now with the domain that the file gave
     notes = [*cases.guesses, *facts.calibration.get("notes", [])]
-    notes += [f"The setting {key} does nothing in this run." for key in choices.idle()]
+    history["idle"] = choices.idle()
+    notes += [f"The setting {key} does nothing in this run." for key in history["idle"]]
 
     def stored(candidate: Candidate) -> StoredRun:
         plan, own = candidate.plan, replace(cases, train=candidate.train)

@@ -80,6 +80,8 @@ def status_of(
         status = "finished"
 
     sentences = [f"{status.capitalize()}: {found}.", *remarks]
+    if refused := figures.get("refused_cases"):
+        sentences.append(f"That leaves out {counted(refused, 'test case')} that the operator refuses.")
     if cases.unsolved:
         lost = len(next(iter(cases.unsolved.values())))
         tried = lost + len(next(iter(cases.solved.values()), ()))
@@ -90,9 +92,8 @@ def status_of(
 def _accuracy_was_set(run: StoredRun) -> bool:
     """A user who shapes the fit or the record may want a poor one, as in a study of what each part gives."""
     settings = [key for key in (*NETWORK_SETTINGS, *RECORD_SETTINGS) if key != "constraint"]
-    return bool(Choices(run.config).changed(settings)) or any(
-        map(run.config["problem"].get, ("loss", "record"))
-    )
+    used = set(Choices(run.config).changed(settings)) - set(run.history.get("idle", ()))
+    return bool(used or run.config["problem"].get("loss") or run.config["problem"].get("record"))
 
 
 def _no_better_than_mean(run: StoredRun, test: Observations, others: Observations) -> str | None:

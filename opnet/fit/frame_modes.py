@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -18,20 +20,27 @@ from opnet.model.stepper import Rollout
 from opnet.numerics.subsample import subsample
 from opnet.problem.expression import Reading, to_plain
 
-#: A basis is taken from so many frames, or states.
-MOST_STATES = 1024
+#: A basis is taken from so many frames, or states. Fewer are taken if they are large.
+MOST_STATES, FEWEST_STATES = 1024, 128
+#: A closed-form step learns from cases with about so many frames in all, and from at least so many cases.
+MOST_FRAMES, FEWEST_CASES = 2**14, 32
 
 
 class Modes:
     """The POD basis of some frames, and what is known of each window."""
 
     def __init__(self, frames: Frames, signature: Signature) -> None:
+        wanted = min(MOST_FRAMES // len(frames), 8 * BLOCK // frames.index.numel())
+        frames = replace(
+            frames, cases=frames.cases.take(subsample(len(frames.cases), max(FEWEST_CASES, wanted)))
+        )
         self.frames, self.signature, some = frames, signature, frames.some(4 * BLOCK)
+        most = min(MOST_STATES, max(FEWEST_STATES, 2 * BLOCK // frames.space.count))
         rows = {}
         for name in signature.outputs:
             own = frames.values(name, some).flatten(0, 1)
             own = own[~own.isnan().all(1)]
-            rows[name] = own[subsample(len(own), MOST_STATES)].view(-1, *frames.space.shape or (1,))
+            rows[name] = own[subsample(len(own), most)].view(-1, *frames.space.shape or (1,))
         unused = encode({"case": some.double()}, Signature({}, {"case": {}}, []))  # it serves absent outputs
         self.basis = fixed_basis(Observations({}, frames.space, rows), unused, None)
         self.vectors = {name: trunk.modes for name, trunk in self.basis.trunks.items()}

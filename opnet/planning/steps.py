@@ -42,8 +42,8 @@ STEPS = ("linear", "polynomial", "network", "fourier")
 DELAYS, MOST_FORCED_DELAYS = (1, 2, 4, 8, 16, 32), 4
 #: More delays are tried while they leave this share of the error. A nonlinear step takes two for half of it.
 GAIN, CLEAR_GAIN = 0.9, 0.5
-#: Validation errors within this factor are equal.
-BY_CHANCE = 1.01
+#: So many validation cases choose the size of a state.
+CHECKED = 32
 #: No more work goes into a closed-form step that is this many times worse than an earlier model.
 HOPELESS = 3
 #: Gradient steps seldom beat a fit this good, or one within this factor of the noise.
@@ -79,6 +79,9 @@ def frames_of(facts: Facts, cases: Observations) -> Frames:
     frames = with_starts(read_frames(cases, list(signature.domain).index("t")), signature)
     if frames.start > (start := signature.domain["t"][0]) + 0.01 * frames.width:
         raise UserError(f"it begins at t = {frames.start:g}, and the domain at {start:g}")
+    for name, sensors in signature.sensors.items():
+        if "t" in sensors and (len(sensors["t"]) < 2 or sensors["t"] != sorted(sensors["t"])):
+            raise UserError(f"the times of the input {name} do not rise")
     return frames
 
 
@@ -88,7 +91,12 @@ class Steps:
     def __init__(
         self, choices: Choices, facts: Facts, train: Observations, checks: Observations | None
     ) -> None:
-        self.choices, self.facts, self.train, self.checks = choices, facts, train, checks or train
+        self.choices, self.facts, self.train, self.checks = (
+            choices,
+            facts,
+            train,
+            (checks or train).take(slice(CHECKED)),
+        )
         self.modes = Modes(frames := frames_of(facts, train), facts.signature)
         checked = read_frames(self.checks, frames.time, frames.width)
         self.inputs = {name: own.double() for name, own in self.checks.inputs.items()}
@@ -98,6 +106,8 @@ class Steps:
             self.train = split.until(train, frames.time, checked.start - frames.width / 2)
         self.count = len(frames) - (len(checked) if self.one_run else 0)
         self.whole = train
+        #: Validation errors within this factor count as equal. One run's last times say the least.
+        self.by_chance = 1 + max(0.01, len(self.checks) ** -2)
         self.states = cache(lambda delays: States(self.modes, delays, self.count))
         self.plan = Plan(facts.record_end)
 
@@ -151,7 +161,7 @@ class Steps:
             own = [self._try(partial(linear_step, rank=rank), count) for rank in ranks]
             # A larger state must be better by more than chance, since its weak modes are the least stable.
             least = min(each.error for each in own)
-            tried.append(next(each for each in own if each.error <= BY_CHANCE * least))
+            tried.append(next(each for each in own if each.error <= self.by_chance * least))
             stalled = len(tried) > 2 and least > GAIN * tried[-2].error
             if least <= EXACT or stalled or (len(tried) > 1 and least > HOPELESS * min(to_beat, 1)):
                 break
@@ -161,7 +171,7 @@ class Steps:
         if EXACT < best.error < min(30 * self.modes.noise, HOPELESS * to_beat):
             best = self._altered(best, refined, 1.0)
         # Growth that the record does not demand would only spoil later times.
-        tried[place] = self._altered(best, stabilised, BY_CHANCE)
+        tried[place] = self._altered(best, stabilised, self.by_chance)
         return tried
 
     def _altered(self, tried: Tried, change: Callable[[Fit], Fit], slack: float) -> Tried:

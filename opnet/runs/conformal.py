@@ -16,6 +16,8 @@ from torch import Tensor
 from opnet.data.cases import Cases
 from opnet.errors import UserError
 from opnet.fields import Points
+from opnet.model.operator import Operator
+from opnet.model.regressors import KernelBranch
 from opnet.numerics.gaussian_process import LEAST_NOISE, covariance
 from opnet.numerics.subsample import subsample
 from opnet.report.metrics import answer, case_errors
@@ -59,9 +61,10 @@ def calibrate(run: StoredRun, cases: Cases, folds: Sequence[tuple[Tensor, Tensor
         return {"cases": distinct}
 
     features = _features(run, inputs)[0]
-    deviations = [
-        _deviation(features[part], features[learned[~torch.isin(learned, part)]]) for part, _ in folds
-    ]
+    views, deviations = [features, *_kernel_features(run.operator, inputs)], []
+    for part, _ in folds:
+        others = learned[~torch.isin(learned, part)]
+        deviations.append(torch.column_stack([_deviation(view[part], view[others]) for view in views]))
     inputs = {name: own[held] for name, own in inputs.items()}
     leading = features.var(0).argsort(descending=True)[: min(distinct // CASES_A_FEATURE, MOST_FEATURES)]
     signs = _signs(run, inputs, torch.cat(deviations), features[held][:, leading])[measured]
@@ -70,7 +73,7 @@ def calibrate(run: StoredRun, cases: Cases, folds: Sequence[tuple[Tensor, Tensor
     rank = math.ceil((len(left_out) + 1) * (ONE_IN - 1) / ONE_IN)
     return {
         "cases": distinct,
-        "centres": features[learned[subsample(len(learned), MOST_CENTRES)]],
+        "centres": [view[learned[subsample(len(learned), MOST_CENTRES)]] for view in views],
         "leading": leading,
         "ends": torch.stack(signs.aminmax(dim=0)),
         "slopes": slopes,
@@ -94,7 +97,8 @@ def error_bound(run: StoredRun, inputs: Mapping[str, Tensor]) -> Tensor:
         )
     inputs = {name: values.detach().cpu() for name, values in inputs.items()}
     features, unseen = _features(run, inputs)
-    deviations = _deviation(features, calibration["centres"])
+    views = [features, *_kernel_features(run.operator, inputs)]
+    deviations = torch.column_stack(list(map(_deviation, views, calibration["centres"])))
     signs = _signs(run, inputs, deviations, features[:, calibration["leading"]])
     low, high = calibration["ends"]
     beyond = (signs[:, 0] - high[0]).clamp(min=0)
@@ -115,6 +119,16 @@ def _features(run: StoredRun, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Ten
     return torch.cat(columns, dim=1), unseen
 
 
+def _kernel_features(operator: Operator, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+    """If the branch is a kernel: the features as it warps them and counts their distances."""
+    branch = operator.branch
+    if not (isinstance(branch, KernelBranch) and branch.warp):
+        return []
+    code = operator.encoder({name: values.to(operator.like) for name, values in inputs.items()})
+    spread = (branch.centres / branch.lengths).std(0).norm().clamp(min=LEAST_ERROR)
+    return [(branch.warp(code) / branch.lengths / spread).cpu().double()]
+
+
 def _deviation(features: Tensor, known: Tensor) -> Tensor:
     """The standard deviation of a Gaussian process whose values are given at the `known` features."""
     centres = known[subsample(len(known), MOST_CENTRES)]
@@ -130,7 +144,7 @@ def _deviation(features: Tensor, known: Tensor) -> Tensor:
 
 
 def _signs(run: StoredRun, inputs: Mapping[str, Tensor], deviations: Tensor, features: Tensor) -> Tensor:
-    """What tells of a hard case: the logarithms of its deviation and its answer's size, and its features."""
+    """What tells of a hard case: the logarithms of its deviations and its answer's size, and its features."""
     points = run.layout.take(slice(1))
     if points.count > MOST_POINTS:
         some = subsample(points.count, MOST_POINTS)

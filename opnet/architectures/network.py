@@ -120,7 +120,7 @@ class Network(Model):
 
     def _designed(self, train: Observations | None, sample: Sample | None, pilot: bool) -> Candidate:
         choices, facts, needs = self.choices, self.facts, self.needs
-        operator, shape = self._operator()
+        operator, shape = self.build_operator()
         plan = Plan(
             physics=needs.weights.physics,
             affine=self.affine and not needs.nonlinear,
@@ -155,7 +155,7 @@ class Network(Model):
         whole_family = needs.weights.physics and needs.survey is not None
         return Candidate(self.name, operator, plan, train, fitter, whole_family=whole_family)
 
-    def _operator(self) -> tuple[Operator, Shape]:
+    def build_operator(self) -> tuple[Operator, Shape]:
         choices, needs, signature = self.choices, self.needs, self.facts.signature
         scaled = choices.given("model.scaled") is not False
         encoder = self.encoder() if scaled else branches.plain_encoder(needs.examples)
@@ -176,16 +176,19 @@ class Network(Model):
             wrapped |= {(name, axis) for axis, own in enumerate(features) if own.periodic}
             trunk = self.trunk(features, encoder.size, depth, scaled)
             trunks[name] = axes.enveloped(trunk, features, signature, needs, name, scaled)
-            # An output that is held at a value on a face has that value as its offset.
-            mean, spread = needs.scales.means[name], needs.scales.spreads[name]
-            offsets[name] = needs.constraints.levels.get(name, mean if scaled else 0.0)
-            scales[name] = math.hypot(spread, mean - offsets[name]) if scaled else 1.0
+            offsets[name], scales[name] = self.level_and_scale(name, scaled)
         sizes = [trunk.size for trunk in trunks.values()]
         branch = self.branch(encoder.size, max(sizes) if self.shares_coefficients else sum(sizes))
         shape = Shape(self.layout, self.is_spectral(), encoder.size, wrapped)
         if needs.alignment:
             return Aligned(encoder, branch, trunks, offsets, scales, needs.alignment), shape
         return Operator(encoder, branch, trunks, offsets, scales), shape
+
+    def level_and_scale(self, output: str, scaled: bool = True) -> tuple[float, float]:
+        """An output that is held at a value on a face has that value as its level."""
+        mean, spread = self.needs.scales.means[output], self.needs.scales.spreads[output]
+        level = self.needs.constraints.levels.get(output, mean if scaled else 0.0)
+        return level, math.hypot(spread, mean - level) if scaled else 1.0
 
     def adapted(self, needs: Needs) -> Needs:
         return replace(needs, alignment=None)

@@ -88,6 +88,8 @@ class Model:
     branch_depth: int | None = within(1, 32)
     width: int | None = within(1, 4096)
     depth: int | None = within(0, 32)
+    modes: int | None = within(1, 512)
+    grid: int | None = within(4, 2048)
     scaled: bool | None = None
 
 

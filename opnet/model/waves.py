@@ -79,12 +79,30 @@ class Waves(Features):
 class Spline(Features):
     """For each position, the spline that is one there and zero at the others."""
 
-    def __init__(self, positions: Sequence[float]) -> None:
+    def __init__(self, positions: Sequence[float], degree: int = SPLINE_DEGREE) -> None:
         super().__init__()
         self.size = len(positions)
-        for name, tensor in CardinalSplines.through(positions, SPLINE_DEGREE)._asdict().items():
+        for name, tensor in CardinalSplines.through(positions, degree)._asdict().items():
             self.keep(name, tensor)
 
     def forward(self, x: Tensor, order: int) -> Tensor:
         splines = CardinalSplines(*map(self.get_buffer, CardinalSplines._fields))
         return splines.table(x.flatten(), order).view(*x.shape, self.size)
+
+
+class Ring(Features):
+    """For each of `count` even places on a ring, the wave sum that is one there and zero at the others."""
+
+    periodic = True
+    amplitudes: Tensor
+
+    def __init__(self, origin: float, period: float, count: int) -> None:
+        super().__init__()
+        numbers = torch.arange(count // 2 + 1, dtype=torch.float64)
+        self.size, self.waves = count, Waves(origin, 2 * math.pi / period * numbers, [COSINE, SINE])
+        at_places = self.waves(origin + period / count * torch.arange(count, dtype=torch.float64), 0)
+        shares = torch.where((numbers == 0) | (2 * numbers == count), 1, 2).repeat(2)
+        self.keep("amplitudes", shares[:, None] * at_places.T / count)
+
+    def forward(self, x: Tensor, order: int) -> Tensor:
+        return self.waves(x, order) @ self.amplitudes.to(x)

@@ -22,11 +22,23 @@ def untrained(axes, periods):
 def test_the_transform_is_the_fft_and_is_undone_by_its_inverse(shape):
     transform = untrained([ring(n) for n in shape], [1.0] * len(shape)).transform
     values = torch.randn(*shape, 1, 1)
-    spectrum = transform(values.flatten(0, -3))
+    spectrum = transform(values)
     numbers = [torch.arange(-(n // 2) if axis else 0, n // 2 + 1) for axis, n in enumerate(shape)]
     expected = torch.fft.fftn(values[..., 0, 0], norm="forward")[torch.meshgrid(*numbers, indexing="ij")]
-    assert torch.allclose(spectrum[..., 0], torch.view_as_real(expected.flatten()), atol=1e-6)
+    assert torch.allclose(spectrum.view(-1, 2), torch.view_as_real(expected.flatten()), atol=1e-6)
     assert torch.allclose(transform.inverse(spectrum).view_as(values), values, atol=1e-5)
+
+
+@pytest.mark.parametrize("periods", [[None, 1.0, None], [1.0, None, None], [None, None, 1.0]])
+def test_between_walls_each_channel_is_a_sum_of_cosines_or_of_sines(periods):
+    transform = untrained([ring(5), ring(6), ring(7)], periods).transform
+    values = torch.randn(5, 6, 7, 2, 5)
+    expected = values.clone()
+    first, second = (axis for axis, period in enumerate(periods) if period is None)
+    for axis, odd in [(first, [1, 3]), (second, [2, 3])]:
+        for wall in (0, -1):
+            expected.select(axis, wall)[..., odd] = 0
+    assert torch.allclose(transform.inverse(transform(values)).view_as(values), expected, atol=1e-5)
 
 
 def test_the_network_commutes_with_shifts_along_a_periodic_axis_only():

@@ -20,8 +20,9 @@ from opnet.architectures.network import Network
 from opnet.architectures.pod import Pod
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations, Signature
-from opnet.data.positions import DEGREE, covers
+from opnet.data.positions import DEGREE, covers, same_positions
 from opnet.errors import UserError
+from opnet.fields import Points
 from opnet.fit.plan import DataFit, Plan
 from opnet.model import features
 from opnet.model.fourier import MOST_MODES, FourierNetwork
@@ -33,11 +34,14 @@ from opnet.numerics.splines import interpolate
 from opnet.numerics.subsample import subsample
 from opnet.planning import axes
 from opnet.planning.facts import Facts
+from opnet.planning.needs import record_survey
 from opnet.planning.physics import Shape
 from opnet.planning.recipes import Schedule
 
 #: By the number of axes: the most points along each. Finer data is projected on such a grid.
 MOST_POINTS = {1: 256, 2: 64, 3: 20}
+#: Likewise the bands of a filter. On one axis they cost little, and let each long wave have its own.
+BANDS = {1: 24, 2: 8, 3: 6}
 #: An axis with fewer sensors is a list of channels. An input may be so many channels, and a time so many.
 FEWEST_SENSORS, MOST_CHANNELS = 4, 64
 #: Without stored points to go by, an axis has so many points for each polynomial that resolves the solution.
@@ -97,6 +101,17 @@ class Fno(Network):
             return None
         return "there are many cases, and their inputs lie on the outputs' grid"
 
+    def record_points(self) -> Points | None:
+        """Along the grid, enough even points that nothing can hide between them."""
+        if (points := super().record_points()) is None:
+            return None
+        signature = self.facts.signature
+        coords = [
+            _even(ends, POINTS_A_TERM * len(x), False).positions if name in _spanned(signature) else x
+            for (name, ends), x in zip(signature.domain.items(), points.coords, strict=True)
+        ]
+        return Points(tuple(coords), grid=True) if record_survey(self.choices, self.facts) else points
+
     def build_operator(self) -> tuple[Operator, Shape]:
         choices, needs, signature = self.choices, self.needs, self.facts.signature
         self.grid = grid = self._grid()
@@ -118,7 +133,8 @@ class Fno(Network):
             outputs,
             self.width(16 if max(outputs, encoder.size) <= 8 else 32),
             self.depth(5),
-            choices.pick("model.modes", MOST_MODES[len(grid)], "the highest wavenumber along an axis"),
+            choices.pick("model.modes", MOST_MODES[len(grid)], "the most whole waves along an axis"),
+            BANDS[len(grid)],
         )
         spanned = [list(signature.domain).index(name) for name in grid]
         branch = GridBranch(network, shapes, spanned, self._views(encoder))
@@ -146,15 +162,20 @@ class Fno(Network):
             return None
         signature = self.facts.signature
         axis = list(signature.domain).index(name)
-        positions, order = next(iter(self.needs.records.values())).points.coords[axis].double().sort()
+        stored = next(iter(self.needs.records.values())).points.coords[axis].double()
+        positions, order = stored.sort()
         if len(positions.unique()) < max(2, len(positions)) or not covers(positions, signature.domain[name]):
             return None
         fields = [values.movedim(1 + axis, -1)[..., order] for values in recorded.values()]
+        for own, sensors in signature.sensors.items():
+            if name in sensors and same_positions(np.array(sensors[name]), stored.numpy()):
+                along = 1 + list(sensors).index(name)
+                fields.append(_some(self.needs.examples[own]).movedim(along, -1)[..., order])
         period = period_of(positions, fields) if name != "t" else None
         low, high = float(positions[0]), float(positions[-1])
         if period is not None:
-            return _even(low, low + period, min(most, round(period / float(positions.diff().mean()))), True)
-        return Line(positions, None) if len(positions) <= most else _even(low, high, most, False)
+            return _even((low, low + period), min(most, round(period / float(positions.diff().mean()))), True)
+        return Line(positions, None) if len(positions) <= most else _even((low, high), most, False)
 
     def _even_line(self, name: str, most: int) -> Line:
         signature, needs = self.facts.signature, self.needs
@@ -163,8 +184,7 @@ class Fno(Network):
         count = self.choices.peek("model.grid") or min(
             most, POINTS_A_TERM * sum(needs.partitions[axis].terms)
         )
-        low, high = signature.domain[name]
-        return _even(low, high, count, periodic)
+        return _even(signature.domain[name], count, periodic)
 
     def _features(self, axis: features.Axis) -> Features:
         line = self.grid.get(axis.name) or self._stored_line(axis.name, MOST_CHANNELS)
@@ -237,12 +257,13 @@ def _obstacle(signature: Signature) -> str | None:
         if (count := math.prod(len(at) for axis, at in sensors.items() if axis not in names)) > MOST_CHANNELS:
             return (
                 f"needs inputs on a grid in the outputs' coordinates ({', '.join(signature.domain)}), or of "
-                f"up to {MOST_CHANNELS} numbers, but '{name}' has {count:,} along no such axis. Use model=auto."
+                f"up to {MOST_CHANNELS} numbers, but '{name}' has {count:,} along no such axis."
             )
     return None
 
 
-def _even(low: float, high: float, count: int, periodic: bool) -> Line:
+def _even(ends: Sequence[float], count: int, periodic: bool) -> Line:
+    low, high = ends
     positions = torch.linspace(low, high, count + periodic, dtype=torch.float64)
     return Line(positions[:count], high - low if periodic else None)
 

@@ -88,7 +88,7 @@ class Network(Model):
                 f"Constants can be fitted only on plain boxes, but {on_shape}. Give their values."
             )
         exact = not on_shape and wants_lstsq(choices, facts, self.takes_lstsq or type(self) is Network)
-        points = self._record_points()
+        points = self.record_points()
         loss = choose_loss(choices, facts, exact, self.record_size(points) if points else 0)
         weights = choose_weights(choices, loss, facts.problem)
         sample, train = None, None
@@ -102,7 +102,7 @@ class Network(Model):
         network.needs = network.adapted(needs)
         return network._designed(train, sample, pilot)
 
-    def _record_points(self) -> Points | None:
+    def record_points(self) -> Points | None:
         if not (self.facts.recording and self.facts.solver) or self.facts.loss == "physics":
             return None
         if found := record_survey(self.choices, self.facts):

@@ -16,23 +16,20 @@ from torch.nn import functional
 
 from opnet.model.part import Part
 
-#: By the number of axes: the highest wavenumber kept along each.
+#: By the number of axes: the most whole waves along each.
 MOST_MODES = {1: 64, 2: 16, 3: 8}
-#: A filter is a sum of so many functions of the wavenumber's size, times functions of its direction.
-RADIAL_FUNCTIONS = 8
-#: A walled axis is continued by zeros for this share of its length, so that its ends are not neighbours.
-PADDING = 0.25
 
 
 class FourierNetwork(Part):
     """Maps (cases, inputs, *grid) to (cases, outputs, *grid), both of size one or so. It starts at zero.
 
     `axes` has the rising positions along each of one to three axes. An axis with a period holds no point
-    twice, and the network commutes with shifts along it. One whose period is None ends in walls.
+    twice, and the network commutes with shifts along it. One whose period is None ends in walls. A filter
+    has a weight for each of so many `bands` of the wavenumber's size.
     """
 
-    even: Tensor
-    odd: Tensor
+    real: Tensor
+    imaginary: Tensor
     turn: Tensor
     places: Tensor
 
@@ -45,18 +42,20 @@ class FourierNetwork(Part):
         width: int = 16,
         depth: int = 4,
         modes: int | None = None,
+        bands: int = 8,
     ) -> None:
         super().__init__()
-        self.transform = Transform(axes, periods, modes or MOST_MODES[len(axes)])
-        even, odd = _filter_basis(self.transform.numbers)
+        walled = [period is None for period in periods]
+        self.transform = Transform(axes, periods, modes or MOST_MODES[len(axes)], width)
+        real, imaginary = _filter_basis(self.transform.numbers, walled, bands)
         spans = [2 * (x - x[0]) / (x[-1] - x[0]) - 1 for x in axes]
         places = torch.stack(torch.meshgrid(*spans, indexing="ij"), dim=-1).view(-1, 1, len(axes))
-        self.keep("places", places[..., [period is None for period in periods]].float())
-        self.keep("even", even.float())
-        self.keep("odd", odd.float())
+        self.keep("places", places[..., walled].float())
+        self.keep("real", real.float())
+        self.keep("imaginary", imaginary.float())
         self.keep("turn", torch.tensor([[-1.0], [1.0]]))
-        self.lift = nn.Linear(inputs + self.places.shape[-1], width)
-        self.layers = nn.ModuleList(Layer(even.shape[1] + odd.shape[1], width) for _ in range(depth))
+        self.lift = nn.Linear(inputs + sum(walled), width)
+        self.layers = nn.ModuleList(Layer(real.shape[1] + imaginary.shape[1], width) for _ in range(depth))
         self.read = nn.Linear(width, outputs)
         for weights in self.read.parameters():
             nn.init.zeros_(weights)
@@ -71,15 +70,14 @@ class FourierNetwork(Part):
         return self.read(hidden).permute(1, 2, 0).unflatten(2, grid)
 
     def _filtered(self, spectrum: Tensor, filters: Tensor) -> Tensor:
-        """Multiply (modes, 2, cases * channels) by each mode's complex matrix."""
-        modes, width = len(self.even), filters.shape[-1]
-        real, imaginary = filters.flatten(1).split([self.even.shape[1], self.odd.shape[1]])
-        turned = spectrum.flip(1) * self.turn  # times i
-        return torch.baddbmm(
-            spectrum.view(modes, -1, width) @ (self.even @ real).view(modes, width, width),
-            turned.view(modes, -1, width),
-            (self.odd @ imaginary).view(modes, width, width),
-        ).view(-1)  # torch.export cannot merge just some axes where the number of cases is free
+        """Multiply the channels by each mode's matrix, which is complex if any axis is periodic."""
+        modes, width = len(self.real), filters.shape[-1]
+        real, imaginary = filters.flatten(1).split([self.real.shape[1], self.imaginary.shape[1]])
+        found = spectrum.view(modes, -1, width) @ (self.real @ real).view(modes, width, width)
+        if len(imaginary):
+            times_i = (spectrum.view(modes, 2, -1).flip(1) * self.turn).view(modes, -1, width)
+            found = torch.baddbmm(found, times_i, (self.imaginary @ imaginary).view(modes, width, width))
+        return found.view(-1)
 
 
 class Layer(nn.Module):
@@ -96,76 +94,122 @@ class Layer(nn.Module):
 
 
 class Transform(nn.Module):
-    """The discrete Fourier transform on a grid, up to the wavenumber `most`. `numbers` lists each axis's."""
+    """From (points, cases, channels) to (modes, parts, cases, channels), flat; `numbers` lists the modes.
 
-    def __init__(self, axes: Sequence[Tensor], periods: Sequence[float | None], most: int) -> None:
+    There is a real and an imaginary part if any axis is periodic. Tensors stay flat between the steps,
+    because torch.export cannot merge just some of their axes where the number of cases is free.
+    """
+
+    def __init__(
+        self, axes: Sequence[Tensor], periods: Sequence[float | None], most: int, channels: int
+    ) -> None:
         super().__init__()
+        self.steps = nn.ModuleList()
         self.numbers: list[Tensor] = []
-        for index, (positions, period) in enumerate(zip(axes, periods, strict=True)):
-            phases, weights, count = _on_circle(positions.double(), period)
-            highest = min(most, count // 2)
-            # Real values need only the wavenumbers of one sign along the first axis.
-            numbers = torch.arange(-highest if index else 0, highest + 1, dtype=torch.float64)
-            cos, sin = (numbers[:, None] * phases).cos(), (numbers[:, None] * phases).sin()
-            parts = [torch.stack([cos, -sin], dim=1), torch.stack([sin, cos], dim=1)][: 2 if index else 1]
-            # The two highest waves may be the same on the grid, and then share an amplitude.
-            shares = torch.where(2 * numbers.abs() == count, 0.5, 1.0)
-            if not index:
-                shares[1:] *= 2
-            analysis = torch.cat([part * weights for part in parts], dim=2)
-            synthesis = torch.cat(parts, dim=2) * shares[:, None, None]
-            self.register_buffer(f"analysis{index}", analysis.flatten(0, 1).float(), persistent=False)
-            self.register_buffer(f"synthesis{index}", synthesis.flatten(0, 1).T.float(), persistent=False)
+        parts, walls = 1, 0
+        for positions, period in zip(axes, periods, strict=True):
+            blocks, odd = math.prod(map(len, self.numbers)), None
+            if period is None:
+                numbers, analysis, synthesis = _between_walls(positions.double(), most, parts)
+                # The channels take every combination of even and odd at the walls in turn.
+                odd, walls = torch.arange(channels) // 2**walls % 2, walls + 1
+            else:
+                (numbers, analysis, synthesis), parts = _on_ring(positions.double(), period, most, parts), 2
+            self.steps.append(AlongAxis(analysis.float(), synthesis.float(), blocks, odd))
             self.numbers.append(numbers)
 
     def forward(self, values: Tensor) -> Tensor:
-        """(points, cases, channels) to (modes, 2, cases * channels): the real and imaginary parts."""
-        modes = 1
-        for index in range(len(self.numbers)):
-            matrix = getattr(self, f"analysis{index}")
-            values = _apply(matrix, values, modes)
-            modes *= len(matrix) // 2
-        return values.view(modes, 2, -1)
+        for step in self.steps:
+            values = step(values.view(-1))
+        return values
 
     def inverse(self, spectrum: Tensor) -> Tensor:
-        modes = math.prod(map(len, self.numbers))
-        for index in reversed(range(len(self.numbers))):
-            matrix = getattr(self, f"synthesis{index}")
-            modes //= matrix.shape[1] // 2
-            spectrum = _apply(matrix, spectrum, modes)
+        for step in reversed(self.steps):
+            spectrum = step.inverse(spectrum)
         return spectrum
 
 
-def _on_circle(positions: Tensor, period: float | None) -> tuple[Tensor, Tensor, int]:
-    """Each position's phase, the share of the circle that it stands for, and how many would fill that."""
-    gaps, count = positions.diff(), len(positions)
-    if period is None:
-        count = math.ceil((1 + PADDING) * count)
-        period, before, after = count * float(gaps.mean()), gaps[:1], gaps[-1:]
-    else:
-        before = after = (period - gaps.sum()).view(1)
-    shares = (torch.cat([before, gaps]) + torch.cat([gaps, after])) / (2 * period)
-    return 2 * math.pi * (positions - positions[0]) / period, shares, count
+class AlongAxis(nn.Module):
+    """One axis's transform, for each of the `blocks` modes of the axes before it.
+
+    Between walls the matrices have a cosine and a sine for each mode, of which `odd` picks a channel's.
+    """
+
+    analysis: Tensor
+    synthesis: Tensor
+    picks: Tensor | None
+
+    def __init__(self, analysis: Tensor, synthesis: Tensor, blocks: int, odd: Tensor | None) -> None:
+        super().__init__()
+        self.blocks, self.rows = blocks, blocks * len(analysis) // 2
+        picks = None if odd is None else torch.stack([1 - odd, odd])[:, None].float()
+        for name, tensor in {"analysis": analysis, "synthesis": synthesis.T, "picks": picks}.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        found = self._times(self.analysis, values)
+        if self.picks is None:
+            return found
+        return (found.view(self.rows, 2, -1, self.picks.shape[2]) * self.picks).sum(1).view(-1)
+
+    def inverse(self, spectrum: Tensor) -> Tensor:
+        if self.picks is not None:
+            spectrum = (spectrum.view(self.rows, 1, -1, self.picks.shape[2]) * self.picks).view(-1)
+        return self._times(self.synthesis, spectrum)
+
+    def _times(self, matrix: Tensor, values: Tensor) -> Tensor:
+        if self.blocks == 1:
+            return (matrix @ values.view(matrix.shape[1], -1)).view(-1)
+        values = values.view(self.blocks, matrix.shape[1], -1)
+        return torch.bmm(matrix.expand(self.blocks, -1, -1), values).view(-1)
 
 
-def _apply(matrix: Tensor, values: Tensor, blocks: int) -> Tensor:
-    """Multiply each of so many consecutive blocks of `values` by the matrix."""
-    if blocks == 1:
-        return matrix @ values.reshape(matrix.shape[1], -1)
-    return torch.bmm(matrix.expand(blocks, -1, -1), values.reshape(blocks, matrix.shape[1], -1))
+def _on_ring(positions: Tensor, period: float, most: int, parts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The wavenumbers, and the Fourier transform and its inverse's transpose: (modes * 2, parts * points)."""
+    highest, gaps = min(most, len(positions) // 2), positions.diff(append=positions[:1] + period)
+    # Real values need only the wavenumbers of one sign.
+    numbers = torch.arange(0 if parts == 1 else -highest, highest + 1, dtype=torch.float64)
+    phases = 2 * math.pi / period * numbers[:, None] * (positions - positions[0])
+    cos, sin = phases.cos(), phases.sin()
+    waves = torch.cat([torch.stack([cos, -sin], dim=1), torch.stack([sin, cos], dim=1)][:parts], dim=2)
+    # The two highest waves may be the same on the grid, and then share an amplitude.
+    shares = torch.where(2 * numbers.abs() == len(positions), 0.5, 1.0)
+    if parts == 1:
+        shares[1:] *= 2
+    weights = ((gaps + gaps.roll(1)) / (2 * period)).repeat(parts)
+    return numbers, (waves * weights).flatten(0, 1), (waves * shares[:, None, None]).flatten(0, 1)
 
 
-def _filter_basis(numbers: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The functions that make up a filter's real part, which is even in the wavenumber, and its odd part.
+def _between_walls(positions: Tensor, most: int, parts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The same for cosines and sines of half waves, which mirror a field evenly and oddly in the walls."""
+    numbers = torch.arange(min(2 * most + 1, len(positions)), dtype=torch.float64)
+    unit = (positions - positions[0]) / (positions[-1] - positions[0])
+    phases, gaps = math.pi * numbers[:, None] * unit, functional.pad(unit.diff(), (1, 1))
+    waves = torch.einsum(
+        "kwn,pq->kpwqn", torch.stack([phases.cos(), phases.sin()], 1), torch.eye(parts).double()
+    )
+    shares = torch.where((numbers == 0) | (numbers == len(positions) - 1), 1, 2).view(-1, 1, 1, 1, 1)
+    analysis, synthesis = waves * (gaps[:-1] + gaps[1:]) / 2, waves * shares
+    return numbers, analysis.flatten(0, 2).flatten(1), synthesis.flatten(0, 2).flatten(1)
 
-    Each is (modes, functions): a bump in the logarithm of the wavenumber's size, times a product of up to
-    two of its direction's components. Sums of these come close to gradients, Laplacians and their inverses.
+
+def _filter_basis(numbers: Sequence[Tensor], walled: Sequence[bool], bands: int) -> tuple[Tensor, Tensor]:
+    """The functions that make up a filter's real part, and its imaginary part: each (modes, functions).
+
+    Each is a bump in the logarithm of the wavenumber's size, times a product of up to two of its direction's
+    components. Sums of these come close to gradients, Laplacians and their inverses.
     """
     vectors = torch.stack(torch.meshgrid(*numbers, indexing="ij"), dim=-1).view(-1, len(numbers))
     sizes = vectors.norm(dim=1, keepdim=True)
-    directions = (vectors / sizes.clamp(min=1)).split(1, dim=1)
-    place = (RADIAL_FUNCTIONS - 1) * sizes.log1p() / sizes.max().log1p()
-    bumps = (-(place - torch.arange(RADIAL_FUNCTIONS)).square()).softmax(1)
-    products = [a * b for a, b in itertools.combinations_with_replacement(directions, 2)]
-    even = [bumps, *(bumps * product for product in products[1:])]
-    return torch.cat(even, dim=1), torch.cat([bumps * direction for direction in directions], dim=1)
+    directions, axes = vectors / sizes.clamp(min=1), range(len(numbers))
+    place = (bands - 1) * sizes.log1p() / sizes.max().log1p()
+    bumps = (-(place - torch.arange(bands)).square()).softmax(1)
+    # The squares of the components sum to one, so the first adds nothing.
+    products = [(), *((axis,) for axis in axes), *list(itertools.combinations_with_replacement(axes, 2))[1:]]
+    if list(walled) == [True]:
+        products = [()]
+    parts: tuple[list[Tensor], list[Tensor]] = ([], [bumps[:, :0]])
+    for product in products:
+        is_imaginary = sum(not walled[axis] for axis in product) % 2
+        parts[is_imaginary].append(bumps * directions[:, list(product)].prod(1, keepdim=True))
+    return torch.cat(parts[0], dim=1), torch.cat(parts[1], dim=1)

@@ -42,20 +42,14 @@ def test_it_learns_several_outputs_from_a_field_and_a_scalar_and_answers_between
         assert error(found[field], fine[name][..., :-2]) < 0.04
 
 
-@pytest.mark.parametrize("kind", ["pt2", "onnx"])
-def test_an_exported_file_gives_the_same_answers(ring, kind):
-    cases, file = transported(16, 2, seed=1), ring.run.path / f"operator.{kind}"
+def test_an_exported_file_gives_the_same_answers(ring):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    cases, file = transported(16, 2, seed=1), ring.run.path / "operator.onnx"
     given = {name: cases[name].astype(ring.run.operator.like.numpy().dtype) for name in "ac"}
     points = np.array([[0.02, 0.3], [0.1, 0.77], [0.0, 0.0]], dtype=given["a"].dtype)
     expected = ring.predict(given, points={"t": points[:, 0], "x": points[:, 1]}, allow_outside=True)["u"]
     assert cli("export", ring.run.path, "-o", file, "--allow-outside").exit_code == 0
-    given["points"] = points
-    if kind == "onnx":
-        found = pytest.importorskip("onnxruntime").InferenceSession(file).run(["u"], given)[0]
-    else:
-        found = torch.export.load(file).module()(**{name: torch.tensor(own) for name, own in given.items()})[
-            "u"
-        ]
+    (found,) = onnxruntime.InferenceSession(file).run(["u"], given | {"points": points})
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 

@@ -26,7 +26,7 @@ from opnet.fields import Points
 from opnet.fit.plan import DataFit, Plan
 from opnet.model import features
 from opnet.model.fourier import MOST_MODES, FourierNetwork
-from opnet.model.on_grid import Carried, Channels, GridBranch, GridSeries
+from opnet.model.on_grid import Carried, GridEncoder, GridBranch, GridSeries
 from opnet.model.operator import Operator
 from opnet.model.waves import SPLINE_DEGREE, Features, Ring, Spline
 from opnet.numerics.periodicity import period_of
@@ -192,7 +192,7 @@ class Fno(Network):
             return features.chebyshev(axis)
         return line.cardinal(DEGREE if self._recorded() else SPLINE_DEGREE)
 
-    def _views(self, encoder: Channels) -> Tensor:
+    def _views(self, encoder: GridEncoder) -> Tensor:
         """The mirror images and rotations of the walled axes under which the stored cases look alike."""
         signature, places = self.facts.signature, torch.arange(self.points)
         fields = []
@@ -283,7 +283,7 @@ def _carried(sensors: Mapping[str, Sequence[float]], grid: Mapping[str, Line]) -
     return Carried([1 + list(sensors).index(name) for name in order], tables)
 
 
-def _channels(signature: Signature, examples: Mapping[str, Tensor], grid: Mapping[str, Line]) -> Channels:
+def _channels(signature: Signature, examples: Mapping[str, Tensor], grid: Mapping[str, Line]) -> GridEncoder:
     carried = {name: _carried(sensors, grid) for name, sensors in signature.sensors.items()}
     logarithmic = [
         name
@@ -304,11 +304,11 @@ def _channels(signature: Signature, examples: Mapping[str, Tensor], grid: Mappin
             )
     count = min(len(values) for values in examples.values())
     some = subsample(count, max(16, MOST_EXAMPLE_VALUES // (len(examples) * math.prod(shape))))
-    unscaled = Channels(carried, logarithmic, torch.zeros(1), torch.ones(1), fixed[0])
+    unscaled = GridEncoder(carried, logarithmic, torch.zeros(1), torch.ones(1), fixed[0])
     values = unscaled({name: own[some].double() for name, own in examples.items()})
     spread, mean = torch.std_mean(values, (0, *range(2, values.ndim)), keepdim=True)
     spread = torch.where(spread > 1e-9 * mean.abs(), spread, 1)
-    return Channels(carried, logarithmic, mean[0], spread[0], torch.cat(fixed))
+    return GridEncoder(carried, logarithmic, mean[0], spread[0], torch.cat(fixed))
 
 
 def _symmetries(lines: Sequence[Line]) -> Iterator[Tensor]:

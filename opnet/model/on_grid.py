@@ -42,7 +42,7 @@ class Carried(Part):
         return contract(functions, list(self.buffers()), grid=True).view(-1, channels, *self.grid)
 
 
-class Channels(Part):
+class GridEncoder(Part):
     """All inputs on one grid, each channel less its `mean` and over its `spread`; then the `fixed` ones."""
 
     mean: Tensor

@@ -49,15 +49,21 @@ class CardinalSplines(NamedTuple):
     def stencil(self, x: Tensor, order: int) -> tuple[Tensor, Tensor]:
         """The numbers of the splines that reach each of `x`, and their derivatives: both (len(x), band)."""
         edges, (size, band) = self.edges.to(x), self.weights.shape
-        piece = torch.bucketize(x, edges[1:-1], right=True)
+        # ONNX has no bucketize, and would take a loop over the points for embedding_bag.
+        if exporting := torch.compiler.is_exporting():
+            piece = (x[:, None] >= edges[:-1]).sum(1).clamp(min=1) - 1
+        else:
+            piece = torch.bucketize(x, edges[1:-1], right=True)
         width = edges.diff()[piece, None]
         local, taylor = (x[:, None] - edges[piece, None]) / width, self.taylor.to(x)[:, piece]
         values = torch.zeros_like(taylor[0])
         for power in range(len(taylor) - 1, order - 1, -1):
             values = values * local / (power - order + 1) + taylor[power]
-        sums = torch.nn.functional.embedding_bag(
-            self.reaching[piece], self.weights.to(x), per_sample_weights=values / width**order, mode="sum"
-        )
+        rows, weights, values = self.reaching[piece], self.weights.to(x), values / width**order
+        if exporting:
+            sums = (values[..., None] * weights[rows]).sum(1)
+        else:
+            sums = torch.nn.functional.embedding_bag(rows, weights, per_sample_weights=values, mode="sum")
         columns = torch.arange(band, device=x.device)
         if band == size:
             return columns.expand_as(sums), sums

@@ -26,7 +26,7 @@ from opnet.fields import Points
 from opnet.fit.plan import DataFit, Plan
 from opnet.model import features
 from opnet.model.fourier import MOST_MODES, FourierNetwork
-from opnet.model.on_grid import Carried, GridEncoder, GridBranch, GridSeries
+from opnet.model.on_grid import Carried, GridBranch, GridEncoder, GridSeries
 from opnet.model.operator import Operator
 from opnet.model.waves import SPLINE_DEGREE, Features, Ring, Spline
 from opnet.numerics.periodicity import period_of

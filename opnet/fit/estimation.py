@@ -29,6 +29,8 @@ CHANGE, LARGEST_STEP = 1e-3, 0.02
 SEARCH_CASES, MOST_SOLVES = 4, 40
 #: Further starts are the best of so many points, within these factors of the guess.
 SCAN_POINTS, SCAN_FACTORS, SCAN_STARTS = 32, (6.0, 40.0), 2
+#: A level that moves the readings by under this share of their spread is scanned by the second factor too.
+PLATEAU, FARTHEST = 0.03, 1e10
 #: Fitting the early readings first, up to these shares of their times, keeps an oscillation in phase.
 WINDOWS = (0.1, 0.25, 0.5)
 #: Misfits, as shares of the spread: exact, perhaps noise, and what flat functions may leave.
@@ -254,6 +256,16 @@ class Fit:
                 signs = np.unique([*(1 - 2 * np.eye(len(centre))), -np.ones(len(centre))], axis=0)
                 starts += [(self.guess, windows + whole)] if windows else []
                 starts += [(own, whole) for own in self._best_of(signs * centre)[:1]]
+            yield starts
+        # A guess in the wrong units leaves the readings on a plateau, where no step changes them.
+        jacobian = self._linearised(self.guess)[1]
+        flat = np.sqrt(np.square(jacobian * centre).mean(0)) < PLATEAU
+        if flat.any():
+            scan = centre * FARTHEST ** (
+                flat * (2 * sobol.draw(SCAN_POINTS, dtype=torch.float64).numpy() - 1)
+            )
+            starts = [(own, whole) for own in self._best_of(scan)[:SCAN_STARTS]]
+            self.knees = np.min([self.knees, *(KNEE * abs(own[self.levels]) for own, _ in starts)], axis=0)
             yield starts
 
     def _best_of(self, levels: np.ndarray) -> np.ndarray:

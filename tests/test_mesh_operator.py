@@ -83,6 +83,12 @@ equations:
   - T(1, y) = 1
   - {eq: T_n = 0, boundary: rest}
 """
+WARMING = """
+domain: {x: [0, 1], y: [0, 1], t: [0, 1]}
+shape: polygon(0, 0, 1, 0, 0, 1)
+outputs: [T]
+equations: ["T_t = T_xx + T_yy", "T(x, y, 0) = x**2", {eq: T_n = 2 * x * nx, boundary: rest}]
+"""
 TRIANGLE = """$MeshFormat\n2.2 0 8\n$EndMeshFormat
 $Nodes\n4\n1 0 0 0\n2 1 0 0\n3 0 1 0\n4 0.3 0.3 0\n$EndNodes
 $Elements\n3\n1 2 2 1 1 1 2 4\n2 2 2 1 1 2 3 4\n3 2 2 1 1 3 1 4\n$EndElements
@@ -327,3 +333,13 @@ def test_check_lists_and_draws_the_conditions_on_each_piece_of_boundary(tmp_path
     rows = done.output.partition("Boundary\n")[2].partition("\n\n")[0].splitlines()
     assert len(rows) == 8 and sum("on 'third' with x = 4 and y from 0 to 1" in row for row in rows) == 1
     assert Image.open(tmp_path / "bar.png").width > 500
+
+
+def test_a_vtu_file_holds_the_times_that_are_asked_for(tmp_path):
+    pytest.importorskip("ngsolve")
+    run = trained(tmp_path, WARMING)
+    assert cli("predict", run.path, "--grid", "t=0.25,1", "-o", tmp_path / "T.vtu").exit_code == 0
+    mesh = meshio.read(tmp_path / "T.vtu")
+    assert mesh.point_data["T_t=0.25"] == pytest.approx(mesh.points[:, 0] ** 2 + 0.5, abs=1e-3)
+    assert cli("predict", run.path, "--grid", "t=2", "-o", tmp_path / "late.vtu").exit_code == 2
+    assert Image.open(run.path / "figures" / "animation.gif").n_frames > 5

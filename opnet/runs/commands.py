@@ -47,19 +47,24 @@ def predict(
     with_errors: bool = True,
 ) -> None:
     check_output(output, [*WRITERS, paraview.SUFFIX])
-    if (on_mesh := output.suffix.lower() == paraview.SUFFIX) and (grid or points or tolerance is not None):
+    axes, on_mesh = _parse_grid(grid) if grid else None, output.suffix.lower() == paraview.SUFFIX
+    if on_mesh and (set(axes or ()) - {"t"} or points or tolerance is not None):
         raise UserError(
-            "A .vtu file has the operator's own answer at the mesh's own nodes, so leave out --grid, "
-            "--points and --tolerance."
+            "A .vtu file has the operator's own answer at the mesh's own nodes, so leave out --points, "
+            "--tolerance and any --grid but that of t."
         )
-    axes = _parse_grid(grid) if grid else None
     operator = load(run, trust)
     signature, problem = operator.run.signature, problem_of(operator.run)
     _check_tables(output, residuals=problem, errors=with_errors, quantities=problem and problem.quantities)
     values, labels = _read_inputs(inputs, signature, allow_outside, f"after {run}")
     if on_mesh:
         paraview.write_vtu(
-            operator, read_inputs(values, signature, allow_outside), fields, allow_outside, output
+            operator,
+            read_inputs(values, signature, allow_outside),
+            (axes or {}).get("t"),
+            fields,
+            allow_outside,
+            output,
         )
         return
     listed = queries.read_points(points, signature) if points else None

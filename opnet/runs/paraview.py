@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from xml.sax.saxutils import escape
 
 import numpy as np
 from torch import Tensor
@@ -17,17 +18,18 @@ from opnet.numerics.simplices import subdivision
 from opnet.runs.refusals import refuse_unfinished, refuse_unlike_cases
 from opnet.runs.surrogate import Surrogate
 
-SUFFIX = ".vtu"
+SUFFIX, MOST_TIMES = ".vtu", 200
 
 
 def write_vtu(
     surrogate: Surrogate,
     inputs: Mapping[str, Tensor],
+    times: np.ndarray | None,
     fields: Sequence[str] | None,
     allow_outside: bool,
     path: Path,
 ) -> None:
-    """With several cases, each field's name ends in the case's number."""
+    """With several cases, each field's name ends in the case's number. Without `times`, it is the last."""
     import meshio
 
     run, operator, cases = surrogate.run, surrogate.run.operator, count_cases(inputs)
@@ -40,26 +42,46 @@ def write_vtu(
     if not allow_outside:
         refuse_unfinished(run)
         refuse_unlike_cases(run, inputs)
-    mesh = operator.on_mesh(operator.coefficients({name: own.double() for name, own in inputs.items()}))
-    nodes, dimensions = mesh.positions[0].numpy(), len(surrogate.domain)
-    # A node on a curved side may miss the true shape by the mesh's own error.
-    answers = surrogate.predict(
-        {name: own.numpy() for name, own in inputs.items()},
-        points=dict(zip(surrogate.domain, nodes.T, strict=True)),
-        fields=fields,
-        allow_outside=True,
-    )
-    cells = mesh.simplices.elements.numpy()[:, subdivision(dimensions, mesh.simplices.degree)]
+    given = {name: own.double() for name, own in inputs.items()}
+    simplices = operator.mesh.simplices
+    nodes = operator.mesh.positions(next(iter(operator.coefficients(given).values())))[0].numpy()
+    space = dict(zip([name for name in surrogate.domain if name != "t"], nodes.T, strict=True))
+    arrays = {}
+    for suffix, moment in _moments(surrogate.domain.get("t"), times, allow_outside).items():
+        # A node on a curved side may miss the true shape by the mesh's own error.
+        answers = surrogate.predict(
+            {name: own.numpy() for name, own in given.items()},
+            points=space | moment,
+            fields=fields,
+            allow_outside=True,
+        )
+        for name, own in answers.items():
+            arrays |= {
+                (f"{name}_{case}" if cases > 1 else name) + suffix: row for case, row in enumerate(own)
+            }
+    cells = simplices.elements.numpy()[:, subdivision(len(space), simplices.degree)]
     content = meshio.Mesh(
-        np.pad(nodes, ((0, 0), (0, 3 - dimensions))),
-        [("triangle" if dimensions == 2 else "tetra", cells.reshape(-1, dimensions + 1))],
-        {
-            f"{name}_{case}" if cases > 1 else name: values
-            for name, own in answers.items()
-            for case, values in enumerate(own)
-        },
+        np.pad(nodes, ((0, 0), (0, 3 - len(space)))),
+        [("triangle" if len(space) == 2 else "tetra", cells.reshape(-1, len(space) + 1))],
+        # meshio writes names into its XML as they are.
+        {escape(name, {'"': "&quot;"}): values for name, values in arrays.items()},
     )
     with tempfile.TemporaryDirectory() as folder:  # meshio writes only to a name
         content.write(draft := Path(folder, path.name), "vtu")
         write_output(path, draft.read_bytes())
     print(f"Wrote {', '.join(answers)} at the mesh's {len(nodes):,} nodes to {path}.")
+
+
+def _moments(
+    span: Sequence[float] | None, times: np.ndarray | None, allow_outside: bool
+) -> dict[str, dict[str, float]]:
+    """Each time that is written, by the ending of its fields' names."""
+    if span is None:
+        if times is not None:
+            raise UserError("This run is steady, so leave out --grid.")
+        return {"": {}}
+    if times is None:
+        return {"": {"t": span[1]}}
+    if not (0 < len(times) <= MOST_TIMES and (allow_outside or all(span[0] <= t <= span[1] for t in times))):
+        raise UserError(f"A .vtu file takes 1 to {MOST_TIMES} times from t = {span[0]:g} to {span[1]:g}.")
+    return {f"_t={time:.9g}": {"t": time} for time in times}

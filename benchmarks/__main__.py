@@ -7,7 +7,7 @@ import sys
 BENCHMARKS = {
     "builtin": "errors and times of the built-in problems",
     "problems": "the problems in examples/, against independent solutions",
-    "hard": "stiff, chaotic and oscillating problems in a folder, against stored solutions",
+    "hard": "evolutions and shapes in a folder, against stored solutions",
     "inverse": "unknown numbers and functions in a folder, against their true values",
     "data": "stored data, beside classical regression",
     "choice": "auto's choice on small stored sets, and the bound of op.error",

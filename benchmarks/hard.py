@@ -1,31 +1,35 @@
-"""Hard evolutions and one-dimensional problems, each trained with no settings and held to a target.
+"""Hard evolutions, one-dimensional problems and shapes, each trained with no settings and held to a target.
 
     python -m benchmarks hard FOLDER [NAME ...] [--seeds 0] [--unit 1500]
 
 FOLDER/NAME holds problem.yaml, and truth.npz from an independent solver. That has the arrays in_INPUT,
-out_OUTPUT, and either grid_COORDINATE or pt_COORDINATE. The true error is that of the worst output.
+out_OUTPUT, q_QUANTITY, and either grid_COORDINATE or pt_COORDINATE. The true error is that of the worst
+output; those with a target of their own, and the quantities, are listed apart.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import measure
+import opnet
+from benchmarks import measure, reduced_basis
 
 
 @dataclass(frozen=True)
 class Target:
     """The mean error, or with `worst` that of the worst case, in a time of R / `speedup`.
 
-    Below `floor`, the stored solution's own accuracy, the reported error cannot be judged.
+    Below `floor`, the stored solution's own accuracy, the reported error cannot be judged. `apart` has
+    the outputs and quantities with another target.
     """
 
     error: float
     speedup: int
     worst: bool = False
     floor: float = 1e-5
+    apart: dict[str, float] = field(default_factory=dict)
 
 
 TARGETS = {
@@ -45,24 +49,43 @@ TARGETS = {
     "buckling": Target(1e-3, 100, worst=True),
     "frequency_response": Target(1e-4, 100),
     "laser": Target(5e-4, 12),
+    "cylinder": Target(2e-4, 50, apart={"drag": 1e-4, "lift": 1e-2, "drop": 5e-4}),
+    "moving_cylinder": Target(1e-3, 20, apart={"drag": 5e-4, "lift": 5e-3}),
+    "four_holes": Target(5e-5, 200, floor=3e-5),
+    "heat_sink": Target(3e-4, 200, floor=1.5e-4),
+    "notched_plate": Target(1e-4, 30, apart={"mises": 2e-3, "peak": 2e-3}),
+    "thermal_block": Target(2e-4, 0),  # its time is held to pyMOR's
+    "finned_block": Target(2e-3, 10, floor=1e-3, apart={"hottest": 2e-3}),
+    "cavity": Target(5e-4, 30),
+    "darcy": Target(3e-3, 25, floor=3e-4),
+    "bracket": Target(1e-4, 100, apart=dict.fromkeys(["sxx", "syy", "sxy"], 5e-3)),
+    "helmholtz": Target(1e-4, 50),
 }
 
 
-def score(run: Path, truth: Path) -> tuple[np.ndarray, str]:
-    """The errors, as (outputs, cases), and what `predict` refused."""
-    with np.load(truth) as arrays:
-        inputs, outputs, grid, points = (
-            {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
-            for prefix in ("in_", "out_", "grid_", "pt_")
-        )
-    found, refusal = measure.answer(run, inputs, grid=grid or None, points=points or None)
-    return np.array([measure.case_errors(found[name], true) for name, true in outputs.items()]), refusal
+def score(run: Path, truth: Path) -> tuple[dict[str, np.ndarray], dict[str, float], str]:
+    """Each output's errors by case, each quantity's over all cases, and what `predict` refused."""
+    inputs, outputs, quantities, grid, points = measure.stored_solution(truth)
+    found, refusal = measure.answer(
+        run, inputs, grid=grid or None, points=points or None, fields=list(outputs)
+    )
+    taken = opnet.load(run).quantities(inputs, allow_outside=True) if quantities else {}
+    return (
+        {name: measure.case_errors(found[name], true) for name, true in outputs.items()},
+        {
+            name: float(measure.case_errors(taken[name][None], true[None])[0])
+            for name, true in quantities.items()
+        },
+        refusal,
+    )
 
 
-def misses(target: Target, errors: np.ndarray, reported: float | None, speedup: float) -> list[str]:
-    """Which parts of the target a run missed. The reported error is a mean over the outputs."""
+def misses(
+    target: Target, errors: np.ndarray, reported: float | None, speedup: float, mean: float | None = None
+) -> list[str]:
+    """Which parts of the target a run missed. The reported error is a `mean` over all outputs."""
     judged = errors.max() if target.worst else errors.mean(axis=1).max()
-    low, high = sorted(max(error, target.floor) for error in (reported or 0.0, errors.mean()))
+    low, high = sorted(max(error, target.floor) for error in (reported or 0.0, mean or errors.mean()))
     met = {
         "error": judged <= target.error,
         "report": reported is not None and high <= measure.HONEST_FACTOR * low,
@@ -71,17 +94,20 @@ def misses(target: Target, errors: np.ndarray, reported: float | None, speedup: 
     return [part for part, is_met in met.items() if not is_met]
 
 
-def row(problem: Path, seed: int, out: Path, unit: float) -> str:
-    """Train one problem and print its row. Gives whatever the run complained of."""
+def row(problem: Path, seed: int, out: Path, unit: float) -> tuple[measure.Trained, str]:
+    """Train one problem and print its row. Gives the run, and whatever it complained of."""
     target = TARGETS[problem.name]
     run = measure.train(
         [f"problem={problem / 'problem.yaml'}", f"seed={seed}"], out / f"{problem.name}-{seed}"
     )
-    errors, refusal = (
-        score(run.folder, problem / "truth.npz") if run.answers else (np.array([[math.inf]]), "")
-    )
+    outputs, quantities, refusal = {"": np.array([math.inf])}, {}, ""
+    if run.answers:
+        outputs, quantities, refusal = score(run.folder, problem / "truth.npz")
+    errors = np.array([own for name, own in outputs.items() if name not in target.apart])
+    means = {name: own.mean() for name, own in outputs.items()} | quantities
     reported = run.metrics.get("interpolation")
-    missed = misses(target, errors, reported, unit / run.seconds)
+    missed = misses(target, errors, reported, unit / run.seconds, np.mean([means[name] for name in outputs]))
+    missed += [name for name, error in target.apart.items() if not means.get(name, math.inf) <= error]
     if refusal or run.status != "finished":
         missed.append("refused")
     goal = f" ({target.error:.0e})"
@@ -93,10 +119,13 @@ def row(problem: Path, seed: int, out: Path, unit: float) -> str:
         "" if reported is None else f"{reported:.1e}",
         f"{errors.mean(axis=1).max():.1e}" + ("" if target.worst else goal),
         f"{errors.max():.1e}" + (goal if target.worst else ""),
+        ", ".join(
+            f"{name} {means.get(name, math.inf):.1e} ({own:.0e})" for name, own in target.apart.items()
+        ),
         measure.timing(run.seconds, unit, target.speedup),
         f"MISSED: {', '.join(missed)}" if missed else "met",
     )
-    return run.complaint or refusal
+    return run, run.complaint or refusal
 
 
 def main() -> None:
@@ -108,9 +137,15 @@ def main() -> None:
     if not present or not set(arguments.names) <= set(present):
         parser.error(f"of the problems with a target, {arguments.folder} has: {', '.join(present) or 'none'}")
     out, unit = measure.prepare(arguments)
-    measure.print_head("Problem", "Seed", "Status", "Route", "Reported", "True", "Worst case", "Time", "")
-    remarks = {}
+    measure.print_head(
+        "Problem", "Seed", "Status", "Route", "Reported", "True", "Worst case", "Apart", "Time", ""
+    )
+    runs, remarks = {}, {}
     for name in arguments.names or present:
         for seed in arguments.seeds:
-            remarks[f"{name}, seed {seed}"] = row(arguments.folder.resolve() / name, seed, out, unit)
+            runs[name], remarks[f"{name}, seed {seed}"] = row(
+                arguments.folder.resolve() / name, seed, out, unit
+            )
+    if "thermal_block" in runs and runs["thermal_block"].answers:
+        reduced_basis.compare(runs["thermal_block"], arguments.folder / "thermal_block" / "truth.npz")
     measure.print_remarks(remarks)

@@ -84,6 +84,15 @@ def answer(run: Path, inputs: Mapping[str, np.ndarray], **question: Any) -> tupl
         return op.predict(inputs, allow_outside=True, **question), str(refusal)
 
 
+def stored_solution(file: Path) -> list[dict[str, np.ndarray]]:
+    """Its inputs, outputs, quantities, grid and points, by their names' prefixes."""
+    with np.load(file) as arrays:
+        return [
+            {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
+            for prefix in ("in_", "out_", "q_", "grid_", "pt_")
+        ]
+
+
 def case_errors(found: np.ndarray, truth: np.ndarray, offset: float = 0.0) -> np.ndarray:
     """Each case's L2 error, relative to the truth less `offset`. An answer of NaN is infinitely wrong."""
     miss, size = (np.linalg.norm(v.reshape(len(v), -1), axis=1) for v in (found - truth, truth - offset))

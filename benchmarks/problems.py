@@ -2,6 +2,7 @@
 
     python -m benchmarks problems first                  every problem that solutions/first.py solves
     python -m benchmarks problems hard                   stiff, chaotic, oscillating and the like
+    python -m benchmarks problems shapes                 holes, solids, shapes that vary, a mesh file
     python -m benchmarks problems second footbridge --unit 1500 --out runs
 
 Each run is timed as a whole command. The solutions share no code with opnet's solvers, and no run sees them.
@@ -18,10 +19,12 @@ from types import ModuleType
 import numpy as np
 import torch
 
+import opnet
 from benchmarks import measure, textbook
-from benchmarks.solutions import first, hard, second
+from benchmarks.solutions import first, hard, second, shapes
 from opnet.config import problem_file
 from opnet.fields import Points
+from opnet.numerics.curved import holds
 from opnet.problem.problem import Problem, read_problem
 from opnet.solvers.reference import call_reference
 
@@ -29,6 +32,8 @@ EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 CASES, SEED = 16, 7919
 #: Test points an axis, by the number of coordinates.
 POINTS = {1: 400, 2: 50, 3: 20}
+#: On a shape, each case is tested at those of so many random points in the box that lie in it.
+POINTS_ON_A_SHAPE = 4000
 #: The solutions are good to about this, so a reported error is not judged below it.
 FLOOR = 1e-7
 
@@ -55,6 +60,7 @@ SETS = {
     "hard": ProblemSet(hard, 1e-4, 5e-3, 25),
 }
 SOLUTIONS = {file: function for own in SETS.values() for file, function in own.solutions.items()}
+SETS["shapes"] = ProblemSet(shapes, 2e-4, 3e-3, 12, EXAMPLES / "shapes")
 
 
 def read(file: Path) -> Problem:
@@ -65,6 +71,8 @@ def independent_error(
     file: Path, run: Path, solutions: Mapping[Path, Callable] = SOLUTIONS
 ) -> tuple[float, str]:
     """A run's error on fresh cases, averaged over cases and then outputs, and what `predict` refused."""
+    if solutions[file].__module__ == shapes.__name__:
+        return error_on_shape(run, solutions[file])
     problem = read(file)
     sample = problem.draw(CASES, torch.Generator().manual_seed(SEED))
     grid = {
@@ -77,6 +85,29 @@ def independent_error(
         measure.case_errors(found[name], true.numpy(), float(true.mean())) for name, true in truth.items()
     ]
     return float(np.mean(errors)), refusal
+
+
+def error_on_shape(run: Path, solution: Callable) -> tuple[float, str]:
+    """The same for a function of `solutions/shapes.py`. Its points are even in area or volume."""
+    stored = opnet.load(run).run
+    problem, generator = read_problem(stored.config["problem"]), torch.Generator().manual_seed(SEED)
+    sample, errors, refusals = problem.draw(CASES, generator), [], []
+    for case in range(CASES):
+        inputs = {name: own[case : case + 1] for name, own in sample.sensors.items()}
+        empty = torch.empty(1, POINTS_ON_A_SHAPE, dtype=torch.float64)
+        coords = [empty.clone().uniform_(*ends, generator=generator) for ends in problem.domain.values()]
+        anywhere = Points(tuple(coords), grid=False)
+        if problem.shape.file:
+            inside = holds(stored.operator.mesh.simplices, stored.operator.mesh.rest[None], anywhere)
+        else:
+            inside = problem.shape.contains(anywhere, inputs)
+        points = {name: own[inside].numpy() for name, own in zip(problem.domain, coords, strict=True)}
+        numbers = {name: float(own) for name, own in inputs.items()}
+        found, refusal = measure.answer(run, numbers, points=points)
+        truth = solution(**points, **numbers, **problem.constants)
+        errors += [measure.case_errors(found[name], own[None], own.mean()) for name, own in truth.items()]
+        refusals.append(refusal)
+    return float(np.mean(errors)), max(refusals)
 
 
 def percent(error: float | None) -> str:

@@ -7,8 +7,12 @@ import pytest
 import torch
 
 from benchmarks import hard, measure, problems
+from opnet.config import problem_file
 from opnet.fields import Points, contract
+from opnet.numerics.chebyshev import Partition
 from opnet.problem.expression import evaluate
+from opnet.problem.problem import read_problem
+from opnet.problem.quadrature import Residual, scattered_rule
 from opnet.solvers.reference import call_reference
 
 # Fractions of each axis: both ends, and places in every layer and in every part that `where` marks.
@@ -100,3 +104,58 @@ def test_every_example_says_what_it_is_and_has_a_solution():
 def test_a_hard_problem_is_held_to_its_error_its_report_and_its_time(worst, reported, speedup, missed):
     errors = np.array([[1e-5, 1.5e-4], [1e-5, 3e-5]])
     assert hard.misses(hard.Target(1e-4, 100, worst), errors, reported, speedup) == missed
+
+
+def by_differences(function, coords, orders, step):
+    """A derivative of a function of arrays, by central differences."""
+    if not any(orders):
+        return function(coords)
+    axis = int(np.flatnonzero(orders)[0])
+    lower, shift = np.array(orders) - np.eye(len(orders), dtype=int)[axis], step * np.eye(len(orders))[axis]
+    ahead, behind = (
+        by_differences(function, coords + sign * shift[:, None], lower, step) for sign in (1, -1)
+    )
+    return (ahead - behind) / (2 * step)
+
+
+ON_SHAPES = problems.SETS["shapes"].solutions
+
+
+@pytest.mark.parametrize("file", ON_SHAPES, ids=lambda file: file.stem)
+def test_a_solution_on_a_shape_satisfies_every_equation_of_its_file(file, monkeypatch):
+    monkeypatch.setattr("opnet.problem.shape.POOL", 64)
+    written = problem_file.read_problem(file)
+    if file.stem == "buried_sphere":
+        written["define"]["k"] = "1"  # no residual at points sees the jump
+    if file.stem == "wall_corner":
+        # Points are drawn only in shapes that are made of parts.
+        parts = {
+            "indoors": "rectangle(0.3, 0.3, 1, 1)",
+            "outdoors": "rectangle(-1, -1, 0, 1) + rectangle(-1, -1, 1, 0)",
+        }
+        written |= {"domain": {"x": [0, 0.9], "y": [0, 0.7]}, "parts": parts, "shape": "domain - indoors"}
+    problem, generator = read_problem(written), torch.Generator().manual_seed(0)
+    sample, like = problem.draw(1, generator), torch.zeros((), dtype=torch.float64)
+    numbers = {name: float(own) for name, own in sample.sensors.items()} | problem.constants
+    box = [Partition(ends, [1]) for ends in problem.domain.values()]
+
+    def outputs(points, fields):
+        coords, found = np.concatenate(torch.broadcast_tensors(*points.coords)), {}
+        for field in fields:
+
+            def output(at, name=field.name):
+                return ON_SHAPES[file](**dict(zip(problem.domain, at, strict=True)), **numbers)[name]
+
+            found[field] = torch.from_numpy(by_differences(output, coords, field.orders, 1e-4))[None]
+        return found
+
+    everywhere = scattered_rule(problem.equations[0], box, (1, 8), generator, like, sample.sensors).free
+    for equation in problem.equations:
+        rule = scattered_rule(equation, box, (1, 8), generator, like, sample.sensors)
+        values = Residual(equation, rule, outputs, sample, {}).values
+        usual = outputs(everywhere, [reading.field for reading in equation.slopes])
+        size = max(
+            torch.as_tensor(evaluate(slope, values)).abs().max() * usual[reading.field].abs().max()
+            for reading, slope in equation.slopes.items()
+        )
+        assert evaluate(equation.residual, values).abs().max() < 1e-4 * size, equation.name

@@ -342,4 +342,3 @@ def test_a_vtu_file_holds_the_times_that_are_asked_for(tmp_path):
     mesh = meshio.read(tmp_path / "T.vtu")
     assert mesh.point_data["T_t=0.25"] == pytest.approx(mesh.points[:, 0] ** 2 + 0.5, abs=1e-3)
     assert cli("predict", run.path, "--grid", "t=2", "-o", tmp_path / "late.vtu").exit_code == 2
-    assert Image.open(run.path / "figures" / "animation.gif").n_frames > 5

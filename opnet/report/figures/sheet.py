@@ -201,7 +201,8 @@ def _filled(outline: np.ndarray) -> Path:
 
 
 def _edges(centres: np.ndarray) -> np.ndarray:
-    return np.concatenate([centres[:1], (centres[1:] + centres[:-1]) / 2, centres[-1:]])
+    padded = np.pad(centres, 1, mode="reflect", reflect_type="odd")
+    return (padded[1:] + padded[:-1]) / 2
 
 
 def draw_curve(axes: Axes, sample: PlotData, colour: str, width: float = 1.4, joined: bool = False) -> Artist:

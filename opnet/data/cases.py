@@ -114,5 +114,9 @@ class Signature:
     axes: list[str] = field(default_factory=list)
     shape: list[int] = field(default_factory=list)
     cases_last: bool = False
+    #: The ends of each stored axis that reaches past its points, as a ring does.
+    extents: dict[str, list[float]] = field(default_factory=dict)
+    #: Whether inputs of another shape are taken to lie on an even grid, and are answered on their own.
+    any_grid: bool = False
     #: The unit in the name of each input's, output's or coordinate's column: "K" for 'T (K)'.
     units: dict[str, str] = field(default_factory=dict)

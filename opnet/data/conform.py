@@ -12,6 +12,7 @@ import torch
 from opnet.data.arrays import stem_of
 from opnet.data.axes import stated
 from opnet.data.cases import MESH_AXIS, Signature
+from opnet.data.extents import extents_of
 from opnet.data.headers import require_same_unit
 from opnet.data.names import unit_of
 from opnet.data.naming import FileCases, Naming, unnamed
@@ -49,7 +50,8 @@ def signature_of(reading: FileCases, naming: Naming) -> Signature:
         sensors[name] = {axis: at.astype(float).tolist() for axis, at in own.items()}
         if shared := ", ".join(axis for axis in own if axis in domain or axis == MESH_AXIS):
             reading.notes.append(f"The sensors of {name} are taken to lie at the outputs' {shared}.")
-    return Signature(domain, sensors, list(reading.values), mesh)
+    extents = extents_of(reading.coords, list(reading.values.values())) if reading.grid else {}
+    return Signature(domain, sensors, list(reading.values), mesh, extents=extents)
 
 
 def with_layout(signature: Signature, reading: FileCases, naming: Naming) -> Signature:

@@ -17,6 +17,7 @@ from opnet.data.axes import (
     without_repeats,
 )
 from opnet.data.cases import MESH_AXIS
+from opnet.data.extents import even_positions
 from opnet.data.naming import FileCases, Naming
 from opnet.errors import UserError
 
@@ -171,7 +172,11 @@ def _coordinates(
     for name, axis in zip(names[len(columns) :], free, strict=True):
         low, high = signature.domain.get(name, (0, 1)) if signature else (0, 1)
         shape = [-1 if other == axis else 1 for other in range(len(axes.shape))]
-        columns.append(np.linspace(low, high, axes.shape[axis]).reshape(shape))
+        positions = np.linspace(low, high, axes.shape[axis])
+        if signature and name in signature.extents and name in signature.axes:
+            known = np.linspace(low, high, signature.shape[signature.axes.index(name)]).tolist()
+            positions = even_positions(signature, name, known, len(positions))
+        columns.append(positions.reshape(shape))
     roles = {}
     for axis in range(len(axes.shape)):
         varying = [name for name, column in zip(names, columns, strict=True) if column.shape[axis] > 1]

@@ -30,7 +30,10 @@ from opnet.errors import UserError
 def read_inputs(
     path: Path, signature: Signature, allow_outside: bool = False
 ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-    """The inputs as (cases, *sensors), and each case's label if the file has them."""
+    """The inputs as (cases, *sensors), and each case's label if the file has them.
+
+    For an operator that takes any grid they stay at their stations, which come beside them.
+    """
     sources, coords, outputs = (
         list(dict.fromkeys(split_parts(name)[0] for name in _with_sources(names, signature)))
         for names in (signature.sensors, signature.domain, signature.outputs)
@@ -39,6 +42,7 @@ def read_inputs(
     found = under_own_names(_named(arrays, signature.sensors, signature), signature)
     stored = {name: _input_array(name, found.get(name), arrays, signature) for name in signature.sensors}
     labels, spelled, inputs = None, None, {}
+    grid: dict[str, np.ndarray] = {}
     for name, array in stored.items():
         if labels is None and array.labels is not None:
             labels = array.labels[np.sort(np.unique(array.labels, return_index=True)[1])]
@@ -48,10 +52,11 @@ def read_inputs(
         if MESH_AXIS in signature.sensors[name] and not signature.mesh and values.ndim == 1:
             values = _sorted_by_point(values, arrays, signature)
         values = _cases_first(name, values, stations, signature)
-        inputs[name] = at_sensors(name, torch.from_numpy(values), stations, signature, allow_outside)[
-            0
-        ].numpy()
-    return inputs, _case_array(arrays, inputs) if spelled is None else spelled
+        moved, used = at_sensors(name, torch.from_numpy(values), stations, signature, allow_outside)
+        inputs[name] = moved.numpy()
+        if signature.any_grid and all(np.array_equal(grid.get(k, stations[k]), stations[k]) for k in used):
+            inputs[name], grid = values, grid | {axis: stations[axis] for axis in used}
+    return inputs | grid, _case_array(arrays, inputs) if spelled is None else spelled
 
 
 def read_points(path: Path, signature: Signature) -> dict[str, np.ndarray]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opnet.data.arrays import squeezed
 from opnet.data.cases import Signature
+from opnet.data.extents import assumed_stations
 from opnet.data.headers import column_order
 from opnet.data.positions import at_sensors, locators, measured_shape, under_own_names
 from opnet.data.times import seconds
@@ -29,8 +30,13 @@ from opnet.runs.quantities import names_of
 WORKING_SHARE = 0.25
 
 
-def read_inputs(given: Mapping[str, Any], signature: Signature, allow_outside: bool) -> dict[str, Tensor]:
-    """Each input at its sensors. An entry named after a coordinate gives the stations that were measured."""
+class Measured(NamedTuple):
+    values: Tensor
+    stations: dict[str, np.ndarray]
+
+
+def read_measured(given: Mapping[str, Any], signature: Signature) -> dict[str, Measured]:
+    """Each input as it is given. An entry named after a coordinate gives the stations that were measured."""
     if not isinstance(given, Mapping):
         example = ", ".join(f"'{name}': ..." for name in signature.sensors)
         raise UserError(f"Give the inputs by name, as in {{{example}}}.")
@@ -41,15 +47,25 @@ def read_inputs(given: Mapping[str, Any], signature: Signature, allow_outside: b
         if not any(name in locators(own, signature) for own in signature.sensors):
             raise UserError(f"This operator has no input '{name}'. {suggest(str(name), signature.sensors)}")
         stations[name] = np.atleast_1d(_finite_array(given[name], f"The stations {name}").squeeze())
-    inputs, unused = {}, set(stations)
-    for name, sensors in signature.sensors.items():
+    measured = {}
+    for name in signature.sensors:
         if name not in given:
             raise UserError(f"Input '{name}' is missing. The inputs are: {', '.join(signature.sensors)}.")
         values = _as_tensor(_by_column_names(name, given[name], signature), f"Input '{name}'")
         shape = measured_shape(name, stations, signature)
         if values.ndim > 1 and squeezed(values.shape[1:]) == squeezed(shape):
             values = values.reshape(-1, *shape)  # As in a file, axes of length 1 do not count.
-        values, used = at_sensors(name, values, stations, signature, allow_outside)
+        measured[name] = Measured(values, assumed_stations(name, values.shape[1:], signature) | stations)
+    return measured
+
+
+def read_inputs(given: Mapping[str, Any], signature: Signature, allow_outside: bool) -> dict[str, Tensor]:
+    """Each input at its sensors."""
+    measured, inputs = read_measured(given, signature), {}
+    stations = {axis: at for own in measured.values() for axis, at in own.stations.items()}
+    unused = set(stations)
+    for name, sensors in signature.sensors.items():
+        values, used = at_sensors(name, *measured[name], signature, allow_outside)
         _check_input(name, values if sensors else torch.atleast_1d(values), sensors)
         inputs[name], unused = values, unused - used
     if unused:

@@ -77,7 +77,7 @@ def start(
         run = StoredRun(
             path=folder,
             config=dict(choices.config),
-            signature=facts.signature,
+            signature=replace(facts.signature, any_grid=candidate.any_grid),
             operator=candidate.operator,
             coverage=coverage,
             plan=asdict(replace(plan, notes=[*plan.notes, *notes])),

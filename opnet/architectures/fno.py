@@ -34,6 +34,8 @@ from opnet.numerics.splines import interpolate
 from opnet.numerics.subsample import subsample
 from opnet.planning import axes
 from opnet.planning.facts import Facts
+from opnet.planning.grids import MOST_CHANNELS, obstacle, spanned, worth_a_grid
+from opnet.planning.model import Candidate, Contest
 from opnet.planning.needs import record_survey
 from opnet.planning.physics import Shape
 from opnet.planning.recipes import Schedule
@@ -42,16 +44,18 @@ from opnet.planning.recipes import Schedule
 MOST_POINTS = {1: 256, 2: 64, 3: 20}
 #: Likewise the bands of a filter. On one axis they cost little, and let each long wave have its own.
 BANDS = {1: 24, 2: 8, 3: 6}
-#: An axis with fewer sensors is a list of channels. An input may be so many channels, and a time so many.
-FEWEST_SENSORS, MOST_CHANNELS = 4, 64
 #: Without stored points to go by, an axis has so many points for each polynomial that resolves the solution.
 POINTS_A_TERM = 2
 #: A batch has about so many grid points, within limits on its cases.
 BATCH_POINTS, FEWEST_A_STEP, MOST_A_STEP = 4096, 4, 16
 #: The grid points of all steps together, each step counting for some more; and the limits on the steps.
 BUDGET, STEP_OVERHEAD, FEWEST_STEPS, MOST_STEPS = 8e6, 1000, 1000, 3000
-#: `auto` tries it from so many cases. It learns from the examples of at most so many values.
-FEWEST_CASES, MOST_EXAMPLE_VALUES = 100, 2**21
+#: Its whole schedule seldom divides the error of a trial by more than this.
+MOST_GAIN = 5
+#: On one axis, a closed-form fit that is this good takes a tenth of its time, and is seldom beaten.
+FLOOR_ON_A_LINE = 1e-2
+#: Scales and symmetries are read off so many values.
+MOST_EXAMPLE_VALUES = 2**21
 #: Positive numbers whose largest is so many times their least are read by their logarithms.
 WIDE_RANGE = 30
 #: Cases look alike in a mirror if their means and spreads agree to so many standard errors.
@@ -79,27 +83,24 @@ class Line(NamedTuple):
 
 
 class Fno(Network):
-    name, rank, floor, layout, affine, takes_shapes = "fno", 40, 1e-2, "jittered", False, False
+    name, rank, floor, layout, affine, takes_shapes = "fno", 40, 2e-3, "jittered", False, False
 
     def __init__(self, choices: Choices, facts: Facts) -> None:
         super().__init__(choices, facts)
-        if obstacle := _obstacle(facts.signature):
-            raise UserError(f"model=fno {obstacle}")
+        if lacking := obstacle(facts.signature):
+            raise UserError(f"model=fno needs {lacking}. Use model=auto.")
+        if len(spanned(facts.signature)) == 1:
+            self.floor = FLOOR_ON_A_LINE
 
     @classmethod
     def suits(cls, choices: Choices, facts: Facts) -> str | None:
-        signature, train = facts.signature, facts.stored and facts.stored.train
-        if not (train and Pod.suits(choices, facts)) or _obstacle(signature):
-            return None
-        if choices.changed(["p", "model.branch", "model.branch_width", "model.branch_depth", "optimizer"]):
-            return None
-        if (
-            len(train) < FEWEST_CASES
-            or not train.points.grid
-            or _of_inputs(signature) != list(signature.domain)
-        ):
-            return None
-        return "there are many cases, and their inputs lie on the outputs' grid"
+        if Pod.suits(choices, facts) and worth_a_grid(choices, facts):
+            return "there are many cases, and their inputs lie on the outputs' grid"
+        return None
+
+    def candidates(self, contest: Contest) -> Iterator[Candidate]:
+        for candidate in super().candidates(contest):
+            yield replace(candidate, gain=MOST_GAIN, any_grid=True)
 
     def record_points(self) -> Points | None:
         """Along the grid, enough even points that nothing can hide between them."""
@@ -107,7 +108,7 @@ class Fno(Network):
             return None
         signature = self.facts.signature
         coords = [
-            _even(ends, POINTS_A_TERM * len(x), False).positions if name in _spanned(signature) else x
+            _even(ends, POINTS_A_TERM * len(x), False).positions if name in spanned(signature) else x
             for (name, ends), x in zip(signature.domain.items(), points.coords, strict=True)
         ]
         return Points(tuple(coords), grid=True) if record_survey(self.choices, self.facts) else points
@@ -136,12 +137,12 @@ class Fno(Network):
             choices.pick("model.modes", MOST_MODES[len(grid)], "the most whole waves along an axis"),
             BANDS[len(grid)],
         )
-        spanned = [list(signature.domain).index(name) for name in grid]
-        branch = GridBranch(network, shapes, spanned, self._views(encoder))
+        along_grid = [list(signature.domain).index(name) for name in grid]
+        branch = GridBranch(network, shapes, along_grid, self._views(encoder))
         return Operator(encoder, branch, trunks, offsets, scales), Shape(self.layout, False, 0, wrapped)
 
     def _grid(self) -> dict[str, Line]:
-        names = _spanned(self.facts.signature)
+        names = spanned(self.facts.signature)
         most = self.choices.pick("model.grid", MOST_POINTS[len(names)], "the most points along an axis")
         grid = {name: self._stored_line(name, most) or self._even_line(name, most) for name in names}
         for name, line in grid.items():
@@ -228,38 +229,6 @@ class Fno(Network):
         return Schedule(
             min(max(steps, FEWEST_STEPS), MOST_STEPS), 1e-2, 6, heavy, {"refresh": 20}, linear=True
         )
-
-
-def _of_inputs(signature: Signature) -> list[str]:
-    """The coordinates along which some input is a function."""
-    sensors = signature.sensors.values()
-    return [
-        name for name in signature.domain if any(len(own.get(name, ())) >= FEWEST_SENSORS for own in sensors)
-    ]
-
-
-def _spanned(signature: Signature) -> list[str]:
-    """The grid's coordinates: those of the inputs, or else those of space."""
-    return (
-        _of_inputs(signature) or [name for name in signature.domain if name != "t"] or list(signature.domain)
-    )
-
-
-def _obstacle(signature: Signature) -> str | None:
-    names = _spanned(signature)
-    if not (signature.sensors and names):
-        return "maps inputs to fields, so it needs an input and a coordinate. Use model=auto."
-    if len(names) > max(MOST_POINTS):
-        return (
-            f"takes grids of one to three axes, and this one would span {', '.join(names)}. Use model=auto."
-        )
-    for name, sensors in signature.sensors.items():
-        if (count := math.prod(len(at) for axis, at in sensors.items() if axis not in names)) > MOST_CHANNELS:
-            return (
-                f"needs inputs on a grid in the outputs' coordinates ({', '.join(signature.domain)}), or of "
-                f"up to {MOST_CHANNELS} numbers, but '{name}' has {count:,} along no such axis."
-            )
-    return None
 
 
 def _even(ends: Sequence[float], count: int, periodic: bool) -> Line:

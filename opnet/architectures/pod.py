@@ -24,6 +24,7 @@ from opnet.fit.regression.snapshots import Basis, deforms
 from opnet.model.operator import Operator
 from opnet.planning import recipes
 from opnet.planning.facts import Facts
+from opnet.planning.grids import worth_a_grid
 from opnet.planning.losses import choose_weights
 from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do
 from opnet.planning.physics import with_residual
@@ -159,7 +160,9 @@ class Pod(Model):
 
         names = [*BRANCHES, "convolution" if networks.image_layouts(signature) else "network"]
         why = f"the last is trained if the others miss by more than {GOOD_ENOUGH:.1%}"
-        if self._asks_for_gradients():
+        if names[-1] == "convolution" and worth_a_grid(choices, self.facts):
+            names, why = names[:-1], "model=fno does better than a convolution"
+        elif self._asks_for_gradients():
             why = "steps or an optimizer were given, so a network is among them"
         elif choices.given("optimizer.name") == "lstsq":
             names, why = names[:-1], "optimizer=lstsq leaves a network out"

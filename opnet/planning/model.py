@@ -55,6 +55,8 @@ class Candidate:
     floor: float = 0.0
     #: Nor if its error after a trial is over this many times the best.
     gain: float = math.inf
+    #: Whether it answers inputs on another grid at their own resolution.
+    any_grid: bool = False
     #: Once cross-validated: each fold's places among the training and validation cases, and their errors.
     folds: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
 

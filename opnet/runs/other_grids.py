@@ -44,10 +44,10 @@ def laid_out_like(run: StoredRun, given: Mapping[str, Any]) -> StoredRun:
 def samplings(
     given: Mapping[str, Any], signature: Signature, allow_outside: bool
 ) -> Iterator[tuple[float, dict[str, Tensor]]]:
-    """The inputs at the sensors. Where these miss detail, also at sensors shifted by up to half a spacing.
+    """Weights, and the inputs at the sensors; where these miss detail, also shifted by half a spacing.
 
     What the sensors happen to hit then averages out over the answers, as in cycle spinning (Coifman and
-    Donoho, 1995). A case without such detail is the same in each. Each comes with its weight, the unshifted first.
+    Donoho, 1995). A case without such detail is the same in each. The unshifted comes first.
     """
     plain = read_inputs(given, signature, allow_outside)
     measured = _off_the_sensors(given, signature)

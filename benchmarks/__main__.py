@@ -13,6 +13,7 @@ BENCHMARKS = {
     "choice": "auto's choice on small stored sets, and the bound of op.error",
     "trajectories": "stored trajectories, learned step by step",
     "peers": "beside DeepXDE and the textbook recipe",
+    "fourier": "beside neuraloperator's FNO, and at larger sizes",
     "textbook": "the textbook recipe in plain PyTorch, and R, the unit of time",
     "wide": "every model, loss and optimizer, and larger sizes",
     "commands": "the cost of each command",

@@ -82,7 +82,7 @@ class Model:
     name: str = "auto"
     _target_: str | None = None
     branch: str | None = one_of(
-        "affine", "network", "gated", "plain", "linear", "polynomial", "kernel", "convolution"
+        "affine", "network", "gated", "plain", "linear", "polynomial", "kernel", "convolution", "fourier"
     )
     branch_width: int | None = within(1, 4096)
     branch_depth: int | None = within(1, 32)

@@ -1,5 +1,6 @@
 """The plan: everything that training needs to know, with no `auto` left, in plain values."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -65,6 +66,10 @@ class Recipe:
         if self.linear:
             return self.lr * min(1, (taken + 1) / WARM_UP) * (1 - taken / (self.steps - self.start))
         return self.lr * self.gamma ** (taken // self.step_size)
+
+    def shortened(self, share: float) -> "Recipe":
+        """The same stages, each a `share` as long."""
+        return replace(self, steps=math.ceil(share * self.steps), step_size=math.ceil(share * self.step_size))
 
     def restarted(self, factor: int) -> "Recipe":
         """A warm restart (Loshchilov and Hutter, 2017): the same stages, each `factor` times as long."""

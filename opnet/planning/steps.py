@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -13,10 +14,11 @@ from torch import Tensor
 from opnet.config.choices import Choices
 from opnet.data import split
 from opnet.data.cases import Observations
-from opnet.errors import UserError
+from opnet.errors import RunFailed, UserError
 from opnet.fit import stepper_fourier
 from opnet.fit.frame_modes import Modes
 from opnet.fit.frames import Frames, read_frames, with_starts
+from opnet.fit.loop import GradientDescent
 from opnet.fit.plan import DataFit, Plan
 from opnet.fit.stepper import later_limit, until
 from opnet.fit.stepper_modes import (
@@ -42,6 +44,8 @@ STEPS = ("linear", "polynomial", "network", "fourier")
 DELAYS, MOST_FORCED_DELAYS = (1, 2, 4, 8, 16, 32), 4
 #: More delays are tried while they leave this share of the error. A nonlinear step takes two for half of it.
 GAIN, CLEAR_GAIN = 0.9, 0.5
+#: A state of so few numbers costs little, and may need many delays before any of them helps.
+SMALL_STATE = 32
 #: So many validation cases choose the size of a state.
 CHECKED = 32
 #: No more work goes into a closed-form step that is this many times worse than an earlier model.
@@ -58,6 +62,8 @@ NOISY, STRETCH = 2e-3, 4
 BATCH_NODES, TRAINED_NODES = 4096, 3e7
 #: This share of the record's times is held back, to measure the error beyond a record.
 HELD_BACK = 1 / 3
+#: A step that is trained without them gets this share of its schedule.
+HELD_BACK_SHARE = 0.15
 
 Fitting = Callable[[States], Fit]
 
@@ -146,12 +152,12 @@ class Steps:
         fit = fitting(self.states(delays))
         return Tried(fit.error(self.inputs, self.wanted), fit, fitting)
 
-    def _usable(self, delays: int) -> bool:
-        """Whether enough steps of so many frames were recorded."""
+    def _usable(self, delays: int, count: int | None = None) -> bool:
+        """Whether enough steps of so many frames were recorded, among the first `count`."""
         if self.modes.forced and delays > MOST_FORCED_DELAYS:
             return False
-        recorded = self.modes.coefficients[:, : self.count].isfinite().all(2)
-        return 2 * delays <= self.count and recorded.unfold(1, delays + 1, 1).all(2).sum() > 2
+        recorded = self.modes.coefficients[:, : count or self.count].isfinite().all(2)
+        return 2 * delays <= recorded.shape[1] and recorded.unfold(1, delays + 1, 1).all(2).sum() > 2
 
     def _linear(self, to_beat: float, delays: tuple[int, ...]) -> list[Tried]:
         """The best size of state for each number of delays."""
@@ -162,8 +168,8 @@ class Steps:
             # A larger state must be better by more than chance, since its weak modes are the least stable.
             least = min(each.error for each in own)
             tried.append(next(each for each in own if each.error <= self.by_chance * least))
-            stalled = len(tried) > 2 and least > GAIN * tried[-2].error
-            if least <= EXACT or stalled or (len(tried) > 1 and least > HOPELESS * min(to_beat, 1)):
+            stalled = len(tried) > 1 and least > min(GAIN * tried[-2].error, HOPELESS * to_beat)
+            if least <= EXACT or (stalled and count * self.modes.coefficients.shape[2] > SMALL_STATE):
                 break
         if not tried:
             raise UserError("model=stepper cannot learn from this record: it has too few consecutive times.")
@@ -191,20 +197,24 @@ class Steps:
         return tried
 
     def _finished(self, name: str, tried: Tried, to_beat: float) -> Candidate:
-        delays, notes = tried.fit.states.delays, []
+        delays = tried.fit.states.delays
         dtype = self.choices.pick("dtype", "float64", "errors add up over the steps")
         self.choices.note("model.branch", name, "the best step on whole validation cases")
         self.choices.note("state", f"{tried.fit.rank} components of {delays} frame(s)", "the same")
 
         def finished(fit: Fit, horizon: float) -> FrameOperator:
-            return until(fit.operator(), horizon).to(getattr(torch, dtype))
+            return deepcopy(until(fit.operator(), horizon)).to(getattr(torch, dtype))
 
         def refit(_: Observations) -> FrameOperator:
             return finished(tried.fitting(States(self.modes, delays)), horizon)
 
-        horizon = self._tested_horizon()
-        if tried.error < to_beat and (beyond := self._held_back(tried, horizon)):
-            horizon, notes = beyond
+        def learned_from(count: int) -> FrameOperator:
+            if not self._usable(delays, count):
+                raise RunFailed("Too few steps were recorded.")
+            return tried.fitting(States(self.modes, delays, count)).operator()
+
+        hopeful = tried.error < min(to_beat, later_limit(1.0, self.choices.peek("tolerance")))
+        horizon, notes = self._horizon(learned_from if hopeful else None)
         plan, operator = replace(self.plan, notes=notes), finished(tried.fit, horizon)
         return Candidate(f"stepper/{name}", operator, plan, self.whole, refit=refit if self.one_run else None)
 
@@ -219,25 +229,28 @@ class Steps:
             end = max(min(end, self.facts.record_end or end), min([last, *forced]))
         return end
 
-    def _held_back(self, tried: Tried, horizon: float) -> tuple[float, list[str]] | None:
-        """A later horizon, and a note, if the same step learned without the last times answers those."""
-        frames, delays = self.modes.frames, tried.fit.states.delays
-        held = int(HELD_BACK * len(frames))
-        kept, later = len(frames) - held, frames.end + held * frames.width
-        limit = later_limit(tried.error, self.choices.peek("tolerance"))
-        if self.modes.forced or self.one_run or later <= horizon or tried.error > limit or kept <= delays + 1:
-            return None
-        if self.modes.coefficients[:, :kept].isfinite().all(2).unfold(1, delays + 1, 1).all(2).sum() <= 2:
-            return None
-        early = tried.fitting(States(self.modes, delays, kept)).operator()
-        end = frames.start + (kept - 0.5) * frames.width
-        found = errors(early, self.facts.signature, split.after(self.checks, frames.time, end), None)
-        missed = largest_error(found["outputs"])[1]
-        if missed is None or not missed <= limit:
-            return None
+    def _horizon(self, learned_from: Callable[[int], FrameOperator] | None) -> tuple[float, list[str]]:
+        """The last time to answer, and a note if that is past the domain and the test cases.
+
+        It is later by some times if a step `learned_from` so many first frames answers the remaining ones.
+        """
+        frames, tested, held = self.modes.frames, self._tested_horizon(), int(HELD_BACK * self.count)
+        kept, later = self.count - held, frames.end + held * frames.width
+        if not learned_from or self.modes.forced or self.one_run or later <= tested:
+            return tested, []
+        try:
+            early, end = until(learned_from(kept), frames.end), frames.start + (kept - 0.5) * frames.width
+        except RunFailed:
+            return tested, []
+        parts = (part(self.checks, frames.time, end) for part in (split.until, split.after))
+        error, missed = (
+            largest_error(errors(early, self.facts.signature, own, None)["outputs"])[1] for own in parts
+        )
+        if missed is None or not missed <= later_limit(error or 0.0, self.choices.peek("tolerance")):
+            return tested, []
         return later, [
             f"It also answers past the record, up to t = {later:g}. Learned without the record's last {held} "
-            f"time(s), the same step had an error of {percent(missed)} there."
+            f"time(s), such a step had an error of {percent(missed)} there."
         ]
 
     def _network(self, states: States) -> Candidate:
@@ -247,10 +260,10 @@ class Steps:
 
     def _fourier(self, states: States) -> Candidate:
         width = self.choices.pick("model.branch_width", 16, "the channels of a Fourier step")
-        depth = self.choices.pick("model.branch_depth", 4, "the layers of a Fourier step")
+        depth = self.choices.pick("model.branch_depth", 2, "the layers of a Fourier step")
         nodes = self.modes.frames.space.count
         batch = min(16, max(2, BATCH_NODES // nodes))
-        steps = min(3000, max(600, int(TRAINED_NODES / (batch * nodes))))
+        steps = min(2500, max(600, int(TRAINED_NODES / (batch * nodes))))
         operator = stepper_fourier.fourier_step(states, width, depth)
         return self._untrained("fourier", operator, steps, batch, batch * nodes >= BATCH_NODES)
 
@@ -268,11 +281,21 @@ class Steps:
             for level, spread in levels
         )
         dtype = choices.pick("dtype", "float32" if single else "float64", "what this step needs")
-        operator = until(operator, self._tested_horizon()).to(getattr(torch, dtype))
+        operator = deepcopy(operator).to(getattr(torch, dtype))  # its parts are other candidates' too
         stretch = min(STRETCH, len(frames) // 3) if self.modes.noise > NOISY else 1
         data = DataFit(1.0, dict(operator.scales), max(2, batch // stretch), None, True, stretch=stretch)
         schedule = recipes.Schedule(steps, 1e-2, 6, heavy, {"refresh": 20}, linear=True)
         recipe = recipes.recipe(choices, operator, schedule, "the default for this step")
-        return Candidate(
-            f"stepper/{name}", operator, replace(self.plan, data=data, recipe=recipe), self.train
-        )
+        plan = replace(self.plan, data=data, recipe=recipe)
+
+        def learned_from(count: int) -> FrameOperator:
+            early = split.until(self.train, frames.time, frames.start + (count - 0.5) * frames.width)
+            short, copy = recipe.shortened(HELD_BACK_SHARE), deepcopy(operator)
+            fitter = GradientDescent(replace(plan, recipe=short), None, early, choices.config["seed"], True)
+            list(fitter.fit(copy, {"steps": short.steps}))
+            return copy
+
+        # That costs a second training, which `auto` does not spend on a step that may yet lose.
+        horizon, notes = self._horizon(learned_from if choices.peek("model.name") else None)
+        operator = until(operator, horizon).to(getattr(torch, dtype))
+        return Candidate(f"stepper/{name}", operator, replace(plan, notes=notes), self.train)

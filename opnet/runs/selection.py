@@ -97,8 +97,8 @@ def _trial_error(model: Model, candidate: Candidate, contest: Contest) -> float:
     """The validation error of a copy after the same stages of training, each a fraction as long."""
     recipe, choices = candidate.plan.recipe, model.choices
     assert recipe
-    steps, step_size = (math.ceil(TRIAL * count) for count in (recipe.steps, recipe.step_size))
-    plan = replace(candidate.plan, recipe=replace(recipe, steps=steps, step_size=step_size))
+    recipe = recipe.shortened(TRIAL)
+    plan, steps = replace(candidate.plan, recipe=recipe), recipe.steps
     device = find_device(choices.given("device"))[0]
     operator = deepcopy(candidate.operator)
     operator.to(CPU if failure_of(device, operator.like.dtype) else device)

@@ -215,7 +215,7 @@ def evaluate(run: Path, data: Path | None = None, trust: bool = False) -> None:
     if cases.test:
         print("", *aligned(physical_errors(found)), sep="\n")
     if cases.test and (outside := int(cases_outside(opened, cases.test.inputs).sum())):
-        print(f"{outside:,} of these cases lie outside what was trained on; `opnet predict` refuses them.")
+        print(f"{outside:,} of these cases lie outside what was trained on; `opnet predict` may refuse them.")
 
 
 def _parse_grid(specs: Sequence[str]) -> dict[str, np.ndarray]:

@@ -7,9 +7,11 @@ test cases did, or the input is unusual, the case is solved from nothing, with a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +19,7 @@ from torch import Tensor
 from opnet.config.choices import Choices
 from opnet.errors import UserError
 from opnet.fields import Field
+from opnet.model.chunks import count_cases
 from opnet.planning.facts import find_solver, solver_tolerance
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
@@ -24,6 +27,7 @@ from opnet.problem.source import Source, seeded
 from opnet.report.metrics import answer, even_grid
 from opnet.runs.folder import StoredRun, read_metrics
 from opnet.runs.quantities import answers_of
+from opnet.runs.residuals import case_residuals, problem_of
 from opnet.runs.solved import Batch, as_expressions, solved_in_batches
 from opnet.runs.status import answers_whole_domain
 from opnet.solvers.noise import flat_outputs
@@ -31,32 +35,51 @@ from opnet.solvers.solver import Solution, Solver, Unsolved
 from opnet.solvers.superposition import superposed
 from opnet.trust import require_settings
 
-#: The solver's aim for a first look at unusual inputs, and the factor from each aim to the next.
-LOOSEST, TIGHTER = 1e-2, 100
-#: The first aim is this far below the run's mean error for an estimate, and below a correction's tolerance.
-ESTIMATE_MARGIN, CORRECTION_MARGIN = 4, 10
-#: The aims that a correction tries. None is below rounding.
-CORRECTION_TRIES, TIGHTEST = 3, 1e-13
+#: The solver's error for a first look at unusual inputs. No solver aims below rounding.
+LOOSEST, TIGHTEST = 3e-2, 1e-13
 #: A distance measures the operator once the solver's error, which errs on the high side, is this share of it.
 RESOLVED = 0.75
-#: The error of a quick solve is inferred from other cases, so it must be this far below a tolerance.
-QUICK_MARGIN = 3
+#: An estimate need only be right to a factor of two, so it counts on less than a quick solve's worst error.
+OPTIMISM = 8.0
+#: The first solver is this much better than an average case needs.
+MARGIN = 1.25
+#: From one solver to the next, the aim falls by a factor in this range. So many are set up to find one.
+TIGHTER, SEARCHES = (3.0, 100.0), 3
+#: A correction gives up once the solver's aim is this far below the tolerance.
+DEEPEST = 1e4
 #: A case is a surprise at this many times the error of the worst test case.
 SURPRISE = 3
+#: Unusual inputs are solved so many at a time, to find those that are answered well.
+SCREENED = 32
 #: Points at which two answers are compared: on a line or in a plane, and on a mesh or in more coordinates.
 FEW_POINTS, MANY_POINTS = 2**10, 2**12
 #: An output is zero below this share of its size on so many draws, and is then measured against that size.
 ZERO, DRAWS = 1e-9, 16
 
 
-class Corrector:
-    """Keeps the solvers that it sets up. Its methods raise `Unsolved` if none takes the problem.
+class Goal(NamedTuple):
+    """From the distances, `allowed` gives the solver's error that will do. `finest` is the last aim.
 
-    `trust` lets it fall back on a solver or a reference that is not opnet's own.
+    A quick solve gives the worst error that a case may have. It is divided by `optimism`.
     """
 
-    def __init__(self, run: StoredRun, problem: Problem, trust: bool = False) -> None:
-        self.run, self.problem, self.trust = run, problem, trust
+    allowed: Callable[[Tensor], Tensor]
+    finest: float
+    optimism: float = 1.0
+
+
+@lru_cache(maxsize=4)
+def corrector_of(run: StoredRun) -> Corrector:
+    if not (problem := problem_of(run)):
+        raise Unsolved("this run has no equations")
+    return Corrector(run, problem)
+
+
+class Corrector:
+    """Keeps the solvers that it sets up. Its methods raise `Unsolved` if none takes the problem."""
+
+    def __init__(self, run: StoredRun, problem: Problem) -> None:
+        self.run, self.problem = run, problem
         self.usual_aim = solver_tolerance(run.config["tolerance"])
         self.spans, answered = dict(problem.domain), ["interpolation", "extrapolation"]
         if not answers_whole_domain(run):
@@ -69,50 +92,50 @@ class Corrector:
         self._source: Source | None = None
         self._solvers: dict[float, tuple[Solver | None, str]] = {}
 
-    def errors(self, inputs: Mapping[str, Tensor], ordinary: Tensor) -> Tensor:
-        """Each case's relative error in its worst output; infinite for a case that cannot be solved."""
+    def errors(self, inputs: Mapping[str, Tensor], ordinary: Tensor, enough: float = 0.0) -> Tensor:
+        """Each case's relative error in its worst output; infinite for a case that cannot be solved.
+
+        An error below `enough` is only bounded.
+        """
         sample = self._sample(inputs)
         errors = torch.full((len(sample),), torch.inf, dtype=torch.float64)
+        goal = Goal(lambda distances: (RESOLVED * distances).clamp(min=enough), self.usual_aim, OPTIMISM)
 
-        def note(batch: Batch, distances: Tensor, waiting: Tensor) -> None:
-            own, last = batch.solution.error, batch.solver.tolerance <= self.usual_aim
-            errors[batch.cases[batch.kept]] = distances.maximum(own)[batch.kept]
-            waiting[batch.cases[batch.kept & ((own <= RESOLVED * distances) | last)]] = False
+        def note(attempts: Iterator[tuple[Batch, Tensor]]) -> None:
+            for batch, distances in attempts:
+                errors[batch.cases[batch.kept]] = distances.maximum(batch.solution.error)[batch.kept]
 
-        aims, waiting = self._aims(self.mean_error / ESTIMATE_MARGIN, self.usual_aim), ordinary.clone()
-        for batch, distances in self._quickly(sample, waiting, aims):
-            note(batch, distances, waiting)
-        # Those whose quick solve was too coarse go on from there. All others start with a rough look.
-        for cases, own in (
-            (waiting & errors.isfinite(), aims),
-            (errors.isinf(), self._aims(LOOSEST, aims[-1])),
-        ):
-            for batch in self._in_full(sample, cases, own):
-                note(batch, self._distances(batch), cases)
+        need = max(RESOLVED * self.mean_error, enough) / MARGIN
+        note(self._ever_finer(sample, ordinary, need, goal, quickly=True))
+        note(self._ever_finer(sample, errors.isinf(), LOOSEST, goal, quickly=False))
+        return errors
+
+    def errors_if_small(self, inputs: Mapping[str, Tensor], limit: float) -> Tensor:
+        """For unusual inputs, most of which are far past the limit. NaN for those that are not worth solving.
+
+        They are taken in rising order of their residuals, until a whole batch misses the limit.
+        """
+        order = torch.arange(count_cases(inputs))
+        if len(order) > SCREENED and (residuals := case_residuals(self.run, inputs)) is not None:
+            order = residuals.argsort()
+        errors = torch.full((len(order),), torch.nan, dtype=torch.float64)
+        for cases in order.split(SCREENED):
+            some = {name: own[cases] for name, own in inputs.items()}
+            errors[cases] = self.errors(some, torch.zeros(len(cases), dtype=torch.bool), limit)
+            if not (errors[cases] <= limit).any():
+                break
         return errors
 
     def corrected(self, inputs: Mapping[str, Tensor], ordinary: Tensor, tolerance: float) -> Iterator[Batch]:
         """Batches that keep the cases which are within the tolerance."""
-        sample, first = self._sample(inputs), tolerance / CORRECTION_MARGIN
-        aims = self._aims(first, max(TIGHTEST, min(first, LOOSEST) / TIGHTER ** (CORRECTION_TRIES - 1)))
+        sample, finest = self._sample(inputs), max(TIGHTEST, min(tolerance / DEEPEST, self.usual_aim))
         waiting = torch.ones(len(sample), dtype=torch.bool)
-
-        def within(batch: Batch, limit: float) -> Batch:
-            kept = batch.kept & (batch.solution.error <= limit)
-            waiting[batch.cases[kept]] = False
-            return batch._replace(kept=kept)
-
-        for batch, _ in self._quickly(sample, ordinary, aims):
-            yield within(batch, tolerance / QUICK_MARGIN)
-        for batch in self._in_full(sample, waiting, aims):
-            yield within(batch, tolerance)
-
-    @staticmethod
-    def _aims(first: float, last: float) -> list[float]:
-        aims = [min(first, LOOSEST)]
-        while aims[-1] > 2 * last:
-            aims.append(aims[-1] / TIGHTER)
-        return [*aims[:-1], last]
+        goal = Goal(partial(torch.full_like, fill_value=tolerance), finest)
+        for cases, quickly in ((ordinary, True), (waiting, False)):
+            for batch, _ in self._ever_finer(sample, cases, tolerance / MARGIN, goal, quickly):
+                kept = batch.kept & (batch.solution.error <= tolerance)
+                waiting[batch.cases[kept]] = False
+                yield batch._replace(kept=kept)
 
     def _sample(self, inputs: Mapping[str, Tensor]) -> Sample:
         inputs = {name: own.detach().to("cpu", torch.float64) for name, own in inputs.items()}
@@ -122,42 +145,56 @@ class Corrector:
             self._source = Source(self.problem, unknown)
         return self.problem.through(inputs)
 
-    def _quickly(
-        self, sample: Sample, cases: Tensor, aims: Sequence[float]
+    def _ever_finer(
+        self, sample: Sample, cases: Tensor, need: float, goal: Goal, quickly: bool
     ) -> Iterator[tuple[Batch, Tensor]]:
-        """With the distances from the operator's answers. A surprising one is not kept."""
-        if not cases.any():
-            return
-        solver = next(self._ever_finer(aims))
+        """Solutions and their distances from the operator's, until each case has one that meets the goal.
 
+        The first solver's error is `need`. A quick solve that fails or surprises is not kept or repeated.
+        """
+        waiting, solver = cases.clone(), None
+        while waiting.any() and (solver := self._finer(need, solver, goal.finest)):
+            excess = torch.zeros(len(sample), dtype=torch.float64)
+            solve = partial(self._quick_solve, solver, goal.optimism) if quickly else solver.solve
+            for batch in solved_in_batches(solver, sample, waiting, solve):
+                distances, own = self._distances(batch), batch.solution.error
+                excess[batch.cases] = (own / goal.allowed(distances)).where(batch.kept, torch.inf)
+                if quickly:
+                    expected = (SURPRISE * own.clamp(min=self.worst_error)).maximum(goal.allowed(0 * own))
+                    kept = batch.kept & (distances <= expected)
+                    excess[batch.cases[~kept]], batch = 0, batch._replace(kept=kept)
+                yield batch, distances
+            waiting = excess > 1
+            need = solver.error / float((TIGHTER[0] * excess.max()).clamp(*TIGHTER))
+
+    def _quick_solve(self, solver: Solver, optimism: float, sample: Sample) -> Solution:
         def correct(some: Sample) -> Solution:
             return solver.correct(some, answers_of(self.run, some.sensors).fields)
 
-        def by_sums(some: Sample) -> Solution:
-            return superposed(correct, some, solver.tolerance / 10)
-
         affine = self.run.plan["affine"] and self.problem.inputs
-        for batch in solved_in_batches(solver, sample, cases, by_sums if affine else correct):
-            distances = self._distances(batch)
-            expected = distances <= SURPRISE * batch.solution.error.clamp(min=self.worst_error)
-            yield batch._replace(kept=batch.kept & expected), distances
+        found = superposed(correct, self.problem, sample, solver.error / 10) if affine else correct(sample)
+        return replace(found, error=(found.error / optimism).maximum(found.error.clamp(max=solver.error)))
 
-    def _in_full(self, sample: Sample, waiting: Tensor, aims: Sequence[float]) -> Iterator[Batch]:
-        """Ever more finely, while the caller leaves any case `waiting`."""
-        solvers = self._ever_finer(aims)
-        while waiting.any() and (solver := next(solvers, None)):
-            yield from solved_in_batches(solver, sample, waiting, solver.solve)
-
-    def _ever_finer(self, aims: Sequence[float]) -> Iterator[Solver]:
-        last, cause = None, ""
-        for aim in aims:
-            if last and last.tolerance <= aim:
-                continue
+    def _finer(self, need: float, last: Solver | None, finest: float) -> Solver | None:
+        """A solver whose error is near `need`, or as near as may be. None if it is no better than `last`."""
+        if last and last.tolerance <= finest:
+            return None
+        aim, best, cause = min(need, last.tolerance / TIGHTER[0] if last else LOOSEST), None, ""
+        for search in range(SEARCHES):
+            # Aims are rounded, so that other questions find the same solvers.
+            aim = max(finest, 10 ** (math.floor(2 * math.log10(aim + TIGHTEST)) / 2))
             solver, cause = self._solver(aim)
             if solver:
-                yield (last := solver)
-        if not last:
+                best, aim = solver, min(aim, solver.tolerance)
+            if aim <= finest or (solver and solver.error <= need):
+                break
+            if solver:
+                aim /= min(max(solver.error / need, TIGHTER[0]), TIGHTER[1])
+            else:
+                aim = aim / TIGHTER[1] if search < SEARCHES - 2 else min(aim / TIGHTER[1], self.usual_aim)
+        if not (best or last):
             raise Unsolved(cause)
+        return None if best and last and best.error >= last.error else best
 
     def _solver(self, aim: float) -> tuple[Solver | None, str]:
         usual, _ = self._solvers.get(self.usual_aim, (None, ""))
@@ -166,7 +203,7 @@ class Corrector:
         if aim not in self._solvers:
             assert self._source
             try:
-                found = own_solver(self.run.config, self._source, aim, self.trust)
+                found = own_solver(self.run.config, self._source, aim, self.run.trusted)
             except UserError as error:
                 found = None, str(error)
             self._solvers[aim] = found

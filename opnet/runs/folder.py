@@ -53,6 +53,8 @@ class StoredRun:
     history: dict[str, Any] = field(default_factory=dict)
     recovered: bool = False
     status: str = "unfinished"
+    #: Whether it may run code that is not opnet's own.
+    trusted: bool = False
 
 
 def refuse_if_taken(folder: Path) -> None:
@@ -168,6 +170,7 @@ def open_run(folder: Path, trust: bool = False) -> StoredRun:
     except (AttributeError, ImportError, KeyError, RuntimeError, TypeError) as error:
         raise UserError(f"The operator in {folder / CHECKPOINT} cannot be rebuilt: {error!r}") from error
     run.recovered, run.status = recovered, str(read_metrics(folder).get("status", "unfinished"))
+    run.trusted = trust
     return run
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -16,16 +17,23 @@ from opnet.fields import Field, Points
 from opnet.model.chunks import count_cases
 from opnet.problem.shape import Shape
 from opnet.report.wording import percent
+from opnet.runs.correction import corrector_of
 from opnet.runs.coverage.clouds import Cloud, region
 from opnet.runs.coverage.moving import MovingMesh
 from opnet.runs.coverage.points import derivative_name, recorded_box
 from opnet.runs.folder import StoredRun, read_metrics
 from opnet.runs.lock import resume_command
 from opnet.runs.residuals import problem_of
+from opnet.solvers.solver import Unsolved
 
 SHOWN, MOST_LISTED = 5, 20
 UNSOLVED_THERE = "The equations are not solved there."
 ANYWAY = "To answer anyway, use --allow-outside (allow_outside=True in Python)."
+CORRECT_OR_ANYWAY = f"To correct the answers with the equations, give a tolerance. {ANYWAY}"
+#: An estimate may be half the true error, so a covered input that is answered is right to 5%.
+COVERED_ERROR = 0.025
+#: A solver cannot show a smaller error than this, however good the test cases were.
+LEAST_ERROR = 1e-6
 #: So many values of the inputs, and so many cases, are judged at a time, to stay in the processor's cache.
 VALUES_AT_ONCE, CASES_AT_ONCE = 2**18, 2048
 #: A point may pass an end by its rounding in single precision, but always between these shares of the span.
@@ -243,28 +251,61 @@ def _place(names: list[str], values: Tensor) -> str:
     return ", ".join(f"{name} = {value:.{digits}g}" for name, value in zip(names, values, strict=True))
 
 
-def cases_outside(run: StoredRun, inputs: Mapping[str, Tensor]) -> Tensor:
-    """For each case, whether it is unlike those of training."""
+def cases_outside(run: StoredRun, inputs: Mapping[str, Tensor], usual: bool = False) -> Tensor:
+    """For each case, whether it is unlike those of training, or else unlike the `usual` ones."""
     inputs = {name: values.detach().cpu() for name, values in inputs.items()}
     cases = count_cases(inputs)
     step = max(1, min(CASES_AT_ONCE, VALUES_AT_ONCE * cases // (1 + sum(map(torch.numel, inputs.values())))))
     if cases <= step:
-        return ~run.coverage.covers(inputs)
+        return ~run.coverage.covers(inputs, usual)
     parts = (
         {name: own[start : start + step] for name, own in inputs.items()} for start in range(0, cases, step)
     )
-    return ~torch.cat([run.coverage.covers(part) for part in parts])
+    return ~torch.cat([run.coverage.covers(part, usual) for part in parts])
 
 
 def refuse_unlike_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> None:
-    outside = cases_outside(run, inputs)
-    if not outside.any():
+    if not (reasons := refused_cases(run, inputs)):
         return
-    cases = outside.nonzero()[:, 0].tolist()
-    lines = [f"{len(cases)} of {len(outside)} cases lie outside what this operator was trained on:"]
-    for case in cases[:SHOWN]:
-        own = {name: values[case : case + 1].detach().cpu() for name, values in inputs.items()}
-        lines.append(f"  case {case}: {run.coverage.explain(own)}")
+    cases = list(reasons)
+    lines = [f"{len(cases)} of {count_cases(inputs)} cases lie outside what this operator was trained on:"]
+    lines += [f"  case {case}: {reasons[case]()}" for case in cases[:SHOWN]]
     if rest := cases[SHOWN:]:
         lines.append(f"  also cases {listed(rest)}")
-    raise Outside("\n".join(lines), tuple(cases))
+    raise Outside("\n".join(lines), tuple(cases), CORRECT_OR_ANYWAY if run.history.get("solver") else ANYWAY)
+
+
+def refused_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> dict[int, Callable[[], str]]:
+    """Each with a call that gives the reason. Where the equations can judge an unusual input, they decide."""
+    # Measured data may differ from the equations, which are then no reason to refuse what it covers.
+    generated = bool(run.history.get("solver")) and not run.config["data"]["train"]
+    cases = cases_outside(run, inputs, usual=generated).nonzero()[:, 0]
+    if not len(cases):
+        return {}
+    unusual = _taken(inputs, cases)
+    covered = ~cases_outside(run, unusual)
+    errors, limits = torch.full((2, len(cases)), torch.nan, dtype=torch.float64)
+    with suppress(Unsolved):
+        corrector = corrector_of(run)
+        # Covered inputs may be noisy, and the noise may cost more than the worst test case's error.
+        if covered.any():
+            limits[covered] = limit = max(COVERED_ERROR, corrector.worst_error)
+            errors[covered] = corrector.errors(_taken(unusual, covered), covered[covered], limit)
+        if (others := ~covered & run.coverage.in_ranges(unusual)).any():
+            limits[others] = limit = max(LEAST_ERROR, corrector.worst_error)
+            errors[others] = corrector.errors_if_small(_taken(unusual, others), limit)
+
+    def reason(index: int) -> str:
+        found = f"its error is about {percent(float(errors[index]))} (limit {percent(float(limits[index]))})"
+        found = "the equations cannot be solved for it" if errors[index].isinf() else found
+        if covered[index]:
+            return f"it is at the edge of the training inputs, and {found}"
+        unlike = run.coverage.explain(_taken(unusual, torch.tensor([index])))
+        return unlike if errors[index].isnan() else f"{unlike}, and {found}"
+
+    refused = torch.where(errors.isnan(), ~covered, errors > limits).nonzero()[:, 0].tolist()
+    return {int(cases[index]): partial(reason, index) for index in refused}
+
+
+def _taken(inputs: Mapping[str, Tensor], cases: Tensor) -> dict[str, Tensor]:
+    return {name: own.detach().cpu()[cases] for name, own in inputs.items()}

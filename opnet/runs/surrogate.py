@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from opnet.model.chunks import basis_of, coefficients_of, count_cases, in_chunks
 from opnet.problem.expression import Node, leaves, name_of
 from opnet.report.wording import counted
 from opnet.runs.conformal import error_bound
-from opnet.runs.correction import Corrector
+from opnet.runs.correction import corrector_of
 from opnet.runs.folder import StoredRun, open_run
 from opnet.runs.quantities import answers_of, names_of, quantities_of
 from opnet.runs.questions import (
@@ -48,7 +48,6 @@ from opnet.runs.refusals import (
     refuse_unlike_cases,
     shape_of,
 )
-from opnet.runs.residuals import problem_of
 from opnet.runs.solved import Question, Solved, as_expressions, gather
 from opnet.solvers.solver import Unsolved
 
@@ -67,7 +66,7 @@ def load(path: str | Path, trust: bool = False, device: str = "cpu") -> Surrogat
         run.operator.to(device)
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise UserError(f"Cannot use device '{device}': {str(error).splitlines()[0]}") from error
-    return Surrogate(run, trust)
+    return Surrogate(run)
 
 
 @dataclass(eq=False)
@@ -82,9 +81,9 @@ class _Place:
 class Surrogate:
     """`sensors[input][coordinate]`, or `mesh[coordinate]`, says where an input is read; `predict` answers."""
 
-    def __init__(self, run: StoredRun, trust: bool = False) -> None:
+    def __init__(self, run: StoredRun) -> None:
         run.operator.eval().requires_grad_(False)
-        self.run, self.trust = run, trust
+        self.run = run
         self.domain, self.outputs = run.signature.domain, run.signature.outputs
         self.sensors = {
             name: {coordinate: np.array(positions) for coordinate, positions in sensors.items()}
@@ -153,7 +152,7 @@ class Surrogate:
         """
         values = read_inputs(inputs, self.run.signature, allow_outside=True)
         try:
-            errors = self._corrector.errors(values, ~cases_outside(self.run, values))
+            errors = corrector_of(self.run).errors(values, ~cases_outside(self.run, values))
         except Unsolved as cause:
             if not self.run.config["data"]["train"]:
                 raise UserError(f"The error of an answer cannot be estimated: {_sentence(cause)}") from None
@@ -184,18 +183,12 @@ class Surrogate:
             refuse_off_the_shape(self.run.signature, inside, asked, UNSOLVED_THERE)
         question = Question(as_expressions(wanted) | expressions, asked, quantities)
         try:
-            batches = self._corrector.corrected(values, ~cases_outside(self.run, values), tolerance)
+            batches = corrector_of(self.run).corrected(values, ~cases_outside(self.run, values), tolerance)
             found = gather(batches, count, question)
         except Unsolved as cause:
             raise UserError(f"The answers cannot be corrected: {_sentence(cause)}") from None
         refuse_uncorrected(found.error, tolerance)
         return found if points is not None else replace(found, fields=self._laid_out(found.fields, grid))
-
-    @cached_property
-    def _corrector(self) -> Corrector:
-        if not (problem := problem_of(self.run)):
-            raise Unsolved("this run has no equations")
-        return Corrector(self.run, problem, self.trust)
 
     def quantities(
         self, inputs: Mapping[str, Any], t: Any = None, allow_outside: bool = False

@@ -72,12 +72,21 @@ class Coverage:
         solvable = Solvable.fit(marginals, cases.solved, cases.unsolved)
         return cls([*marginals, *filter(None, [together, solvable])])
 
-    def covers(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """For each case, whether it is like those of training. A problem without inputs is one case."""
+    def covers(self, inputs: Mapping[str, Tensor], usual: bool = False) -> Tensor:
+        """For each case, whether it is like those of training. A problem without inputs is one case.
+
+        `usual` leaves out the functions that are covered only by the slack in their limits.
+        """
         covered = torch.ones(1, dtype=torch.bool)
         for check in self.checks:
-            covered = covered & check.covers(inputs)
+            covered = covered & (
+                check.covers(inputs, usual) if isinstance(check, Ellipsoid) else check.covers(inputs)
+            )
         return covered
+
+    def in_ranges(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """For each case, whether its parameters are covered, whatever its functions are like."""
+        return Coverage([check for check in self.checks if isinstance(check, Parameter)]).covers(inputs)
 
     def explain(self, case: Mapping[str, Tensor]) -> str:
         """Why one case is not covered."""

@@ -18,6 +18,10 @@ NOISE = 0.01
 MOST_WHITE_NOISE = 0.05
 #: The median size of the fourth differences of unit white noise. Steps, spikes and long waves leave it small.
 FOURTH_DIFFERENCE = 5.64
+#: The limits are this many times the extent of a family's draws. A case past the second factor is unusual.
+SLACK, USUAL = 1.25, 1.1
+#: So is one whose residual is over this share of what its white noise would be allowed.
+USUAL_WHITE = 0.8
 #: Modes weaker than this share of the strongest count as part of the residual.
 CUT = 1e-3
 #: These bound the cost of the fit.
@@ -64,7 +68,7 @@ class Ellipsoid:
                 for k in range(folds)
             ]
         residual, distance = torch.stack([own._extents(part, generator) for own, part in parts]).amax(0)
-        slack = 1.25 if drawn else 1.5 + 5 / len(some)
+        slack = SLACK if drawn else 1.5 + 5 / len(some)
         # A bounded family ends sooner than a normal one, but an affine operator stays right past its end.
         least_distance = 4 + (math.sqrt(len(shape.variances)) if affine else 1)
         return replace(
@@ -110,15 +114,26 @@ class Ellipsoid:
         """The Mahalanobis distance, where each case also has white noise of the norm `noise`."""
         return (weights.square() / (self.variances + noise[:, None].square() / len(self.mean))).sum(1).sqrt()
 
+    @property
+    def _residual_of_noise(self) -> float:
+        sensors, rank = self.modes.shape
+        spare = sensors - rank
+        return NOISE * math.sqrt((spare + 9 * math.sqrt(2 * spare)) / sensors)
+
+    @property
+    def _usual_limits(self) -> tuple[float, float]:
+        """Just past the family's own draws. Only a nonlinear operator grows worse with the distance."""
+        clean = max((self.most_residual / SLACK) ** 2 - self._residual_of_noise**2, 0) ** 0.5
+        distance = self.most_distance * (1 if self.bounds is None else USUAL / SLACK)
+        return max(NOISE, USUAL * clean), distance
+
     def _extents(self, values: Tensor, generator: torch.Generator) -> Tensor:
         """The largest residual and distance of these cases, as if their sensors were noisy."""
-        (sensors, rank), (size, weights, residual) = self.modes.shape, self._decomposed(self._scaled(values))
+        sensors, (size, weights, residual) = len(self.mean), self._decomposed(self._scaled(values))
         weights += (
             NOISE / math.sqrt(sensors) * size[:, None] * torch.randn(weights.shape, generator=generator)
         )
-        spare = sensors - rank
-        of_noise = NOISE**2 * (spare + 9 * math.sqrt(2 * spare)) / sensors
-        residual = ((residual / size).square() + of_noise).sqrt()
+        residual = ((residual / size).square() + self._residual_of_noise**2).sqrt()
         return torch.stack([residual.max(), self._distance(weights, NOISE * size).max()])
 
     def _white_noise(self, cases: Tensor, size: Tensor) -> Tensor:
@@ -130,13 +145,16 @@ class Ellipsoid:
         typical = math.sqrt(cases.shape[1])
         return (2 * typical / FOURTH_DIFFERENCE * median).minimum(MOST_WHITE_NOISE * size.clamp(min=typical))
 
-    def _passes(self, cases: Tensor, noisy: bool) -> Tensor:
+    def _passes(self, cases: Tensor, noisy: bool, usual: bool) -> Tensor:
         size, weights, residual = self._decomposed(cases)
-        most_residual, noise = self.most_residual * size, NOISE * size
+        share, most_distance = self._usual_limits if usual else (self.most_residual, self.most_distance)
+        most_residual, noise = share * size, NOISE * size
         if noisy:
             white = self._white_noise(cases, size)
-            most_residual, noise = most_residual.maximum(white), noise.maximum(white)
-        passes = (residual <= most_residual) & (self._distance(weights, noise) <= self.most_distance)
+            most_residual = most_residual.maximum(USUAL_WHITE * white if usual else white)
+            noise = noise.maximum(white)
+        distance = self._distance(weights, NOISE * size if usual else noise)
+        passes = (residual <= most_residual) & (distance <= most_distance)
         if self.bounds is None:
             return passes
         return passes & (self._overshoot(cases).amax(1) <= 6 * noise / math.sqrt(len(self.mean)))
@@ -146,12 +164,13 @@ class Ellipsoid:
         extremes = _extremes(cases)
         return torch.maximum(self.bounds[0] - extremes, extremes - self.bounds[1])
 
-    def covers(self, inputs: Mapping[str, Tensor]) -> Tensor:
+    def covers(self, inputs: Mapping[str, Tensor], usual: bool = False) -> Tensor:
+        """`usual` narrows the limits to cases that a drawn family itself might give."""
         cases = self._scaled(inputs[self.name])
         # Looking for white noise costs more than all the rest, and only widens the limits.
-        if not torch.compiler.is_exporting() and (passes := self._passes(cases, noisy=False)).all():
+        if not torch.compiler.is_exporting() and (passes := self._passes(cases, False, usual)).all():
             return passes
-        return self._passes(cases, noisy=True)
+        return self._passes(cases, True, usual)
 
     def explain(self, case: Mapping[str, Tensor]) -> str:
         scaled = self._scaled(case[self.name])

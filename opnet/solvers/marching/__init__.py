@@ -14,7 +14,15 @@ from torch import Tensor
 from opnet.fields import Field, Fields, Points
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source, seeded
-from opnet.solvers.marching.adaptation import ACCEPTED, Batch, Budget, Resolution, Result, within_reach
+from opnet.solvers.marching.adaptation import (
+    ACCEPTED,
+    Batch,
+    Budget,
+    Resolution,
+    Result,
+    spreads_of,
+    within_reach,
+)
 from opnet.solvers.marching.evolution import Evolution, read_evolution
 from opnet.solvers.marching.radau import March
 from opnet.solvers.marching.terms import Array, Known
@@ -25,7 +33,9 @@ DRAWS = 4
 #: Cases marched together: enough to share the interpreter's work, and in space few enough to stay in cache.
 BATCH, BATCH_IN_SPACE = 256, 32
 #: A correction marches more of them while they have so few unknowns, and judges them at so many times.
-UNKNOWNS_AT_ONCE, ROUGHNESS_TIMES = 2**13, 8
+UNKNOWNS_AT_ONCE, TAIL_TIMES = 2**13, 8
+#: At a front that is barely resolved, the error is up to this many times the last terms.
+BEYOND_TAIL = 4.0
 #: Where kinks or narrow sources lie elsewhere in each case, every case adds elements to its batch.
 BATCH_OF_OWN_MESH = 4
 #: Operations for one march of a case: of a family, and of a problem that is one case.
@@ -103,29 +113,29 @@ class Marching(Solver):
             groups = np.array_split(np.arange(len(sample)), -(-len(sample) // self.budget.batch))
             with np.errstate(all="ignore"):
                 parts = [part for cases in groups for part in self._solved(sample, cases)]
-        return self._solution(parts, len(sample))
+        return self._solution(parts, len(sample), self.accepted)
 
     def correct(self, sample: Sample, start: Fields) -> Solution:
-        """One march at the probe's resolution. A case's error is the probe's, scaled by its last terms."""
+        """One march in the probe's space. A case has the probe's error, unless its last terms show more."""
         if self.own_meshes or not self.problem.inputs:
             return self.solve(sample)
         resolution, parts = self.probe.resolution, []
         size = max(self.budget.batch, UNKNOWNS_AT_ONCE // resolution.space.size)
         with np.errstate(all="ignore"):
             for cases in np.array_split(np.arange(len(sample)), -(-len(sample) // size)):
-                batch = self._batch(sample.take(torch.from_numpy(cases)))
+                known = Known(sample.take(torch.from_numpy(cases)), list(self.problem.domain))
+                batch = Batch(self.evolution, known, self.budget, probing=False, like=self.probe.march)
                 march = batch.march(resolution, batch.stages)
-                excess = _roughness(march) / max(_roughness(self.probe.march).max(), self.error)
-                errors = np.where(march.finished, self.error * np.fmax(excess, 1), np.inf)
+                errors = np.where(march.finished, np.fmax(BEYOND_TAIL * _tails(march), self.error), np.inf)
                 parts.append((cases, Result(resolution, march, errors)))
-        return self._solution(parts, len(sample))
+        return self._solution(parts, len(sample), accepted=1.0)
 
-    def _solution(self, parts: Sequence[Part], count: int) -> Solution:
+    def _solution(self, parts: Sequence[Part], count: int, accepted: float) -> Solution:
         errors, owners = np.full(count, np.inf), np.zeros(count, dtype=int)
         for number, (cases, result) in enumerate(parts):
             better = result.errors < errors[cases]
             errors[cases[better]], owners[cases[better]] = result.errors[better], number
-        converged = errors <= self.accepted
+        converged = errors <= accepted
         fields = partial(_fields, self.evolution, parts, np.where(converged, owners, -1))
         return Solution(
             fields, torch.from_numpy(converged), torch.from_numpy(errors), _nodes(self.evolution, parts)
@@ -149,18 +159,15 @@ class Marching(Solver):
         return [(cases, result), (cases[poor], again)]
 
 
-def _roughness(march: March) -> Array:
-    """Each case's last terms in space as a share of its spread, at some steps, in its worst output."""
-    space, steps = march.trajectory.space, march.trajectory.tracks[0].times
+def _tails(march: March) -> Array:
+    """Each case's last terms in space, as a share of its spread in its worst output."""
+    space, end = march.trajectory.space, march.trajectory.tracks[0].times[-1]
     if not space.meshes:
         return np.zeros(len(march.lasted))
-    states = march.trajectory.states(np.linspace(0, steps[-1], ROUGHNESS_TIMES))
-    tails = np.square(np.concatenate(space.tails(states.reshape(-1, space.size)), axis=-1)).sum(-1)
-    spreads = np.square(space.norms(states - space.levels(states.mean(0)))).sum(0)
-    rounding = np.square(1e-9 * march.peaks) + 1e-300
-    return np.nan_to_num(
-        np.sqrt(tails.reshape(len(states), *spreads.shape).sum(0) / (spreads + rounding)).max(1)
-    )
+    states = march.trajectory.states(end * (np.arange(TAIL_TIMES) + 0.5) / TAIL_TIMES)
+    squares = sum(np.square(each).sum(-1) for each in space.tails(states.reshape(-1, space.size)))
+    tails = np.sqrt(np.reshape(squares, (TAIL_TIMES, *march.peaks.shape)).mean(0))
+    return (tails / spreads_of(march, states, np.full((TAIL_TIMES, 1), 1 / TAIL_TIMES))).max(1)
 
 
 def _fields(

@@ -11,7 +11,7 @@ from opnet.solvers.marching.elements import Elements
 from opnet.solvers.marching.evolution import Evolution
 from opnet.solvers.marching.mesh import POINTS, Mesh
 from opnet.solvers.marching.posedness import check_posedness
-from opnet.solvers.marching.radau import March, Radau
+from opnet.solvers.marching.radau import GROWTH, March, Radau
 from opnet.solvers.marching.separable import Separable, pairing
 from opnet.solvers.marching.space import outer
 from opnet.solvers.marching.survey import survey
@@ -91,13 +91,18 @@ class Result:
 class Batch:
     """Cases that are marched together."""
 
-    def __init__(self, evolution: Evolution, known: Known, budget: Budget, probing: bool) -> None:
-        """While `probing`, each march is checked for being well posed."""
-        self.probing = probing
+    def __init__(
+        self, evolution: Evolution, known: Known, budget: Budget, probing: bool, like: March | None = None
+    ) -> None:
+        """While `probing`, each march is checked for being well posed.
+
+        Cases that are `like` those of an earlier march keep its space, and start with its steps.
+        """
+        self.probing, self.like = probing, like
         #: The work so far: of the whole batch, and as the budget counts one case.
         self.spent = self.spent_a_case = 0.0
         self.evolution, self.known, self.budget = evolution, known, budget
-        self.details = survey(evolution, known)
+        self.details = survey(evolution, known, in_space=like is None)
         self.stages = STAGES_IN_SPACE if evolution.axes else STAGES
         # Offsets by the golden ratio, so that no oscillation has a node at all of them.
         shares = (np.arange(TIMES) + 0.618034 * np.arange(1, TIMES + 1) % 1) / TIMES
@@ -121,6 +126,8 @@ class Batch:
     def march(self, resolution: Resolution, stages: int, trial: bool = False) -> March:
         system, detail = System(resolution.space, self.known), self.details[self.evolution.time]
         radau = Radau(system, detail, stages, STEP_SLACK * resolution.aim, resolution.peaks)
+        if self.like and self.evolution.axes:
+            radau.clock.wanted[:] = _first_full_step(self.like)
         # A batch in space may always take what its cases could one by one.
         march = radau.march(
             max(MARCH_LIMIT, 2 * AMPLE * self.budget.usual * system.cases * bool(self.evolution.axes)), trial
@@ -145,7 +152,7 @@ class Batch:
                 others, output, grid, plain
             )
             squares.append((np.square(misses).reshape(*states.shape[:2], -1) @ weights).mean(0))
-        distances = (np.sqrt(squares).T / _spreads(march, states, np.full((TIMES, 1), 1 / TIMES))).max(1)
+        distances = (np.sqrt(squares).T / spreads_of(march, states, np.full((TIMES, 1), 1 / TIMES))).max(1)
         both = march.finished & other.finished & np.isfinite(distances)
         return Result(resolution, march, np.where(both, distances, errors))
 
@@ -225,7 +232,7 @@ class Batch:
         shares = np.diff(times)[:, None] * valid
         shares /= shares.sum(0) + 1e-300
         states = np.where(valid[..., None], march.trajectory.states(times[1:]), 0)
-        spreads, start = _spreads(march, states, shares), march.trajectory.start
+        spreads, start = spreads_of(march, states, shares), march.trajectory.start
         # A start that is small and then grows must be resolved for its own size.
         sizes = 10 * space.norms(start - space.levels(start)) + 1e-5 * space.norms(start) + 1e-150
         found = []
@@ -238,13 +245,20 @@ class Batch:
         return found
 
 
+def _first_full_step(march: March) -> float:
+    """The first step that its error kept short. Those before it only grow from a cautious start."""
+    steps = np.diff(march.trajectory.tracks[0].times)
+    growing = np.append(steps[1:] > 0.99 * GROWTH * steps[:-1], False)
+    return float(steps[growing.argmin()])
+
+
 def _refined(space: Elements, excess: list[Array]) -> Elements:
     """Given how many times too large each layer's tail is."""
     meshes = [mesh.refined(each, len(excess)) for mesh, each in zip(space.meshes, excess, strict=False)]
     return type(space)(space.evolution, meshes) if meshes else space
 
 
-def _spreads(march: March, states: Array, shares: Array) -> Array:
+def spreads_of(march: March, states: Array, shares: Array) -> Array:
     """Each output's deviation from its mean, (cases, outputs), given states and their shares of the time.
 
     An output that is constant but for rounding is measured by its size, or by the rounding if it is zero.

@@ -50,8 +50,8 @@ class Detail:
         return len(self.kinks) > 1 or len(self.centres) > 1
 
 
-def survey(evolution: Evolution, known: Known) -> list[Detail]:
-    """For each coordinate."""
+def survey(evolution: Evolution, known: Known, in_space: bool = True) -> list[Detail]:
+    """For each coordinate. Unless `in_space`, fine detail is sought only in time."""
     equations = evolution.interior + evolution.conditions + evolution.starts
     arguments: list[Node] = []
     for equation in equations:
@@ -68,7 +68,7 @@ def survey(evolution: Evolution, known: Known) -> list[Detail]:
         varying = [
             partial(_sampled, known, term, axis, [x if a in axes else x[:, :1] for a, x in enumerate(lines)])
             for term, axes in terms.items()
-            if axis in axes
+            if axis in axes and (in_space or axis == evolution.time)
         ]
         widths = np.full(places.shape, np.nan)
         for sampled in varying:

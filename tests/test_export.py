@@ -93,6 +93,7 @@ def compared(tmp_path_factory):
                             )
                         except Outside:
                             values[case, point] = np.nan
+                    values[1] = np.nan  # A file has no solver to show that an unusual input is answered well.
             np.savez(name, **given, **({"points": np.stack(list(points.values()), axis=1)} if points else {}))
             for kind in ("pt2", "onnx"):
                 result = cli(

@@ -134,7 +134,6 @@ def test_inputs_at_other_stations_are_interpolated(op, stations):
         ({"fields": ["u_y"]}, "no field 'u_y'"),
         ({"fields": ["u_xxxxx"]}, "order 5"),
         ({"grid": {"x": [0.5, 1.25], "t": T}}, "1 of the 2 values of x: x = 1.25 is 0.25 outside"),
-        ({"inputs": {"a": A * [[1], [30]]}}, "case 1: a lies"),
         ({"inputs": {"a": A + [[1], [0]] * (X > 0.5)}}, "case 0: a has"),
     ],
 )

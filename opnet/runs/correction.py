@@ -20,13 +20,13 @@ from opnet.config.choices import Choices
 from opnet.errors import UserError
 from opnet.fields import Field
 from opnet.model.chunks import count_cases
+from opnet.model.elements import MeshOperator
 from opnet.planning.facts import find_solver, solver_tolerance
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source, seeded
 from opnet.report.metrics import answer, even_grid
 from opnet.runs.folder import StoredRun, read_metrics
-from opnet.runs.quantities import answers_of
 from opnet.runs.residuals import case_residuals, problem_of
 from opnet.runs.solved import Batch, as_expressions, solved_in_batches
 from opnet.runs.status import answers_whole_domain
@@ -83,7 +83,7 @@ class Corrector:
         self.usual_aim = solver_tolerance(run.config["tolerance"])
         self.spans, answered = dict(problem.domain), ["interpolation", "extrapolation"]
         if not answers_whole_domain(run):
-            end = getattr(run.operator, "horizon", None) or run.plan["record_end"]
+            end = getattr(run.operator, "horizon", run.plan["record_end"])
             self.spans["t"], answered = [self.spans["t"][0], end], answered[:1]
         spread = read_metrics(run.path).get("spread") or {}
         tested = [spread[span] for span in answered if spread.get(span)]
@@ -167,9 +167,13 @@ class Corrector:
             waiting = excess > 1
             need = solver.error / float((TIGHTER[0] * excess.max()).clamp(*TIGHTER))
 
+    @torch.no_grad()
     def _quick_solve(self, solver: Solver, optimism: float, sample: Sample) -> Solution:
         def correct(some: Sample) -> Solution:
-            return solver.correct(some, answers_of(self.run, some.sensors).fields)
+            operator = self.run.operator
+            if not (isinstance(operator, MeshOperator) and operator.like.is_cpu):
+                return solver.correct(some, None)
+            return solver.correct(some, operator.on_mesh(operator.coefficients(some.sensors)))
 
         affine = self.run.plan["affine"] and self.problem.inputs
         found = superposed(correct, self.problem, sample, solver.error / 10) if affine else correct(sample)

@@ -272,14 +272,13 @@ def refuse_unlike_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> None:
     lines += [f"  case {case}: {reasons[case]()}" for case in cases[:SHOWN]]
     if rest := cases[SHOWN:]:
         lines.append(f"  also cases {listed(rest)}")
-    raise Outside("\n".join(lines), tuple(cases), CORRECT_OR_ANYWAY if run.history.get("solver") else ANYWAY)
+    raise Outside("\n".join(lines), tuple(cases), CORRECT_OR_ANYWAY if problem_of(run) else ANYWAY)
 
 
 def refused_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> dict[int, Callable[[], str]]:
     """Each with a call that gives the reason. Where the equations can judge an unusual input, they decide."""
     # Measured data may differ from the equations, which are then no reason to refuse what it covers.
-    generated = bool(run.history.get("solver")) and not run.config["data"]["train"]
-    cases = cases_outside(run, inputs, usual=generated).nonzero()[:, 0]
+    cases = cases_outside(run, inputs, usual=not run.config["data"]["train"]).nonzero()[:, 0]
     if not len(cases):
         return {}
     unusual = _taken(inputs, cases)

@@ -81,10 +81,11 @@ class Solver(ABC):
     def solve(self, sample: Sample) -> Solution:
         """Up to a few hundred cases. One that fails is marked as that, and stops no other."""
 
-    def correct(self, sample: Sample, start: Fields) -> Solution:
-        """The same, as quickly as it can, for cases of the family whose answers are nearly those of `start`.
+    def correct(self, sample: Sample, start: ElementValues | None) -> Solution:
+        """The same, as quickly as it can, for cases of the family that an operator has answered nearly right.
 
-        It may leave out its checks, and infer each error from the draws on which it was set up.
+        It may leave out its checks, and infer each error from the draws on which it was set up. `start` has
+        the operator's answers if they lie on a mesh.
         """
         return self.solve(sample)
 

@@ -50,6 +50,15 @@ class Newton:
                 return state
         return None
 
+    @np.errstate(over="ignore", invalid="ignore")
+    def polished(self, case: Case, near: np.ndarray, tolerance: float) -> np.ndarray | None:
+        """The same from a state so near that it needs no continuation, and any like Jacobian serves."""
+        if not self.equations.load(case):
+            return None
+        state, zero = near.copy(), np.zeros_like(near)
+        state[self.equations.fixed] = case.fixed
+        return self._stage(state, zero, zero, tolerance)
+
     def _starts(self, case: Case) -> Iterator[np.ndarray]:
         system = self.equations.system
         if system.problem.guess or not (system.degenerate or self._adrift(case.guess)):

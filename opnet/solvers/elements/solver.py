@@ -6,6 +6,7 @@ import math
 from importlib.util import find_spec
 
 from opnet.geometry.domain import spatial_axes
+from opnet.numerics.simplices import ElementValues
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
@@ -39,6 +40,16 @@ class Elements(Solver):
 
     def solve(self, sample: Sample) -> Solution:
         return self.family.solve(sample)
+
+    def correct(self, sample: Sample, start: ElementValues | None) -> Solution:
+        """Steady answers on this very mesh are finished by a step or two of Newton's method."""
+        from opnet.solvers.elements.weak_residual import WeakResidual
+
+        if not start or start.time or self.family.equations.one_matrix:
+            return self.solve(sample)
+        if not start.simplices.elements.equal(self.family.answers.simplices.elements):
+            return self.solve(sample)
+        return WeakResidual(self.family).corrected(sample, start)
 
 
 def _check_kind(problem: Problem) -> None:

@@ -12,7 +12,8 @@ from opnet.numerics.simplices import ElementValues, lagrange
 from opnet.problem.inputs import Sample
 from opnet.solvers.elements.discretisation import Case
 from opnet.solvers.elements.factors import Factors
-from opnet.solvers.elements.family import Family
+from opnet.solvers.elements.family import NEWTON_LIMITS, NEWTON_SHARE, Family
+from opnet.solvers.elements.starts import tour
 from opnet.solvers.solver import Solution
 
 #: The steps that are taken with each preconditioner in turn. From rest, the first ones soon go stale.
@@ -45,6 +46,14 @@ class WeakResidual:
             sizes = self.family.scales.of_outputs(np.sqrt(new**2 @ self.shares))
             found.error[case] = (np.sqrt((new - old) ** 2 @ self.shares) / sizes).max()
         return found
+
+    def corrected(self, sample: Sample, answers: ElementValues) -> Solution:
+        """The solutions next to these answers. Like cases follow each other, and share a Jacobian."""
+        cases, starts = list(self.equations.cases(sample)), self._states(answers)
+        tolerance = float(np.clip(NEWTON_SHARE * self.family.error, *NEWTON_LIMITS))
+        order = tour(self.family.starts.keys_of(sample))
+        states = {i: self.newton.polished(cases[i], starts[i], tolerance) for i in order}
+        return self._on_mesh(cases, [states[i] for i in range(len(cases))])
 
     def balanced(
         self, sample: Sample, terms: np.ndarray, start: ElementValues | None, tolerance: float

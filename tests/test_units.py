@@ -27,7 +27,7 @@ QUESTIONS = [
     ({"p": np.array([1.5, 2.1])}, False, True),
     ({"p": np.array([1.1, 1.9])}, False, True),
     ({"f": 0.3 * SHAPES[0] + 0.1 * np.sin(20 * SENSORS)}, False, False),
-    ({"f": 30 * SHAPES[1]}, False, False),
+    ({"f": 30 * SHAPES[1]}, False, True),
     ({"x": 0.513}, True, True),
     ({"x": 1.001}, False, False),
     ({"t": 1.001}, False, False),

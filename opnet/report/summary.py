@@ -39,6 +39,8 @@ def verdict(metrics: Metrics) -> str:
 def findings(metrics: Metrics) -> list[tuple[str, str, str]]:
     """Each result as (name, value, remark)."""
     rows = [("Interpolation error", percent(metrics.get("interpolation")), _spread(metrics, "interpolation"))]
+    if metrics.get("estimated") is not None:
+        rows.append(("Estimated error", percent(metrics["estimated"]), "centered, from rough solutions"))
     if metrics.get("extrapolation") is not None or metrics.get("record_end") is not None:
         beyond = percent(metrics.get("extrapolation"))
         rows.append(("Error beyond the record", beyond, _spread(metrics, "extrapolation")))

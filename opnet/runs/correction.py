@@ -18,15 +18,16 @@ from torch import Tensor
 
 from opnet.config.choices import Choices
 from opnet.errors import UserError
-from opnet.fields import Field
+from opnet.fields import Field, Points, midpoints
 from opnet.model.chunks import count_cases
 from opnet.model.elements import MeshOperator
 from opnet.planning.facts import find_solver, solver_tolerance
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source, seeded
-from opnet.report.metrics import answer, even_grid
+from opnet.report.metrics import answer
 from opnet.runs.folder import StoredRun, read_metrics
+from opnet.runs.quantities import answers_of
 from opnet.runs.residuals import case_residuals, problem_of
 from opnet.runs.solved import Batch, as_expressions, solved_in_batches
 from opnet.runs.status import answers_whole_domain
@@ -37,6 +38,8 @@ from opnet.trust import require_settings
 
 #: The solver's error for a first look at unusual inputs. No solver aims below rounding.
 LOOSEST, TIGHTEST = 3e-2, 1e-13
+#: The only aim for a problem that no solver takes at its usual one. It accepts ten times this error.
+ROUGH = 3e-3
 #: A distance measures the operator once the solver's error, which errs on the high side, is this share of it.
 RESOLVED = 0.75
 #: An estimate need only be right to a factor of two, so it counts on less than a quick solve's worst error.
@@ -53,7 +56,7 @@ SURPRISE = 3
 SCREENED = 32
 #: Points at which two answers are compared: on a line or in a plane, and on a mesh or in more coordinates.
 FEW_POINTS, MANY_POINTS = 2**10, 2**12
-#: An output is zero below this share of its size on so many draws, and is then measured against that size.
+#: An output is zero below this share of its spread on so many draws, and is then measured against that.
 ZERO, DRAWS = 1e-9, 16
 
 
@@ -68,6 +71,32 @@ class Goal(NamedTuple):
     optimism: float = 1.0
 
 
+class Distances(NamedTuple):
+    """Of the operator's answers from the solver's, (outputs, cases).
+
+    The `centered` ones leave out an output's mean level, as the solver's own error does, and so do not depend
+    on its units. Times their `shares`, they are relative to the whole output.
+    """
+
+    centered: Tensor
+    shares: Tensor
+
+
+class Estimates(NamedTuple):
+    """Each case's error in its worst output, plain and centered, and the solver's. Infinite if unsolved."""
+
+    plain: Tensor
+    centered: Tensor
+    solver: Tensor
+
+
+def is_unsolved(run: StoredRun) -> bool:
+    """Whether its cases were to be generated, and no solver was accurate enough for that."""
+    return not (run.config["data"]["train"] or run.history.get("solver")) and bool(
+        run.history.get("untested")
+    )
+
+
 @lru_cache(maxsize=4)
 def corrector_of(run: StoredRun) -> Corrector:
     if not (problem := problem_of(run)):
@@ -80,38 +109,37 @@ class Corrector:
 
     def __init__(self, run: StoredRun, problem: Problem) -> None:
         self.run, self.problem = run, problem
-        self.usual_aim = solver_tolerance(run.config["tolerance"])
-        self.spans, answered = dict(problem.domain), ["interpolation", "extrapolation"]
+        self.finest_aim = ROUGH if is_unsolved(run) else solver_tolerance(run.config["tolerance"])
+        self.spans, figures = dict(problem.domain), ["centered", "interpolation", "estimated"]
         if not answers_whole_domain(run):
             end = getattr(run.operator, "horizon", run.plan["record_end"])
-            self.spans["t"], answered = [self.spans["t"][0], end], answered[:1]
+            self.spans["t"], figures = [self.spans["t"][0], end], figures[1:]
         spread = read_metrics(run.path).get("spread") or {}
-        tested = [spread[span] for span in answered if spread.get(span)]
-        self.mean_error = min((own["mean"] for own in tested), default=LOOSEST)
-        self.worst_error = max((own["worst"] for own in tested), default=0.0)
+        tested = next(filter(None, map(spread.get, figures)), {"mean": LOOSEST, "worst": 0.0})
+        self.mean_error, self.worst_error = tested["mean"], tested["worst"]
         self._source: Source | None = None
         self._solvers: dict[float, tuple[Solver | None, str]] = {}
 
-    def errors(self, inputs: Mapping[str, Tensor], ordinary: Tensor, enough: float = 0.0) -> Tensor:
-        """Each case's relative error in its worst output; infinite for a case that cannot be solved.
-
-        An error below `enough` is only bounded.
-        """
+    def estimates(self, inputs: Mapping[str, Tensor], ordinary: Tensor, enough: float = 0.0) -> Estimates:
+        """A centered error that is below `enough` is only bounded."""
         sample = self._sample(inputs)
-        errors = torch.full((len(sample),), torch.inf, dtype=torch.float64)
-        goal = Goal(lambda distances: (RESOLVED * distances).clamp(min=enough), self.usual_aim, OPTIMISM)
+        found = Estimates(*torch.full((3, len(sample)), torch.inf, dtype=torch.float64))
+        goal = Goal(lambda distances: (RESOLVED * distances).clamp(min=enough), self.finest_aim, OPTIMISM)
 
-        def note(attempts: Iterator[tuple[Batch, Tensor]]) -> None:
+        def note(attempts: Iterator[tuple[Batch, Distances]]) -> None:
             for batch, distances in attempts:
-                errors[batch.cases[batch.kept]] = distances.maximum(batch.solution.error)[batch.kept]
+                centered = distances.centered.maximum(batch.solution.error)
+                columns = (centered * distances.shares).amax(0), centered.amax(0), batch.solution.error
+                for table, column in zip(found, columns, strict=True):
+                    table[batch.cases[batch.kept]] = column[batch.kept]
 
         need = max(RESOLVED * self.mean_error, enough) / MARGIN
         note(self._ever_finer(sample, ordinary, need, goal, quickly=True))
-        note(self._ever_finer(sample, errors.isinf(), LOOSEST, goal, quickly=False))
-        return errors
+        note(self._ever_finer(sample, found.solver.isinf(), LOOSEST, goal, quickly=False))
+        return found
 
     def errors_if_small(self, inputs: Mapping[str, Tensor], limit: float) -> Tensor:
-        """For unusual inputs, most of which are far past the limit. NaN for those that are not worth solving.
+        """Centered, for inputs that are mostly far past the limit. NaN for those not worth solving.
 
         They are taken in rising order of their residuals, until a whole batch misses the limit.
         """
@@ -121,14 +149,14 @@ class Corrector:
         errors = torch.full((len(order),), torch.nan, dtype=torch.float64)
         for cases in order.split(SCREENED):
             some = {name: own[cases] for name, own in inputs.items()}
-            errors[cases] = self.errors(some, torch.zeros(len(cases), dtype=torch.bool), limit)
+            errors[cases] = self.estimates(some, torch.zeros(len(cases), dtype=torch.bool), limit).centered
             if not (errors[cases] <= limit).any():
                 break
         return errors
 
     def corrected(self, inputs: Mapping[str, Tensor], ordinary: Tensor, tolerance: float) -> Iterator[Batch]:
         """Batches that keep the cases which are within the tolerance."""
-        sample, finest = self._sample(inputs), max(TIGHTEST, min(tolerance / DEEPEST, self.usual_aim))
+        sample, finest = self._sample(inputs), max(TIGHTEST, min(tolerance / DEEPEST, self.finest_aim))
         waiting = torch.ones(len(sample), dtype=torch.bool)
         goal = Goal(partial(torch.full_like, fill_value=tolerance), finest)
         for cases, quickly in ((ordinary, True), (waiting, False)):
@@ -147,7 +175,7 @@ class Corrector:
 
     def _ever_finer(
         self, sample: Sample, cases: Tensor, need: float, goal: Goal, quickly: bool
-    ) -> Iterator[tuple[Batch, Tensor]]:
+    ) -> Iterator[tuple[Batch, Distances]]:
         """Solutions and their distances from the operator's, until each case has one that meets the goal.
 
         The first solver's error is `need`. A quick solve that fails or surprises is not kept or repeated.
@@ -158,10 +186,11 @@ class Corrector:
             solve = partial(self._quick_solve, solver, goal.optimism) if quickly else solver.solve
             for batch in solved_in_batches(solver, sample, waiting, solve):
                 distances, own = self._distances(batch), batch.solution.error
-                excess[batch.cases] = (own / goal.allowed(distances)).where(batch.kept, torch.inf)
+                largest = distances.centered.amax(0)
+                excess[batch.cases] = (own / goal.allowed(largest)).where(batch.kept, torch.inf)
                 if quickly:
                     expected = (SURPRISE * own.clamp(min=self.worst_error)).maximum(goal.allowed(0 * own))
-                    kept = batch.kept & (distances <= expected)
+                    kept = batch.kept & (largest <= expected)
                     excess[batch.cases[~kept]], batch = 0, batch._replace(kept=kept)
                 yield batch, distances
             waiting = excess > 1
@@ -195,14 +224,14 @@ class Corrector:
             if solver:
                 aim /= min(max(solver.error / need, TIGHTER[0]), TIGHTER[1])
             else:
-                aim = aim / TIGHTER[1] if search < SEARCHES - 2 else min(aim / TIGHTER[1], self.usual_aim)
+                aim = aim / TIGHTER[1] if search < SEARCHES - 2 else min(aim / TIGHTER[1], self.finest_aim)
         if not (best or last):
             raise Unsolved(cause)
         return None if best and last and best.error >= last.error else best
 
     def _solver(self, aim: float) -> tuple[Solver | None, str]:
-        usual, _ = self._solvers.get(self.usual_aim, (None, ""))
-        if usual and usual.takes_shapes and aim >= self.usual_aim:
+        usual, _ = self._solvers.get(self.finest_aim, (None, ""))
+        if usual and usual.takes_shapes and aim >= self.finest_aim:
             return usual, ""
         if aim not in self._solvers:
             assert self._source
@@ -216,41 +245,46 @@ class Corrector:
         return self._solvers[aim]
 
     @torch.no_grad()
-    def _distances(self, batch: Batch) -> Tensor:
-        """Of the operator's answers from the solver's, relative to those, in each case's worst output."""
+    def _distances(self, batch: Batch) -> Distances:
         solver, _, sample, solution, kept = batch
         if not kept.any():
-            return solution.error
+            return Distances(solution.error[None], torch.ones(1, len(kept)))
         few = len(self.spans) < 3 and not solution.mesh
         points, weights = solution.rule(self.spans, FEW_POINTS if few else MANY_POINTS)
         outputs = {name: Field(name, (0,) * len(self.spans)) for name in self.problem.outputs}
         solved = batch.at(as_expressions(outputs), points)
         found = answer(self.run.operator, sample.sensors, points, outputs)
-        flat = flat_outputs(self.problem, sample.sensors, solved, solver.error) if len(outputs) > 1 else {}
-        distances = []
+        flat = flat_outputs(self.problem, sample.sensors, solved, solver.error)
+        rows = []
         for name, true in solved.items():
-            shares = (weights * true.isfinite()).flatten(1)
-            miss = (found[name] - true).nan_to_num(torch.inf).where(true.isfinite(), 0)
-            miss, size = (
-                ((own.flatten(1).square() * shares).sum(1) / shares.sum(1)).sqrt()
-                for own in (miss, true.nan_to_num())
+            (level, usual), known = self._usual[name], (weights * true.isfinite()).flatten(1)
+            miss, size, spread = (
+                ((own.where(true.isfinite(), 0).flatten(1).square() * known).sum(1) / known.sum(1)).sqrt()
+                for own in (found[name] - true, true, true - level)
             )
-            if name in flat and not flat[name].level:
-                size = torch.full_like(size, max(flat[name].size, self._usual_sizes[name]))
-            distances.append(
-                miss / size.where(size > ZERO * self._usual_sizes[name], self._usual_sizes[name])
+            if name in flat:
+                size = spread = torch.full_like(size, flat[name].size)
+            size, spread = (own.where(own > ZERO * usual, usual) for own in (size, spread))
+            spread = spread.minimum(size)
+            rows.append(
+                torch.stack([(miss / spread).nan_to_num(torch.inf, torch.inf), (spread / size).nan_to_num(1)])
             )
-        return torch.stack(distances).amax(0).nan_to_num(torch.inf, torch.inf)
+        return Distances(*torch.stack(rows, dim=1))
 
     @cached_property
-    def _usual_sizes(self) -> dict[str, float]:
+    def _usual(self) -> dict[str, tuple[float, float]]:
+        """Each output's mean over a few draws, and its mean deviation from that."""
         assert self._source
-        sample, grid = self._source.draw(DRAWS, seeded(0, "sizes")), even_grid(self.run.signature, 7)
-        found = answer(self.run.operator, sample.sensors, grid)
-        return {
-            name: float(own.abs().nanmedian()) or float(own.abs().nanmean()) or 1.0
-            for name, own in found.items()
-        }
+        sample = self._source.draw(DRAWS, seeded(0, "sizes"))
+        grid = Points(tuple(midpoints(ends, 7) for ends in self.spans.values()), grid=True)
+        inside, figures = (
+            answers_of(self.run, sample.sensors).contains(grid) if self.problem.shape else None,
+            {},
+        )
+        for name, own in answer(self.run.operator, sample.sensors, grid).items():
+            own = own.double()[inside.expand_as(own)] if inside is not None and inside.any() else own.double()
+            figures[name] = float(own.nanmean()), float((own - own.nanmean()).abs().nanmean())
+        return figures
 
 
 def own_solver(config: Mapping, source: Source, aim: float | None, trust: bool) -> tuple[Solver | None, str]:
@@ -260,7 +294,11 @@ def own_solver(config: Mapping, source: Source, aim: float | None, trust: bool) 
         "name": "auto" if named["_target_"] or named["name"] == "reference" else named["name"],
         "_target_": None,
     }
-    plain = replace(source, problem=replace(source.problem, reference=None))
+    plain = (
+        replace(source, problem=replace(source.problem, reference=None))
+        if source.problem.reference
+        else source
+    )
     solver, cause = find_solver(Choices({**config, "solver": own}), plain, aim)
     if solver or not (named["_target_"] or source.problem.reference):
         return solver, cause

@@ -9,26 +9,32 @@ import torch
 
 from opnet.data.cases import Cases, Observations
 from opnet.fit.plan import Plan
-from opnet.report.metrics import SPANS, answer, errors, even_grid
+from opnet.report.metrics import SPANS, answer, errors, even_grid, spread_of
+from opnet.runs.correction import Corrector, is_unsolved
 from opnet.runs.folder import StoredRun
 from opnet.runs.measurements import check_measurements, fitted_figures
 from opnet.runs.quantities import quantities_of
 from opnet.runs.residuals import mean_residual, problem_of, unseen
 from opnet.runs.status import answered_part, answers_whole_domain, status_of
+from opnet.solvers.solver import Unsolved
 
 #: A scaled residual above this means that the equations are not met in any useful sense.
 LARGE_RESIDUAL = 0.1
+#: Without test cases, the error is estimated on so many inputs.
+ESTIMATED_CASES = 8
 
 
 def evaluate(run: StoredRun, cases: Cases) -> dict[str, Any]:
     """The content of metrics.json."""
     plan, history = Plan.read(run.plan), run.history
     remarks = check_measurements(run, cases)
-    figures: dict[str, Any] = dict.fromkeys([*SPANS, "spread", "by_time"])
+    figures: dict[str, Any] = dict.fromkeys([*SPANS, "estimated", "spread", "by_time"])
     if cases.test:
-        figures = errors(
+        figures |= errors(
             run.operator, run.signature, cases.test, plan.record_end, history.get("solver_error", 0.0)
         )
+    elif is_unsolved(run) and (estimated := _estimated(run, cases)):
+        figures["spread"], figures["estimated"] = {"estimated": estimated}, estimated["mean"]
     if cases.edges:
         _add_edges(figures, run, cases.edges)
 
@@ -74,6 +80,18 @@ def evaluate(run: StoredRun, cases: Cases) -> dict[str, Any]:
         "settings": {topic: value for topic, (value, _) in plan.decisions.items() if " " not in topic},
         "notes": notes,
     }
+
+
+def _estimated(run: StoredRun, cases: Cases) -> dict[str, float] | None:
+    """Centered errors on unseen inputs, from solutions that are too rough to be test cases."""
+    problem = problem_of(run)
+    assert problem
+    sample = unseen(run, problem, cases, "residual").take(torch.arange(ESTIMATED_CASES))
+    try:
+        found = Corrector(run, problem).estimates(sample.sensors, torch.zeros(len(sample), dtype=torch.bool))
+    except Unsolved:
+        return None
+    return spread_of(found.centered[None]) if found.solver.isfinite().all() else None
 
 
 @torch.no_grad()

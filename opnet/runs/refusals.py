@@ -289,9 +289,9 @@ def refused_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> dict[int, Cal
         # Covered inputs may be noisy, and the noise may cost more than the worst test case's error.
         if covered.any():
             limits[covered] = limit = max(COVERED_ERROR, corrector.worst_error)
-            errors[covered] = corrector.errors(_taken(unusual, covered), covered[covered], limit)
+            errors[covered] = corrector.estimates(_taken(unusual, covered), covered[covered], limit).centered
         if (others := ~covered & run.coverage.in_ranges(unusual)).any():
-            limits[others] = limit = max(LEAST_ERROR, corrector.worst_error)
+            limits[others] = limit = min(max(LEAST_ERROR, corrector.worst_error), COVERED_ERROR)
             errors[others] = corrector.errors_if_small(_taken(unusual, others), limit)
 
     def reason(index: int) -> str:

@@ -152,7 +152,7 @@ class Surrogate:
         """
         values = read_inputs(inputs, self.run.signature, allow_outside=True)
         try:
-            errors = corrector_of(self.run).errors(values, ~cases_outside(self.run, values))
+            errors = corrector_of(self.run).estimates(values, ~cases_outside(self.run, values)).plain
         except Unsolved as cause:
             if not self.run.config["data"]["train"]:
                 raise UserError(f"The error of an answer cannot be estimated: {_sentence(cause)}") from None

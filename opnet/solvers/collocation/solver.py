@@ -37,6 +37,8 @@ LARGE_STEPS, SMALL_STEPS = (1.5, 1.4, 1.3), (1.2, 1.1, 1.01)
 STAYS, LARGE_MISFIT = 0.8, 100.0
 #: What a case takes on each mesh, where one factorisation solves all and where it does not.
 DIRECT_ITERATIONS, ITERATIONS = 2, 15
+#: Under a loose tolerance, an error of this many times that is accepted.
+ACCEPTED_SLACK = 10.0
 #: Misfits and errors below this are rounding.
 ROUNDING = 1e-9
 
@@ -49,11 +51,12 @@ class Collocation(Solver):
         if free := counting.short_output(self.problem):
             raise undetermined_error(self.problem, free)
         found = self.survey = survey(source, seed)
+        self.accepted = max(AGREEMENT, ACCEPTED_SLACK * tolerance)
         refuse_contradiction(found)
         refuse_undetermined(found)
         if found.too_large:
             raise Unsolved(f"the problem is too large for {self.title}")
-        if not found.converged:
+        if not found.uncertainty <= self.accepted:
             apart = f" (two resolutions differ by {found.uncertainty:.2%})"
             raise Unsolved(f"{self.title} did not converge{apart if found.uncertainty < math.inf else ''}")
         if found.loose:
@@ -66,11 +69,13 @@ class Collocation(Solver):
         if checks.stable(trial, trial.solution.state).double().mean() < 0.75:
             raise Unsolved(f"{self.title} found only an unstable solution; a guess picks the one to take")
         self.error = float(trial.distances(checks.reweighted(trial, tolerance).fields)[solved].mean())
-        if not self.error <= AGREEMENT:
+        if not self.error <= self.accepted:
             raise Unsolved(
                 f"the answer of {self.title} moves by {self.error:.2%} with the equations' weights"
             )
         self.usual_move = max(ROUNDING, float(trial.distances(found.trial.fields)[solved].mean()))
+        if not found.converged:
+            self.error = max(self.error, self.usual_move, found.uncertainty)
         sizes = (found.trial.size, trial.size)
         self.cost = (DIRECT_ITERATIONS if trial.direct else ITERATIONS) * sum(
             4 * size**2 + 3000 * size for size in sizes
@@ -108,7 +113,7 @@ class Collocation(Solver):
         errors = torch.full_like(rough[:, 0], math.inf)
         for batch in filter(len, rough[:, 0].isfinite().nonzero()[:, 0].split(BATCH)):
             coefficients[batch], errors[batch] = self._finished(sample.take(batch), rough[batch])
-        converged = errors <= AGREEMENT
+        converged = errors <= self.accepted
         coefficients[~converged] = math.nan
         return Solution(space.fields(coefficients), converged, errors, list(space.nodes.free.coords))
 

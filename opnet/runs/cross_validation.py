@@ -11,7 +11,9 @@ from torch import Tensor
 
 from opnet.data import copies, split
 from opnet.data.cases import Observations, Signature
+from opnet.fields import Points
 from opnet.fit.regression.resampling import joined
+from opnet.numerics.subsample import subsample
 from opnet.planning.model import Candidate
 from opnet.report.metrics import answer, case_errors, errors
 
@@ -19,6 +21,8 @@ from opnet.report.metrics import answer, case_errors, errors
 FEW = 16
 #: A fold is a fifth of a small set. So many held-out cases pin a 95% bound's coverage to about 3%.
 FOLDS, ENOUGH = 5, 60
+#: Answering at points of each case's own is slow, so only so many of them are compared.
+MOST_POINTS = 256
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Folds:
         """Each one's answers to the parts, end to end, from fits without them. None if a fit fails."""
         found: list[list[dict[str, Tensor]]] = [[] for _ in candidates]
         for number, part in enumerate(self.parts):
-            held = self.cases.take(part)
+            held = self._held(part)
             others = self.cases.take(~torch.isin(torch.arange(len(self.cases)), part))
             for candidate, answers in zip(candidates, found, strict=True):
                 assert candidate.refit
@@ -57,9 +61,17 @@ class Folds:
 
     def error(self, answers: dict[str, Tensor], signature: Signature) -> float:
         """On the scale of a validation error."""
-        return errors(answers, signature, self.cases.take(torch.cat(self.parts)), None)["centered"] or 0.0
+        return errors(answers, signature, self._held(torch.cat(self.parts)), None)["centered"] or 0.0
 
     def by_part(self, answers: dict[str, Tensor], signature: Signature) -> list[tuple[Tensor, Tensor]]:
         """Each part's cases, and their errors."""
-        found = case_errors(answers, signature, self.cases.take(torch.cat(self.parts)))
+        found = case_errors(answers, signature, self._held(torch.cat(self.parts)))
         return list(zip(self.parts, found.split([len(part) for part in self.parts]), strict=True))
+
+    def _held(self, part: Tensor) -> Observations:
+        cases = self.cases.take(part)
+        if self.cases.points.shared:
+            return cases
+        some = subsample(cases.points.count, MOST_POINTS)
+        points = Points(tuple(own[:, some] for own in cases.points.coords), grid=False)
+        return Observations(cases.inputs, points, {name: own[:, some] for name, own in cases.values.items()})

@@ -25,8 +25,8 @@ NEAR_SOLVER = 3
 BETTER = 0.999
 #: Of several candidates that need gradient steps, the best after this share of its schedule is trained.
 TRIAL = 0.1
-#: On a few cases, a candidate may be this many times worse than another by chance.
-BY_CHANCE = 30
+#: A candidate may be this many times worse than another by chance. Tied ones share a floor of noise.
+BY_CHANCE, BY_CHANCE_ON_FEW, TIED = 3, 30, 1.05
 
 
 @dataclass(frozen=True)
@@ -137,12 +137,14 @@ def _cross_validated(
 ) -> Candidate:
     """The winner, with its errors on each fold, and fitted to the validation cases too.
 
-    Where those are too few to `judge` by, the folds pick the winner among the candidates near the best.
+    If they may `judge`, the folds pick the winner among the candidates that chance may have put behind.
     """
     if not (best.refit and best.train and contest.validation):
         return best
-    folds, judge = Folds.of(best.train, contest.validation), judge and len(contest.validation) < FEW
-    near = [own for own in finished if contest.errors[own.name] <= BY_CHANCE * contest.best]
+    folds, few = Folds.of(best.train, contest.validation), len(contest.validation) < FEW
+    reach = (BY_CHANCE_ON_FEW if few else BY_CHANCE) * contest.best
+    near = [own for own in finished if contest.errors[own.name] <= reach]
+    judge = judge and (few or any(contest.errors[own.name] > TIED * contest.best for own in near))
     contenders, to_beat = (near if judge else []) or [best], math.inf
     for candidate, answers in zip(contenders, folds.answers(contenders), strict=True):
         if answers is None:

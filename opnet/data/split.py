@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from opnet.data.cases import MOST_PARAMETERS, Observations
 from opnet.fields import Points
+from opnet.numerics.subsample import subsample
 
 #: Values moved at a time. Larger arrays are reordered in place, so that splitting never doubles the memory.
 BLOCK = 2**22
@@ -15,6 +18,8 @@ BLOCK = 2**22
 MOST_LEVELS, FEWEST_LEVELS_LEFT = 10, 4
 #: Logged values of one level may differ by this share of the parameter's range.
 JITTER = 1e-3
+#: So many of a case's own points show its error well enough to compare models by.
+MOST_OWN_POINTS = 256
 TEST, VALIDATION, TRAIN, UNUSED = range(4)
 
 
@@ -136,6 +141,15 @@ def observed(cases: Observations) -> tuple[Tensor, Tensor]:
         by_case |= ~np.isnan(np.fmax.reduce(values, tuple(range(1, values.ndim))))
         by_point |= ~np.isnan(np.fmax.reduce(values, 0) if shared else values)
     return torch.from_numpy(by_case), torch.from_numpy(by_point)
+
+
+def thinned(cases: Observations) -> Observations:
+    """For comparing models: with fewer points if each case has its own, since answering there is slow."""
+    if cases.points.shared:
+        return cases
+    some = subsample(cases.points.count, MOST_OWN_POINTS)
+    points = Points(tuple(own[:, some] for own in cases.points.coords), grid=False)
+    return replace(cases, points=points, values={name: own[:, some] for name, own in cases.values.items()})
 
 
 def recorded_times(cases: Observations, axis: int) -> Tensor:

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from opnet.data import copies, split
 from opnet.data.cases import Observations, Signature
-from opnet.fields import Points
 from opnet.fit.regression.resampling import joined
-from opnet.numerics.subsample import subsample
 from opnet.planning.model import Candidate
 from opnet.report.metrics import answer, case_errors, errors
 
@@ -21,8 +19,6 @@ from opnet.report.metrics import answer, case_errors, errors
 FEW = 16
 #: A fold is a fifth of a small set. So many held-out cases pin a 95% bound's coverage to about 3%.
 FOLDS, ENOUGH = 5, 60
-#: Answering at points of each case's own is slow, so only so many of them are compared.
-MOST_POINTS = 256
 
 
 @dataclass(frozen=True)
@@ -69,9 +65,4 @@ class Folds:
         return list(zip(self.parts, found.split([len(part) for part in self.parts]), strict=True))
 
     def _held(self, part: Tensor) -> Observations:
-        cases = self.cases.take(part)
-        if self.cases.points.shared:
-            return cases
-        some = subsample(cases.points.count, MOST_POINTS)
-        points = Points(tuple(own[:, some] for own in cases.points.coords), grid=False)
-        return Observations(cases.inputs, points, {name: own[:, some] for name, own in cases.values.items()})
+        return split.thinned(self.cases.take(part))

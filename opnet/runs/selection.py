@@ -8,6 +8,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 
 from opnet.data.cases import Observations, Signature
+from opnet.data.split import thinned
 from opnet.errors import RunFailed, UserError
 from opnet.fit.loop import GradientDescent
 from opnet.model.operator import Operator
@@ -118,7 +119,7 @@ def validation_error(operator: Operator, signature: Signature, cases: Observatio
     Stored data may be on any offset, and one of its outputs may be noise that no model can tell. So there it
     is the centered error, averaged over the outputs.
     """
-    found = errors(operator, signature, cases, None)
+    found = errors(operator, signature, cases if generated else thinned(cases), None)
     return (largest_error(found["outputs"])[1] if generated else found["centered"]) or 0.0
 
 

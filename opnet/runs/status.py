@@ -11,7 +11,7 @@ import torch
 
 from opnet.config.choices import Choices
 from opnet.data.cases import Cases, Observations
-from opnet.data.split import until
+from opnet.data.split import thinned, until
 from opnet.planning.model import NETWORK_SETTINGS
 from opnet.planning.recording import RECORD_SETTINGS
 from opnet.report.metrics import answer, errors, largest_error
@@ -98,7 +98,7 @@ def _accuracy_was_set(run: StoredRun) -> bool:
 
 def _no_better_than_mean(run: StoredRun, test: Observations, others: Observations) -> str | None:
     """An output whose mean answer to other inputs is as near to the test cases as their own answers."""
-    test = test.take(slice(JUDGED_CASES))
+    test = thinned(test.take(slice(JUDGED_CASES)))
     own = answer(run.operator, test.inputs, test.points, list(test.values))
     levels = {name: others.values.get(name, values).nanmean() for name, values in test.values.items()}
     means = {name: torch.zeros_like(values) for name, values in own.items()}

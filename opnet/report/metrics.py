@@ -184,7 +184,7 @@ def _sums_of_squares(
             truth = values[rows].cpu().double()
             missing = truth.isnan()
             miss = (found[name] - truth).square_().nan_to_num_(math.inf, math.inf).masked_fill_(missing, 0)
-            largest[output, rows] = miss.flatten(1).amax(1).sqrt()
+            largest[output, rows] = miss.reshape(len(miss), -1).amax(1).sqrt()
             shifted = (truth - rough[output]).masked_fill_(missing, 0)
             squares = truth.square().masked_fill_(missing, 0)
             terms = miss, squares, shifted.square(), (~missing).double(), shifted

@@ -124,6 +124,13 @@ def test_constants_that_the_readings_cannot_tell_apart_are_named():
         numbers(in_time(constants, "h, g", "h_t = -a * h, h(0) = s, g_t = b * h, g(0) = 0", t=T, h=h))
 
 
+def test_a_stray_reading_is_named():
+    h = noisy(np.exp(-0.8 * T), 0.005)
+    h[-1] = 0.5
+    with pytest.raises(RunFailed, match=r"far from the fit, such as 0\.5 at t = 5"):
+        numbers(in_time("k: {guess: 1}", "h", "h_t = -k * h, h(0) = 1", t=T, h=h))
+
+
 def test_check_fits_nothing():
     settings = in_time("k: {guess: 1}", "h", "h_t = -k * h, h(0) = 1", t=T, h=np.sin(3 * T))
     result = cli("check", *settings)

@@ -15,7 +15,6 @@ from opnet.errors import UserError
 from opnet.fields import Points
 from opnet.fit.lstsq import LeastSquares
 from opnet.fit.plan import Plan
-from opnet.fit.unknowns import with_scanned_constants
 from opnet.model import branches
 from opnet.model.aligned import Aligned
 from opnet.model.operator import Operator, Trunk
@@ -83,10 +82,6 @@ class Network(Model):
         if on_shape and (self.layout in GRID_LAYOUTS or choices.peek("optimizer.name") == "lstsq"):
             setting = f"model={self.name}" if self.layout in GRID_LAYOUTS else "optimizer=lstsq"
             raise UserError(f"{setting} takes only plain boxes, but {on_shape}. Use model=deeponet.")
-        if on_shape and facts.problem and facts.problem.unknowns:
-            raise UserError(
-                f"Constants can be fitted only on plain boxes, but {on_shape}. Give their values."
-            )
         exact = not on_shape and wants_lstsq(choices, facts, self.takes_lstsq or type(self) is Network)
         points = self.record_points()
         loss = choose_loss(choices, facts, exact, self.record_size(points) if points else 0)
@@ -130,14 +125,6 @@ class Network(Model):
         if train and needs.weights.data:
             plan = replace(plan, data=recipes.network_data_fit(choices, needs, train, self.layout))
         if facts.problem:
-            plan = replace(plan, constants=dict(facts.problem.unknowns))
-            if plan.constants and train and not pilot:
-                plan = with_scanned_constants(
-                    plan, facts.problem, needs.weights.equations, needs.scales, train
-                )
-                choices.note(
-                    "constants", plan.constants, "starting values, from a scan against the measurements"
-                )
             plan.noise.update(
                 {name: own.noise * own.spread for name, own in needs.records.items() if facts.stored}
             )

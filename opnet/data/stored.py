@@ -156,6 +156,9 @@ def _unseen(cases: Observations, test: Observations, notes: list[str]) -> Observ
             f"{repeated.sum():,} case(s) of data.train are in data.test too, or nearly, and are left out."
         )
         return cases.take(torch.from_numpy(~repeated))
+    # Without inputs, other values at the same points are a repeated experiment, and so a fair test.
+    if not cases.inputs and not _same_values(cases, test):
+        return cases
     if all(map(np.array_equal, map(np.unique, cases.points.coords), map(np.unique, test.points.coords))):
         raise UserError(
             "data.test repeats every case of data.train, so its error would say nothing about new cases. "
@@ -166,6 +169,13 @@ def _unseen(cases: Observations, test: Observations, notes: list[str]) -> Observ
             "data.test has the training inputs at other points: its error is not that of new inputs."
         )
     return cases
+
+
+def _same_values(cases: Observations, test: Observations) -> bool:
+    shared = set(cases.values) & set(test.values)
+    return all(
+        np.isin(test.values[name].nan_to_num(), cases.values[name].nan_to_num()).all() for name in shared
+    )
 
 
 def _sizes(count: int, needs_test: bool, alone: bool, path: Path) -> list[int]:

@@ -25,7 +25,7 @@ from opnet.problem.unknowns import Unknown
 KNEE = 0.01
 #: A difference moves the readings by this share of their spread, and its unknown by no more than the second.
 CHANGE, LARGEST_STEP = 1e-3, 0.02
-#: The search takes so many cases, and for each start at most so many solves.
+#: The search takes at least so many cases, and for each start at most so many solves.
 SEARCH_CASES, MOST_SOLVES = 4, 40
 #: Further starts are the best of so many points, within these factors of the guess.
 SCAN_POINTS, SCAN_FACTORS, SCAN_STARTS = 32, (6.0, 40.0), 2
@@ -104,7 +104,7 @@ class Fit:
         #: How much the readings changed with each unknown, when that was last seen.
         self.responses = np.full(len(sizes), np.nan)
         self.reported = time.perf_counter()
-        self._use(readings.first(SEARCH_CASES), self.levels)
+        self._use(readings.first(SEARCH_CASES, 2 * TELLING * len(sizes)), self.levels)
 
     def estimate(self) -> Estimate | None:
         """None if the equations could be solved at no start."""

@@ -80,7 +80,7 @@ class Evidence:
         rows[:, :-1] *= np.where(bound, prior, self.units)
         # A trace of a prior on the levels keeps the determinant finite where they are not determined.
         priors = np.diag(np.append(np.where(bound, 1, 1e-8), 0))
-        diagonal = np.abs(np.linalg.qr(np.vstack([rows, priors]), mode="r").diagonal())
+        diagonal = np.abs(np.diag(np.linalg.qr(np.vstack([rows, priors]), mode="r")))
         return penalty + self.counts @ np.log(noise) + np.log(diagonal[:-1]).sum() + diagonal[-1] ** 2 / 2
 
     def best(self, floor: float, noise: float, last: np.ndarray | None) -> np.ndarray:

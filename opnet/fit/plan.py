@@ -94,7 +94,6 @@ class Plan:
     recipe: Recipe | None = None
     term_sizes: list[Any] = field(default_factory=list)
     meshes: list[dict[str, Any]] = field(default_factory=list)
-    constants: dict[str, float] = field(default_factory=dict)
     noise: dict[str, float] = field(default_factory=dict)
     ridge: float | None = None
     #: On a mesh: the weak residual on unseen inputs, which only the solver can evaluate.

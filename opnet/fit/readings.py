@@ -16,6 +16,10 @@ from opnet.problem.scales import usable_spread
 MOST_READINGS = 200_000
 #: Neighbours are sought in so many cases, among so many readings of each.
 MOST_CASES, MOST_NEIGHBOURS = 64, 400
+#: Cases with fewer readings of an output than this are searched for neighbours together.
+FEW_A_CASE = 4
+#: A misfit of this many times the median one is an outlier: seven deviations of normal noise.
+OUTLYING = 10
 #: Neighbouring misfits that correlate by more than this, and by more than chance allows, are no noise.
 CORRELATED, DEVIATIONS = 0.3, 4
 #: A misfit below this share of an output's spread, or so many times a solver's error, is held against no one.
@@ -55,18 +59,44 @@ class Readings:
     def __len__(self) -> int:
         return len(self.values)
 
-    def first(self, cases: int) -> Readings:
+    def first(self, cases: int, readings: int) -> Readings:
+        """At least so many cases, and enough to have so many readings of each output that has them."""
+        for number in np.unique(self.output):
+            cases = max(cases, self.case[self.output == number][:readings][-1] + 1)
         return Readings(self.cases.take(slice(cases)), self.domain)
 
     def misfits(self, predicted: np.ndarray) -> dict[str, Misfit]:
-        found = {}
+        found, places, groups = {}, self.places, self.case
+        if len(self) < FEW_A_CASE * len(self.cases) * len(self.names):
+            # A pattern can then show only from case to case, along the scalar inputs.
+            scalars = [own.numpy()[self.case] for own in self.cases.inputs.values() if own.ndim == 1]
+            places = np.column_stack([places, *(own / (np.ptp(own) or 1) for own in scalars)])
+            groups = 0 * groups
         for number in np.unique(self.output):
             own = self.output == number
             misses = (predicted - self.values)[own]
-            correlation = _neighbours_correlation(misses, self.places[own], self.case[own])
+            correlation = _neighbours_correlation(misses, places[own], groups[own])
             size = float(np.sqrt(np.square(misses).mean()))
             found[self.names[number]] = Misfit(size, float(self.spreads[number]), correlation)
         return found
+
+    def outliers(self, predicted: np.ndarray) -> list[str]:
+        """A sentence for each output that has readings far from the fit, which least squares gives way to."""
+        notes, misses = [], np.abs(predicted - self.values)
+        for number in np.unique(self.output):
+            own = np.flatnonzero(self.output == number)
+            far = own[misses[own] > OUTLYING * max(np.median(misses[own]), NEGLIGIBLE * self.spreads[number])]
+            if len(far):
+                worst = far[misses[far].argmax()]
+                ends = zip(self.domain.items(), self.places[worst], strict=True)
+                place = ", ".join(
+                    f"{name} = {low + share * (high - low):g}" for (name, (low, high)), share in ends
+                )
+                notes.append(
+                    f"{len(far)} reading(s) of {self.names[number]} lie far from the fit, such as "
+                    f"{self.values[worst]:g} at {place}. Remove any that is a fault."
+                )
+        return notes
 
 
 def unexplained(misfits: Mapping[str, Misfit], error: float, noise: Mapping[str, float]) -> list[str]:

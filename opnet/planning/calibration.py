@@ -38,6 +38,9 @@ MOST_NUMBERS, MOST_COEFFICIENTS = 40, 400
 UNBOUNDED = 10.0
 #: Two numbers are hard to tell apart past this correlation, if that leaves each in doubt by this share.
 CONFOUNDED, IN_DOUBT = 0.99, 0.1
+ROLE_OF_READINGS = (
+    "All the measurements fit or check the equations, and the operator learns from solved cases."
+)
 
 
 def calibrate(choices: Choices, facts: Facts, fit: bool) -> Facts:
@@ -48,10 +51,13 @@ def calibrate(choices: Choices, facts: Facts, fit: bool) -> Facts:
     guessed = _with_values(choices, facts, guesses)
     _refuse_too_many(problem)
     if not fit:
-        told = {"read": stored.notes, "notes": stored.guesses}
-        return replace(_generated(choices, guessed) or guessed, calibration=told)
+        told = {"read": [*stored.notes, ROLE_OF_READINGS], "notes": stored.guesses}
+        return (
+            replace(generated, calibration=told) if (generated := _generated(choices, guessed)) else guessed
+        )
 
-    readings, report = Readings(_all_cases(choices, facts), problem.domain), {}
+    readings = Readings(_all_cases(choices, facts), problem.domain)
+    report: dict[str, Any] = {}
     if problem.unknowns:
         forward: Forward = Solved(choices, problem, readings.cases)
         if _lacks_conditions(problem) and not forward.prepare(_guess(problem), rough=True):
@@ -70,6 +76,7 @@ def calibrate(choices: Choices, facts: Facts, fit: bool) -> Facts:
     if not report:
         misfits = _misfits(generated.solver, readings)
         report = {"misfits": _sizes(misfits), "remarks": unexplained(misfits, generated.solver.error, {})}
+        report["notes"] = [ROLE_OF_READINGS]
     if choices.peek("data.test") and stored.test:
         report["test_misfits"] = _sizes(_misfits(generated.solver, Readings(stored.test, problem.domain)))
     return replace(generated, calibration=report | {"notes": [*stored.guesses, *report.get("notes", [])]})
@@ -170,11 +177,10 @@ def _fitted(
     if estimate is None:
         cause = getattr(forward, "cause", "") or "some measured cases have no solution"
         raise UserError(f"Fitting {names} takes a solver, and there is none at or near the guesses: {cause}")
-    misfits = readings.misfits(estimate.predicted)
+    misfits, outliers = readings.misfits(estimate.predicted), readings.outliers(estimate.predicted)
     if remarks := unexplained(misfits, forward.error, _noise_where_far(readings, misfits)):
-        raise RunFailed(
-            f"{remarks[0]} So no value is given for {names}. Check the equations and the guesses."
-        )
+        advice = f"So no value is given for {names}. Check the equations and the guesses."
+        raise RunFailed(" ".join([remarks[0], advice, *outliers]))
     if len(estimate.undetermined) > 1:
         raise RunFailed(
             f"The measurements cannot tell {_listed(estimate.undetermined)} apart: they can change together "
@@ -197,11 +203,15 @@ def _fitted(
         own.name: _stored(
             own,
             estimate.coefficients[row].tolist(),
-            np.linalg.qr(estimate.factor[row].T, mode="r").T.tolist(),
+            np.transpose(np.linalg.qr(estimate.factor[row].T, mode="r")).tolist(),
         )
         for own, row in zip(unknowns, rows, strict=True)
     }
-    return fitted, {"fitted": fitted, "misfits": _sizes(misfits), "notes": _doubts(estimate, numbers)}
+    return fitted, {
+        "fitted": fitted,
+        "misfits": _sizes(misfits),
+        "notes": outliers + _doubts(estimate, numbers),
+    }
 
 
 def _noise_where_far(readings: Readings, misfits: Mapping[str, Misfit]) -> dict[str, float]:

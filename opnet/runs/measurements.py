@@ -55,8 +55,8 @@ def _tabulated(unknown: Unknown, problem: Problem) -> dict[str, Any]:
     """On an even grid, with NaN outside a shape that is the same in every case."""
     count, shape = SHOWN_POINTS[len(unknown.over)], problem.shape
     axes = {
-        name: torch.linspace(*ends, count if name in unknown.over else 1, dtype=torch.float64)
-        for name, ends in problem.domain.items()
+        name: torch.linspace(low, high, count if name in unknown.over else 1, dtype=torch.float64)
+        for name, (low, high) in problem.domain.items()
     }
     points = Points(tuple(axes.values()), grid=True)
     tables = {"value": unknown.values(points), "std": unknown.std(points)}

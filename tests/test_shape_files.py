@@ -85,6 +85,7 @@ def test_a_mesh_is_refined_until_it_resolves_the_solution(tmp_path):
     [
         ("a.msh", gmsh_text(2)[:150], {}, "is damaged"),
         ("a.msh", gmsh_text(2).replace("\n1 1 0 0\n", "\n1 2 0 0\n"), {}, "elements are flat"),
+        ("a.msh", gmsh_text(2).replace("\n3 2 0 0\n", "\n3 0.5 0.7 0\n"), {}, "elements overlap"),
         ("a.step", "ISO-10303-21;", {}, "is not a STEP file"),
         ("a.msh", gmsh_text(2).replace("steel", "steal"), {}, "no group 'steel'. Did you mean 'steal'"),
         (
@@ -95,7 +96,7 @@ def test_a_mesh_is_refined_until_it_resolves_the_solution(tmp_path):
         ),
         ("a.msh", gmsh_text(2), {"cold": {"eq": "T(1, y) = 0", "where": {"y": [0, 0.3]}}}, "Name a group"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, text, equations, message):
     (tmp_path / name).write_text(text)

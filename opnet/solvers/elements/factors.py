@@ -15,7 +15,7 @@ PIVOT = 1e-5
 #: A solve that loses this share of a vector has a singular matrix.
 LOST = 1e-4
 #: A matrix is symmetric if it differs from its transpose by less than this share of each row.
-ROUNDING = 1e-11
+ROUNDING = 1e-9
 
 
 def as_csr(form: Any) -> csr_array:
@@ -43,11 +43,10 @@ class Factors:
         self.largest = abs(matrix).max(axis=1).toarray().ravel()
         if not (np.isfinite(self.largest).all() and self.largest.all()):
             raise RuntimeError("The Jacobian has a row that is empty or not finite.")
-        rows = diags_array(1 / self.largest)
-        self.scaled = rows @ matrix
+        self.matrix, probe = matrix, np.random.default_rng(0).normal(size=len(coupled))
         self.right, self.answer, self.term = (ngsolve.BaseVector(size) for _ in range(3))
         self.lu: Any = None
-        if cholesky and abs(self.scaled - rows @ matrix.T).max() < ROUNDING:
+        if cholesky and (abs(matrix @ probe - probe @ matrix) < ROUNDING * self.largest).all():
             chosen = ngsolve.BitArray(np.isin(np.arange(size), coupled).tolist())
             self.cholesky = form.mat.Inverse(chosen, inverse="sparsecholesky")
             self.work = 4.0 * self.cholesky.nze**2 / len(coupled)
@@ -55,6 +54,10 @@ class Factors:
             ordering = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
             self.lu = splu(self.scaled.tocsc(), diag_pivot_thresh=PIVOT, **ordering)
             self.work = 2.0 * self.lu.nnz**2 / len(coupled)
+
+    @property
+    def scaled(self) -> csr_array:
+        return diags_array(1 / self.largest) @ self.matrix
 
     def _condensed(self, vector: np.ndarray) -> np.ndarray:
         if self.lu:

@@ -67,10 +67,20 @@ def read_gmsh(path: Path) -> GmshMesh:
         raise UserError(f"{path} is damaged: some of its elements are flat.")
     if len(np.unique(points, axis=0)) < len(points):
         raise UserError(f"{path} has two nodes in one place, so its pieces are not joined. Merge them.")
+    if _tangled(points[:, :dimensions], elements):
+        raise UserError(f"{path} is damaged: some of its elements overlap their neighbours.")
     numbers = np.full(len(file.points) + 1, -1)
     numbers[used] = np.arange(len(used))
     groups = {name: numbers[rows.clip(-1, len(file.points))] for name, rows in groups.items()}
     return GmshMesh(points[:, :dimensions], elements, groups)
+
+
+def _tangled(points: np.ndarray, elements: np.ndarray) -> bool:
+    """Whether two elements lie on the same side of a facet. Each has its vertices in rising order."""
+    turns = np.linalg.det(points[elements[:, 1:]] - points[elements[:, :1]]) > 0
+    corners = range(elements.shape[1])
+    sides = np.vstack([np.column_stack([np.delete(elements, i, 1), (turns + i) % 2]) for i in corners])
+    return len(np.unique(sides, axis=0)) < len(sides)
 
 
 def _among(rows: np.ndarray, others: np.ndarray) -> np.ndarray:

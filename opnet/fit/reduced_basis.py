@@ -26,6 +26,8 @@ ROUND, MOST_CASES, BUDGET = 32, 256, 3e11
 MOST_MODES, MODE_STEP = 128, 8
 #: An input function's principal components are kept down to this share of the error that the modes leave.
 INPUT_SHARE = 0.3
+#: Systems of so many values in all are solved together. More would not stay in a processor's cache.
+CACHE = 2**18
 
 
 class GalerkinBranch(Part):
@@ -42,6 +44,13 @@ class GalerkinBranch(Part):
         self.keep("systems", systems)
 
     def forward(self, features: Tensor) -> Tensor:
+        if torch.compiler.is_exporting() or features.device.type != "cpu":
+            return self._solved(features)
+        return torch.cat(
+            [self._solved(some) for some in features.split(1 + CACHE // self.systems[0].numel())]
+        )
+
+    def _solved(self, features: Tensor) -> Tensor:
         systems = self.systems[0] + torch.tensordot(features, self.systems[1:], 1)
         matrices, loads = systems[..., :-1], systems[..., -1]
         if torch.compiler.is_exporting():

@@ -18,7 +18,7 @@ from opnet.numerics.curved import fields_of, holds
 from opnet.numerics.simplices import ElementValues
 from opnet.problem.inputs import Sample
 from opnet.solvers.elements.discretisation import Discretisation
-from opnet.solvers.elements.family import LANES, Family
+from opnet.solvers.elements.family import LANES, Effort, Family, likely_cases
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.radau import History, Radau
 from opnet.solvers.elements.recording import Nodal, Recorder
@@ -26,8 +26,19 @@ from opnet.solvers.elements.refinement import Trial
 from opnet.solvers.elements.starts import Starts
 from opnet.solvers.solver import Solution, Unsolved
 
+#: In two dimensions, in three, and for a flow, whose pressure needs the degree. A mesh with a large error is
+#: still used, since a wake's phase may drift while its forces are right; the run's verdict has that error.
+PLANE, SOLID, FLOW = (
+    Effort(degree, 1000, enough, largest=1e5, accepted=0.5)
+    for degree, enough in ((4, 1e-3), (3, 5e-3), (5, 1e-3))
+)
+#: The operations that all cases may take: once the error is low enough, until then, and while it is over the
+#: last number. One case is allowed no more than if there were so many.
+BUDGETS, USELESS, FEWEST_CASES = (5e10, 1e12, 1.5e12), 5e-2, 4
+#: The cases that validate and test a surrogate.
+OTHER_CASES = 40
 #: The steps' tolerance is at first this, and then this share of the last mesh's error, down to the goal.
-FIRST_TOLERANCE, STEP_SHARE = 3e-3, 0.5
+FIRST_TOLERANCE, STEP_SHARE = 1e-2, 0.5
 #: The check marches with a tolerance that is this much tighter, and so with other steps.
 TIGHTER = 3.0
 #: The two are compared at so many times. Quantities are, at the second number.
@@ -110,19 +121,36 @@ def _values(equations: Discretisation, history: History, times: np.ndarray, poin
 
 
 class Evolution(Family):
+    def _effort(self) -> Effort:
+        system = self.conditions.system
+        if len(system.axes) == 3:
+            return SOLID
+        return FLOW if any(not system.time_orders[name] for name in system.multipliers) else PLANE
+
+    def _most_unknowns(self, trial: Trial, error: float) -> float:
+        budget = BUDGETS[(error > self.effort.enough) + (error > USELESS)]
+        cases = likely_cases(self.problem) + OTHER_CASES if self.problem.inputs else FEWEST_CASES
+        work = cases * trial.equations.work / len(trial.errors)
+        return min(trial.equations.size * budget / work, self.effort.largest)
+
     def _trial(self, mesh: Mesh, last: Trial | None) -> Trial:
         trial = MarchedTrial(self.conditions, mesh, self.effort.degree, self.scales, self.stages)
         trial.tolerance = FIRST_TOLERANCE
         if isinstance(last, MarchedTrial):
             wanted = max(STEP_SHARE * min(last.strict), self.effort.slack * self.tolerance)
             trial.tolerance = min(last.tolerance, wanted)
+            last.histories.clear()
         return trial
 
     def _adopt(self, trial: Trial) -> None:
         assert isinstance(trial, MarchedTrial)
-        histories = [own for own, _ in trial.histories.values()]
+        # A single case that could not be refined enough is answered by its check, which is the better.
+        better = not self.problem.inputs and self.error > self.effort.enough
+        histories = [pair[better] for pair in trial.histories.values()]
+        self.equations = trial.finer if better else trial.equations
         self.marchers, self.only = [trial.radau], None if self.problem.inputs else histories[0]
-        self.recorder = Recorder(trial.equations, _shared_breaks(histories), KEPT_SHARE * self.error)
+        tolerance = KEPT_SHARE * min(self.error, self.effort.enough)
+        self.recorder = Recorder(self.equations, _shared_breaks(histories), tolerance)
         self.answers, self.cost = self.recorder.answers, OVERHEAD * self.cost
 
     def solve(self, sample: Sample) -> Solution:
@@ -135,12 +163,13 @@ class Evolution(Family):
             found: list[Nodal | None] = [None] * len(cases)
             for i, case in enumerate(cases):
                 with suppress(Unsolved):
-                    history = self.only or radau.march(sample.take(case[None]), abandoned)
-                    found[i] = recorder.read(radau.equations, history)
+                    found[i] = recorder.read(radau.equations, radau.march(sample.take(case[None]), abandoned))
             return found
 
         kept: list[Nodal | None] = []
-        for batch in torch.arange(len(sample)).split(BATCH):
+        if self.only:
+            kept = [recorder.kept(recorder.read(self.equations, self.only))]
+        for batch in () if self.only else torch.arange(len(sample)).split(BATCH):
             lanes = zip(self.marchers, batch.tensor_split(len(self.marchers)), strict=True)
             for found in _together([partial(run, *lane) for lane in lanes]):
                 kept += map(recorder.kept, found)

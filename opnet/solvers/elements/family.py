@@ -36,29 +36,26 @@ from opnet.solvers.solver import Solution, Unsolved
 class Effort(NamedTuple):
     """The aim is `slack` times the tolerance. The unknowns are rationed once the error is `enough`.
 
-    No mesh is refined past `largest` unknowns.
+    No mesh is refined past `largest` unknowns, and none is used whose error is not `accepted`.
     """
 
     degree: int
     slack: float
     enough: float
     largest: float = 1.5e5
+    accepted: float = 1e-2
 
 
 #: Where one factorisation serves all cases, where each takes one, and where each takes Newton's method.
 ONCE, LINEAR, NONLINEAR = Effort(6, 20, 2e-5), Effort(5, 100, 2e-4), Effort(5, 1000, 3e-4)
 #: In three dimensions a factorisation costs far more.
 SOLID = Effort(3, 100, 5e-3, largest=6e4)
-#: In time, each case takes many solves.
-IN_TIME, SOLID_IN_TIME = Effort(4, 1000, 1e-3, largest=4e4), Effort(3, 1000, 5e-3, largest=2e4)
-#: A march counts as so many steady cases. Once its error is accepted, none takes more operations than this.
-MARCH, MARCH_BUDGET = 10, 2e11
 #: A mesh may have so many unknowns for all the cases that a surrogate is likely to need, within these limits.
 UNKNOWNS_IN_ALL, FEWEST_UNKNOWNS, MOST_UNKNOWNS = 1e6, 5e3, 5e4
 #: Those cases: so many times the square of the number of ranges, or so many for a random function.
 CASES_A_RANGE, CASES_A_FUNCTION = 12, 400
-#: No mesh is used that has more unknowns, or a larger error, than these.
-LIMIT, ACCEPTED = 400_000, 1e-2
+#: No mesh is used that has more unknowns than this.
+LIMIT = 400_000
 #: On fewer elements than this, the conditions may leave nothing to solve for.
 FEWEST_ELEMENTS = 8
 #: The worst corner of the ranges may have this many times the error that is aimed for.
@@ -84,24 +81,9 @@ def _factorised_once(problem: Problem) -> bool:
     return not (problem.inputs and read & {*problem.inputs, *problem.outputs})
 
 
-def _effort(problem: Problem) -> Effort:
-    if "t" in problem.domain:
-        return IN_TIME if len(problem.domain) == 3 else SOLID_IN_TIME
-    if len(problem.domain) == 3:
-        return SOLID
-    if nonlinear_term(problem.equations, problem.outputs):
-        return NONLINEAR if problem.inputs else LINEAR
-    return ONCE if _factorised_once(problem) else LINEAR
-
-
-def _affordable(problem: Problem) -> float:
-    """The unknowns that a mesh may have once its error is low enough."""
-    if _factorised_once(problem) and "t" not in problem.domain:
-        return MOST_UNKNOWNS
+def likely_cases(problem: Problem) -> int:
     random = any(item.bases or not item.drawable for item in problem.inputs.values())
-    cases = CASES_A_FUNCTION if random else CASES_A_RANGE * max(1, len(problem.ranges)) ** 2
-    cases *= MARCH if "t" in problem.domain else 1
-    return min(max(UNKNOWNS_IN_ALL / cases, FEWEST_UNKNOWNS), MOST_UNKNOWNS)
+    return CASES_A_FUNCTION if random else CASES_A_RANGE * max(1, len(problem.ranges)) ** 2
 
 
 class Family:
@@ -118,7 +100,7 @@ class Family:
             mesh = mesh.refined(np.ones(len(mesh), dtype=bool))
         system = System(self.problem, partial(probe, mesh=mesh, case=sample.take(torch.tensor([0]))))
         self.conditions, self.scales = Conditions(system, mesh), Scales(system, mesh.geometry.length)
-        self.effort = _effort(self.problem)
+        self.effort = self._effort()
         for position, fixed in self.conditions.points:
             for _ in range(LEVEL_PASSES if fixed.name in system.multipliers else 0):
                 mesh = mesh.refined(mesh.touching(position))
@@ -131,13 +113,29 @@ class Family:
         self.error = float(
             (drawn if np.isfinite(drawn).all() else trial.errors[np.isfinite(trial.errors)]).mean()
         )
-        if self.error > ACCEPTED:
+        if self.error > self.effort.accepted:
             raise Unsolved(
                 f"finite elements leave an error of {self.error:.1%} with {trial.equations.size:,} unknowns"
             )
         self.equations, self.quantity_errors = trial.equations, quantity_errors(trial)
         self.cost = trial.equations.work / len(trial.errors)
         self._adopt(trial)
+
+    def _effort(self) -> Effort:
+        problem = self.problem
+        if len(problem.domain) == 3:
+            return SOLID
+        if nonlinear_term(problem.equations, problem.outputs):
+            return NONLINEAR if problem.inputs else LINEAR
+        return ONCE if _factorised_once(problem) else LINEAR
+
+    def _most_unknowns(self, trial: Trial, error: float) -> float:
+        """Those that a mesh may have, where this one leaves such an error."""
+        if error > self.effort.enough:
+            return self.effort.largest
+        if _factorised_once(self.problem):
+            return MOST_UNKNOWNS
+        return min(max(UNKNOWNS_IN_ALL / likely_cases(self.problem), FEWEST_UNKNOWNS), MOST_UNKNOWNS)
 
     def _trial(self, mesh: Mesh, last: Trial | None) -> Trial:
         trial = Trial(self.conditions, mesh, self.effort.degree, self.scales, self.stages)
@@ -155,8 +153,8 @@ class Family:
         return {Symbol(name): float(self.problem.at(half, self.generator).sensors[name]) for name in names}
 
     def _refined(self, mesh: Mesh, sample: Sample) -> Trial:
-        effort, affordable = self.effort, _affordable(self.problem)
-        goal = min(effort.slack * self.tolerance, ACCEPTED / 2)
+        effort = self.effort
+        goal = min(effort.slack * self.tolerance, effort.accepted / 2)
         trial, causes = self._trial(mesh, None), []
         for rounds in range(1, MOST_ROUNDS + 1):
             if trial.equations.size > LIMIT:
@@ -173,19 +171,13 @@ class Family:
             error = (
                 max(np.exp(np.log(strict).mean()), strict.max() / WORST) if solved.mean() >= 0.5 else np.inf
             )
-            growth = (affordable if error <= effort.enough else effort.largest) / trial.equations.size
-            spent = error <= ACCEPTED and trial.equations.work > MARCH_BUDGET * len(sample)
-            if (
-                error <= goal
-                or growth < 1.2
-                or (spent and "t" in self.problem.domain)
-                or rounds == MOST_ROUNDS
-            ):
+            growth = self._most_unknowns(trial, error) / trial.equations.size
+            if error <= goal or growth < 1.2 or rounds == MOST_ROUNDS:
                 break
             if self.problem.inputs:
                 worst = torch.from_numpy(np.argsort(-np.where(solved, trial.strict, 0))[:KEPT])
                 sample = Sample.join([self.source.draw(DRAWS, self.generator), sample.take(worst)])
-            rationed = trial.equations.size * 2 > affordable
+            rationed = trial.equations.size * 2 > self._most_unknowns(trial, 0.0)
             mesh = trial.refined(2 * error / (max(goal, effort.enough) if rationed else goal), growth)
             finer = self._trial(mesh, trial)
             finer.sound = trial.sound

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import ngsolve
@@ -69,7 +69,7 @@ class Pencil:
         return free[lost(diags_array(1 / largest) @ matrix, solve)]
 
     def _entries(self, shift: complex) -> np.ndarray:
-        return np.polyval(self.entries[::-1], shift).astype(complex)
+        return reduce(lambda higher, own: shift * higher + own, self.entries[::-1]).astype(complex)
 
     def _matrix(self, entries: np.ndarray) -> csr_array:
         return csr_array((entries, self.pattern.indices, self.pattern.indptr), self.pattern.shape)

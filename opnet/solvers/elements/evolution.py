@@ -34,7 +34,9 @@ PLANE, SOLID, FLOW = (
 )
 #: The operations that all cases may take: once the error is low enough, until then, and while it is over the
 #: last number. One case is allowed no more than if there were so many.
-BUDGETS, USELESS, FEWEST_CASES = (5e10, 1e12, 1.5e12), 5e-2, 4
+BUDGETS, USELESS, FEWEST_CASES = (5e10, 1e12, 4e12), 5e-2, 4
+#: A flow is first marched at this degree, to see where it needs elements. The mesh may then grow this much.
+SCOUT_DEGREE, SCOUT_GROWTH = 3, 2.0
 #: The cases that validate and test a surrogate.
 OTHER_CASES = 40
 #: The steps' tolerance is at first this, and then this share of the last mesh's error, down to the goal.
@@ -128,13 +130,19 @@ class Evolution(Family):
         return FLOW if any(not system.time_orders[name] for name in system.multipliers) else PLANE
 
     def _most_unknowns(self, trial: Trial, error: float) -> float:
-        budget = BUDGETS[(error > self.effort.enough) + (error > USELESS)]
+        equations, dearer = trial.equations, (self.effort.degree / trial.equations.degree) ** 2.4
+        budget = BUDGETS[2 if error > USELESS and dearer == 1 else int(error > self.effort.enough)]
         cases = likely_cases(self.problem) + OTHER_CASES if self.problem.inputs else FEWEST_CASES
-        work = cases * trial.equations.work / len(trial.errors)
-        return min(trial.equations.size * budget / work, self.effort.largest)
+        growth = budget / (cases * dearer * equations.work / len(trial.errors))
+        if dearer > 1 and error > self.effort.enough:
+            growth = max(growth, SCOUT_GROWTH)
+        return min(equations.size * growth, self.effort.largest)
 
     def _trial(self, mesh: Mesh, last: Trial | None) -> Trial:
-        trial = MarchedTrial(self.conditions, mesh, self.effort.degree, self.scales, self.stages)
+        degree = SCOUT_DEGREE if self.effort is FLOW and not last else self.effort.degree
+        if last and last.equations.degree < degree and max(last.strict) < USELESS:
+            mesh = last.mesh
+        trial = MarchedTrial(self.conditions, mesh, degree, self.scales, self.stages)
         trial.tolerance = FIRST_TOLERANCE
         if isinstance(last, MarchedTrial):
             wanted = max(STEP_SHARE * min(last.strict), self.effort.slack * self.tolerance)

@@ -16,6 +16,8 @@ from opnet.solvers.solver import Unsolved
 
 #: The first mesh has elements of this share of the shape's mean width, and this many to a radius.
 FIRST_SIZE, PER_RADIUS = {2: 0.2, 3: 0.35}, {2: 2.0, 3: 1.5}
+#: A solid that varies has elements that are this much smaller, since a strongly curved one soon folds.
+MOVING = 1.5
 #: How fast the size of elements may grow, from 0 to 1.
 GRADING = 0.5
 #: A curved facet of this degree is on a surface if its vertices are, and it misses by this share of its size.
@@ -62,10 +64,14 @@ class Mesh:
     def of(geometry: Geometry) -> Mesh:
         dimensions = geometry.dimensions
         size = FIRST_SIZE[dimensions] * geometry.size(geometry.parts["domain"]) ** (1 / dimensions)
+        fineness = MOVING if dimensions == 3 and geometry.scalars else 1
         ngsolve.SetNumThreads(1)
         try:
             netgen = occ.OCCGeometry(geometry.pieces, dim=dimensions).GenerateMesh(
-                maxh=size, grading=GRADING, curvaturesafety=PER_RADIUS[dimensions], closeedgefac=0.5
+                maxh=size / fineness,
+                grading=GRADING,
+                curvaturesafety=fineness * PER_RADIUS[dimensions],
+                closeedgefac=0.5,
             )
         except meshing.NgException as error:
             raise Unsolved(f"the shape could not be meshed ({error})") from None

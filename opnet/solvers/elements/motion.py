@@ -1,68 +1,48 @@
-"""Moving one mesh onto each case's shape, in two dimensions.
+"""Moving one mesh onto each case's shape.
 
-Corners go to where their curves now cross, and the nodes between them slide along their curves. The interior
-follows by a harmonic extension in which small elements are stiff (Stein, Tezduyar and Benney, 2003).
+The nodes on its sides stay on them. The interior follows by a harmonic extension in which small elements are
+stiff (Stein, Tezduyar and Benney, 2003).
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import ngsolve
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.sparse.linalg import splu
 
 from opnet.errors import UserError
 from opnet.problem.expression import Leaf, name_of
 from opnet.problem.inputs import Sample
-from opnet.solvers.elements.curves import Curve, curves
+from opnet.solvers.elements.curves import Edges
+from opnet.solvers.elements.factors import as_csr
 from opnet.solvers.elements.lagrange import Lagrange, mapped
 from opnet.solvers.elements.mesh import Mesh, measures
-from opnet.solvers.elements.solids import CLOSE, Geometry
+from opnet.solvers.elements.solids import Geometry
+from opnet.solvers.elements.surfaces import Faces
 from opnet.solvers.solver import Unsolved
 
-#: Gauss-Newton steps towards a crossing, and the distance at which it counts as found.
-STEPS, FOUND = 40, 1e-12
 #: An element that is squeezed to this share of its area anywhere is spoilt.
 SQUEEZED = 0.01
 #: The stages in which a mesh may be moved, each with the share of their area that elements must keep.
 STAGES = {1: 0.15, 3: 0.05, 10: SQUEEZED}
+#: A curved side may pinch a tetrahedron's edge at rest. Below this share of its mean, that is allowed for.
+PINCHED = 0.4
 #: An element's stiffness is its area to minus this power.
 STIFFENING = 0.5
-#: A moved mesh has each part's area to this share.
-FILLED = 1e-4
-
-
-class Edge(NamedTuple):
-    """A piece of a curve: its nodes, and the vertices at its ends, each with their parameters."""
-
-    curve: int
-    nodes: np.ndarray
-    parameters: np.ndarray
-    ends: np.ndarray
-    end_parameters: np.ndarray
+#: A moved mesh has each part's area or volume to this share.
+FILLED = {2: 1e-4, 3: 5e-3}
 
 
 class Motion:
-    """A displacement is (2, coefficients), in the mesh's own basis. It is made in so many `stages`."""
+    """A displacement is (dimensions, coefficients) in the mesh's own basis, made in so many `stages`."""
 
     def __init__(self, mesh: Mesh, curved: Any, basis: Lagrange, stages: int) -> None:
         self.mesh, self.curved, self.basis, self.degree = mesh, curved, basis, basis.space.globalorder
-        self.curves = curves(mesh.geometry, mesh.geometry.scalars)
-        self.edges = [
-            self._edge(mesh.seams[mesh.seam_pieces == piece]) for piece in np.unique(mesh.seam_pieces)
-        ]
-        self.crossings = {
-            int(end): [i for i, curve in enumerate(self.curves) if curve.passes(mesh.points[end])]
-            for edge in self.edges
-            for end in edge.ends
-        }
+        self.sides = Edges(mesh, basis) if mesh.dimensions == 2 else Faces(mesh, basis)
         pinned = [np.abs(basis.positions - point).max(1).argmin() for point in mesh.geometry.points]
-        self.held = basis.determined_by(
-            np.concatenate([np.array(pinned, int), *(e.nodes for e in self.edges)])
-        )
+        self.held = basis.determined_by(np.append(np.array(pinned, int), self.sides.nodes))
 
         u, v = basis.space.TnT()
         self.stiffness = ngsolve.GridFunction(ngsolve.H1(curved, order=1))
@@ -72,10 +52,12 @@ class Motion:
         self.checked: np.ndarray | None = None
         self.field = ngsolve.GridFunction(ngsolve.VectorH1(curved, order=self.degree))
         self.points = mapped(curved, basis.barycentric)
-        self.determinant = ngsolve.Det(ngsolve.specialcf.JacobianMatrix(2))
-        self.unmoved = self.determinant(self.points)
+        self.determinant = ngsolve.Det(ngsolve.specialcf.JacobianMatrix(mesh.dimensions))
+        unmoved = self.determinant(self.points).reshape(len(mesh), -1)
+        self.means = unmoved.mean(1, keepdims=True)
+        self.unmoved = unmoved / self.means
         curved.SetDeformation(self.field)
-        self.first_extension = self._extension(np.zeros((len(self.held), 2)))
+        self.first_extension = self._extension(np.zeros((len(self.held), mesh.dimensions)))
 
     def _extension(self, moved: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """From a further move of the held coefficients to that of the others, on the mesh so `moved`."""
@@ -83,39 +65,28 @@ class Motion:
         self.field.vec.FV().NumPy()[:] = moved.T.ravel()
         areas = measures((mesh.points + moved[: len(mesh.points)])[mesh.vertices])
         self.stiffness.vec.FV().NumPy()[:] = np.bincount(
-            mesh.vertices.ravel(), np.repeat(areas**-STIFFENING, 3)
+            mesh.vertices.ravel(), np.repeat(areas**-STIFFENING, mesh.dimensions + 1)
         ) / np.bincount(mesh.vertices.ravel())
-        rows = csr_array(tuple(map(np.array, self.form.Assemble().mat.CSR())), shape=(len(moved),) * 2)[
-            ~self.held
+        matrix, free = as_csr(self.form.Assemble()), ~self.held
+        load, answer = self.form.mat.CreateColVector(), self.form.mat.CreateColVector()
+        # In a solid, vertices move as if elements were straight: the harmonic function's slope is infinite at
+        # a re-entrant edge, and would fold the coarse elements there.
+        vertices = np.arange(len(free)) < len(mesh.points)
+        groups = [vertices, ~vertices] if mesh.dimensions == 3 else [np.ones_like(free)]
+        inverses = [
+            self.form.mat.Inverse(ngsolve.BitArray((own & free).tolist()), "sparsecholesky") for own in groups
         ]
-        pull, factors = (
-            rows[:, self.held],
-            splu(
-                rows[:, ~self.held].tocsc(),
-                "MMD_AT_PLUS_A",
-                diag_pivot_thresh=0,
-                options={"SymmetricMode": True},
-            ),
-        )
-        return lambda change: factors.solve(-(pull @ change))
+        pull = matrix[:, self.held]
 
-    def _edge(self, facets: np.ndarray) -> Edge:
-        vertices, counts = np.unique(self.mesh.corners(facets), return_counts=True)
-        nodes = self.basis.on_facets(facets)
-        points = self.basis.positions[nodes]
-        near = [i for i, curve in enumerate(self.curves) if curve.passes(self.mesh.points[vertices])]
-        index = min(
-            near, key=lambda i: np.abs(self.curves[i].at(self.curves[i].parameter(points)) - points).max()
-        )
-        curve, ends = self.curves[index], vertices[counts == 1]
-        t, end_t = curve.parameter(points), curve.parameter(self.mesh.points[ends])
-        if curve.round:
-            # Cut the circle in the middle of the arc's gap, so that the angle is continuous along it.
-            angles = np.sort(t)
-            gaps = np.diff(angles, append=angles[0] + 2 * np.pi)
-            cut = angles[gaps.argmax()] + gaps.max() / 2
-            t, end_t = (cut + (own - cut) % (2 * np.pi) for own in (t, end_t))
-        return Edge(index, nodes, t, ends[end_t.argsort()], np.sort(end_t))
+        def extended(change: np.ndarray) -> np.ndarray:
+            found = np.zeros(len(free))
+            for group, inverse in zip(groups, inverses, strict=True):
+                load.FV().NumPy()[:] = -(pull @ (change * group[self.held]))
+                inverse.Mult(load, answer)
+                found += answer.FV().NumPy()
+            return found[free]
+
+        return lambda changes: np.stack([extended(own) for own in changes.T], 1)
 
     def _scalars(self, sample: Sample) -> list[dict[Leaf, float]]:
         sensors = {leaf: sample.sensors[name_of(leaf)] for leaf in self.mesh.geometry.scalars}
@@ -137,7 +108,10 @@ class Motion:
                 areas = ngsolve.Integrate(1, self.curved, order=2 * self.degree, element_wise=True).NumPy()
                 wanted = [geometry.size(geometry.whole * part) for part in geometry.parts.values()]
                 same = np.allclose(
-                    [areas[mesh.inside(name)].sum() for name in geometry.parts], wanted, FILLED, 0
+                    [areas[mesh.inside(name)].sum() for name in geometry.parts],
+                    wanted,
+                    FILLED[mesh.dimensions],
+                    0,
                 )
             if not same:
                 raise UserError(
@@ -147,46 +121,19 @@ class Motion:
         return True
 
     def _displacement(self, scalars: Mapping[Leaf, float]) -> np.ndarray:
-        geometry, moved = self.mesh.geometry, np.zeros((len(self.held), 2))
-        for stage in range(1, self.stages + 1):
-            share = stage / self.stages
-            between = {
-                leaf: start + share * (scalars[leaf] - start) for leaf, start in geometry.scalars.items()
-            }
-            change = self._on_curves(curves(geometry, between))[self.held] - moved[self.held]
+        geometry, moved = self.mesh.geometry, np.zeros((len(self.held), self.mesh.dimensions))
+        stages = [
+            {leaf: start + share * (scalars[leaf] - start) for leaf, start in geometry.scalars.items()}
+            for share in (stage / self.stages for stage in range(1, self.stages + 1))
+        ]
+        for stage, nodal in enumerate(self.sides.displacements(stages), start=1):
+            change = (self.basis.coefficients @ nodal - moved)[self.held]
             if not np.isfinite(change).all():
                 return np.full_like(moved.T, np.nan)
             extension = self._extension(moved) if stage > 1 else self.first_extension
             moved[~self.held] += extension(change)
             moved[self.held] += change
         return moved.T
-
-    def _on_curves(self, moved: list[Curve]) -> np.ndarray:
-        """The coefficients of a displacement that is right on every curve."""
-        corners = {vertex: self._crossing(vertex, moved) for vertex in self.crossings}
-        nodal = np.zeros_like(self.basis.positions)
-        for edge in self.edges:
-            curve, t = moved[edge.curve], edge.parameters
-            if len(edge.ends):
-                slides = curve.parameter(np.array([corners[end] for end in edge.ends])) - edge.end_parameters
-                slides = (slides + np.pi) % (2 * np.pi) - np.pi if curve.round else slides
-                t = t + np.interp(t, edge.end_parameters, slides)
-            nodal[edge.nodes] = curve.at(t) - self.curves[edge.curve].at(edge.parameters)
-        return self.basis.coefficients @ nodal
-
-    def _crossing(self, vertex: int, moved: list[Curve]) -> np.ndarray:
-        """From where one of its curves carries it. That is exact where curves touch and do not cross."""
-        own = [moved[i] for i in self.crossings[vertex]]
-        carried = [
-            moved[i].at(self.curves[i].parameter(self.mesh.points[vertex])) for i in self.crossings[vertex]
-        ]
-        point = min(carried, key=lambda start: sum(abs(curve.level(start)[0]) for curve in own))
-        for _ in range(STEPS):
-            levels, slopes = zip(*(curve.level(point) for curve in own), strict=True)
-            if np.abs(levels).max() < FOUND:
-                return point
-            point = point - np.linalg.lstsq(slopes, levels, rcond=CLOSE)[0]
-        return point if np.abs(levels).max() < CLOSE else np.full(2, np.nan)
 
     def move(self, displacement: np.ndarray | None, least: float = SQUEEZED) -> bool:
         """Whether every element keeps a usable shape. None puts the mesh back."""
@@ -195,7 +142,8 @@ class Motion:
             present[:] = self.checked.ravel()
             return True
         present[:] = 0 if displacement is None else displacement.ravel()
-        usable = bool((self.determinant(self.points) / self.unmoved > least).all())
+        sizes = self.determinant(self.points).reshape(self.unmoved.shape) / self.means
+        usable = bool((sizes > least * self.unmoved - (PINCHED - self.unmoved).clip(0)).all())
         self.checked = displacement if usable else None
         return usable
 

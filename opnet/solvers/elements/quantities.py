@@ -11,8 +11,8 @@ from opnet.problem.reductions import measure
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.refinement import Trial
 
-#: The elements on a surface over which a quantity is taken are halved so many times.
-PASSES = 2
+#: The elements on a surface over which a quantity is taken are halved so many times, and in time the second.
+PASSES, PASSES_IN_TIME = 2, 1
 
 
 def graded_for_quantities(mesh: Mesh) -> Mesh:
@@ -25,7 +25,7 @@ def graded_for_quantities(mesh: Mesh) -> Mesh:
     if not places or mesh.dimensions == 3:
         return mesh
     pieces = [piece for place in places for piece in mesh.pieces_at(place)]
-    for _ in range(PASSES):
+    for _ in range(PASSES_IN_TIME if "t" in mesh.geometry.problem.domain else PASSES):
         mesh = mesh.refined(np.isin(np.arange(len(mesh)), mesh.facets[np.isin(mesh.pieces, pieces), 0]))
     return mesh
 

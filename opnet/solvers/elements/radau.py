@@ -34,10 +34,12 @@ LONGEST, SHORTEST, JUMP = 2.0**-2, 2.0**-26, 2.0**-24
 LAYER, FIRST = 2.0**-4, 2.0**-12
 #: A step is doubled if it would still keep within this share of the tolerance.
 SAFETY = 0.6
+#: After Newton's method has failed, so many steps are not doubled.
+PATIENCE = 12
 #: No unknown counts as smaller than this share of its linearised response to what comes next.
 FORESIGHT = 1e-2
 #: Newton's tolerance as a share of the step's, and the iterations that a new Jacobian is worth.
-NEWTON_SHARE, RENEWAL = 0.02, 30
+NEWTON_SHARE, RENEWAL = 0.04, 30
 #: The stages are guessed from so many earlier steps of the same length, if there are the second number.
 REMEMBERED, FEWEST_REMEMBERED = 48, 4
 #: The most steps, and the most coefficients over all of them.
@@ -144,7 +146,7 @@ class Radau:
         return self.norm * np.repeat(self.judged / scales, self.lengths)
 
     def _cross(self, start: float, end: float, kink: bool) -> None:
-        span, done = end - start, 0.0
+        span, done, held_until = end - start, 0.0, 0
         self._foresee(start, end)
         if kink and not self.judged.all():
             self._jump(start, span)
@@ -157,7 +159,7 @@ class Radau:
             fresh, length = kink and done == 0, share * span
             stages = self._solved(self._moments(start, span, done, share), length)
             if stages is None:
-                share /= 4 if fresh else 2
+                share, held_until = share / (4 if fresh else 2), len(self.times) + PATIENCE * (not fresh)
                 continue
             first = np.where(
                 self.evolving | (not fresh), self.state[0], self.method.to_start[0] @ stages[:, 0]
@@ -171,7 +173,8 @@ class Radau:
                 continue
             done += share
             self._accept(end if done == 1 else start + span * done, length, stages, series)
-            if error * 2**STAGES < SAFETY and share < LONGEST and done % (2 * share) == 0:
+            could_double = error * 2**STAGES < SAFETY and len(self.times) > held_until
+            if could_double and share < LONGEST and done % (2 * share) == 0:
                 share *= 2
 
     def _moments(self, start: float, span: float, done: float, share: float) -> list[Case]:

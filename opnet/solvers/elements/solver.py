@@ -60,8 +60,6 @@ def _check_kind(problem: Problem) -> None:
     sides = [high - low for name, (low, high) in problem.domain.items() if name != "t"]
     if math.prod(side / min(sides) for side in sides) > SLENDER:
         raise Unsolved("the domain is too thin to be meshed; rescale its coordinates")
-    if len(space) == 3 and problem.shape and problem.shape.inputs:
-        raise Unsolved("in three dimensions, a shape cannot depend on an input")
     for equation in problem.equations:
         if len({reading.pins for reading in equation.readings}) > 1:
             raise Unsolved(

@@ -12,6 +12,7 @@ from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.numerics.curved import fields_of
 from opnet.problem.answers import Answers
+from opnet.problem.expression import Symbol
 from opnet.problem.problem import read_problem
 from opnet.problem.reductions import measure
 from opnet.problem.source import Source
@@ -293,6 +294,27 @@ equations: ['T_xx + T_yy + T_zz = 0', {eq: T_n = 1, boundary: hole}, {eq: T = 0.
   {eq: T_n = 0, boundary: rest}]
 """
     assert worst(text, lambda x, y, z: {"T": (x**2 + y**2 + z**2) ** -0.5}, tolerance=1e-5) < 3e-3
+
+
+def test_a_solids_faces_follow_its_inputs():
+    from opnet.solvers.elements import lagrange, mesh, motion, solids
+
+    problem = read("""
+domain: {x: [0, 1], y: [0, 1], z: [0, 1]}
+inputs: {r: {range: [0.3, 0.5]}, h: {range: [0.6, 1]}}
+shape: block(0, 0, 0, 1, 1, h) - cylinder(0, 0, -1, 0, 0, 2, r)
+outputs: [T]
+equations: ['T_xx + T_yy + T_zz = 0', {eq: T = 0, boundary: rest}]
+""")
+    grid = mesh.Mesh.of(solids.Geometry(problem, {Symbol("r"): 0.4, Symbol("h"): 0.8}))
+    basis = lagrange.Lagrange(curved := grid.curved(3), grid.vertices, 3)
+    moving = motion.Motion(grid, curved, basis, 1)
+    sample = problem.through({"r": torch.tensor([0.5]).double(), "h": torch.tensor([0.625]).double()})
+    assert moving.follows(sample, least=0.1)
+    x, y, z = (basis.positions + moving.at_nodes(moving.displacements(sample)[0])).T
+    assert np.hypot(x, y)[np.hypot(*basis.positions.T[:2]) < 0.401] == pytest.approx(0.5, abs=1e-3)
+    assert z[basis.positions[:, 2] > 0.7999] == pytest.approx(0.625)
+    assert x.min() == pytest.approx(0) and x.max() == pytest.approx(1)
 
 
 def test_cases_come_out_the_same_on_one_thread_and_on_two():

@@ -32,11 +32,13 @@ PLANE, SOLID, FLOW = (
     Effort(degree, 1000, enough, largest=1e5, accepted=0.5)
     for degree, enough in ((4, 1e-3), (3, 5e-3), (5, 1e-3))
 )
-#: The operations that all cases may take: once the error is low enough, until then, and while it is over the
-#: last number. One case is allowed no more than if there were so many.
-BUDGETS, USELESS, FEWEST_CASES = (5e10, 1e12, 4e12), 5e-2, 4
+#: The operations that all cases may take at the check's degree: once the error is low enough, until then, and
+#: while it is over the next number. One case is allowed no more than if there were so many.
+BUDGETS, USELESS, FEWEST_CASES = (8e10, 1.4e12, 6e12), 5e-2, 4
 #: A flow is first marched at this degree, to see where it needs elements. The mesh may then grow this much.
-SCOUT_DEGREE, SCOUT_GROWTH = 3, 2.0
+SCOUT_DEGREE, SCOUT_GROWTH = 3, 1.8
+#: A march's work grows as this power of the degree.
+DEGREE_COST = 2.4
 #: The cases that validate and test a surrogate.
 OTHER_CASES = 40
 #: The steps' tolerance is at first this, and then this share of the last mesh's error, down to the goal.
@@ -130,13 +132,13 @@ class Evolution(Family):
         return FLOW if any(not system.time_orders[name] for name in system.multipliers) else PLANE
 
     def _most_unknowns(self, trial: Trial, error: float) -> float:
-        equations, dearer = trial.equations, (self.effort.degree / trial.equations.degree) ** 2.4
+        dearer = ((self.effort.degree + 1) / trial.finer.degree) ** DEGREE_COST
         budget = BUDGETS[2 if error > USELESS and dearer == 1 else int(error > self.effort.enough)]
         cases = likely_cases(self.problem) + OTHER_CASES if self.problem.inputs else FEWEST_CASES
-        growth = budget / (cases * dearer * equations.work / len(trial.errors))
+        growth = budget / (cases * dearer * trial.finer.work / len(trial.errors))
         if dearer > 1 and error > self.effort.enough:
             growth = max(growth, SCOUT_GROWTH)
-        return min(equations.size * growth, self.effort.largest)
+        return min(trial.equations.size * growth, self.effort.largest)
 
     def _trial(self, mesh: Mesh, last: Trial | None) -> Trial:
         degree = SCOUT_DEGREE if self.effort is FLOW and not last else self.effort.degree

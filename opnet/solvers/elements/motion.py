@@ -161,4 +161,7 @@ def stages_for(mesh: Mesh, degree: int, corners: Sample) -> int:
         if motion.follows(corners, least):
             return stages
     names = " and ".join(name_of(leaf) for leaf in mesh.geometry.scalars)
-    raise Unsolved(f"one mesh cannot be stretched to all of its shapes; narrow the range of {names}")
+    raise Unsolved(
+        "one mesh cannot be stretched to all of its shapes, as where their topology changes or parts nearly "
+        f"meet; narrow the range of {names}"
+    )

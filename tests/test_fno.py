@@ -6,6 +6,7 @@ import torch
 from serving_runs import cli, selected, train
 
 import opnet
+from opnet.data.extents import extents_of
 from opnet.errors import UserError
 
 SMALL = ["model=fno", "model.depth=2", "model.width=8"]
@@ -40,6 +41,40 @@ def test_it_learns_several_outputs_from_a_field_and_a_scalar_and_answers_between
     found = ring.predict(inputs, grid, fields=["u", "v", "u_x"], allow_outside=True)
     for field, name in {"u": "u", "v": "v", "u_x": "slope"}.items():
         assert error(found[field], fine[name][..., :-2]) < 0.04
+
+
+@pytest.mark.parametrize("count", [12, 40])
+def test_an_input_on_another_grid_is_answered_on_that_grid(ring, count, tmp_path):
+    cases = transported(count, 8, seed=1)
+    inputs = {"a": cases["a"], "c": cases["c"]}
+    found = ring.predict(inputs, allow_outside=True)["u"]
+    assert error(found, cases["u"]) < 0.06
+    for stations in ({}, {"x": cases["x"]}):
+        np.savez(tmp_path / "new.npz", **inputs, **stations)
+        output = tmp_path / f"answers{len(stations)}.npz"
+        assert (
+            cli("predict", ring.run.path, tmp_path / "new.npz", "-o", output, "--allow-outside").exit_code
+            == 0
+        )
+        np.testing.assert_allclose(np.load(output)["u"], found, atol=1e-6)
+        np.testing.assert_allclose(np.load(output)["x"], cases["x"], atol=1e-12)
+
+
+def test_detail_between_the_sensors_averages_out(ring):
+    """The shortest wave of the finer grid looks like a constant at the sensors."""
+    cases = transported(32, 8, seed=1)
+    rippled = cases["a"] + 0.05 * (-1) ** np.arange(32)
+    fine, coarse = (
+        ring.predict({"a": a, "c": cases["c"]}, allow_outside=True)["u"] for a in (rippled, rippled[:, ::2])
+    )
+    assert error(fine, cases["u"]) < 0.4 * error(coarse, cases["u"][..., ::2])
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 0), (0, 1), (0.5, 0.5), (1, 1)])
+def test_the_walls_of_a_stored_grid_are_found_from_its_values(before, after):
+    x = (np.arange(20) + before) / (19 + before + after)
+    values = np.random.default_rng(0).normal(size=(50, 2)) @ np.sin(np.pi * np.outer([1, 2], x))
+    assert extents_of({"x": x}, [values]).get("x", [x[0], x[-1]]) == pytest.approx([0, 1])
 
 
 def test_an_exported_file_gives_the_same_answers(ring):

@@ -49,7 +49,7 @@ POINTS_A_TERM = 2
 #: A batch has about so many grid points, within limits on its cases.
 BATCH_POINTS, FEWEST_A_STEP, MOST_A_STEP = 4096, 4, 16
 #: The grid points of all steps together, each step counting for some more; and the limits on the steps.
-BUDGET, STEP_OVERHEAD, FEWEST_STEPS, MOST_STEPS = 8e6, 1000, 1000, 3000
+BUDGET, STEP_OVERHEAD, FEWEST_STEPS, MOST_STEPS = 6.5e6, 1000, 1000, 3000
 #: Its whole schedule seldom divides the error of a trial by more than this.
 MOST_GAIN = 5
 #: On one axis, a closed-form fit that is this good takes a tenth of its time, and is seldom beaten.

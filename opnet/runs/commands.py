@@ -21,6 +21,7 @@ from opnet.report.summary import physical_errors
 from opnet.report.wording import aligned, counted, percent
 from opnet.runs import classical, paraview
 from opnet.runs.folder import open_cases
+from opnet.runs.other_grids import laid_out_like
 from opnet.runs.predictions import BESIDE, WRITERS, Predictions
 from opnet.runs.questions import as_points, grid_order, quantity_times, read_coordinates, read_inputs
 from opnet.runs.refusals import SHOWN, Outside, cases_outside
@@ -68,6 +69,7 @@ def predict(
         )
         return
     listed = queries.read_points(points, signature) if points else None
+    operator = Surrogate(laid_out_like(operator.run, values))
     try:
         if tolerance is None:
             found = _predicted(operator, values, axes, listed, fields, allow_outside)

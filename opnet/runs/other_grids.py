@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,18 +31,39 @@ def laid_out_like(run: StoredRun, given: Mapping[str, Any]) -> StoredRun:
     signature = run.signature
     if not (signature.any_grid and run.layout.grid):
         return run
-    measured, coords = _off_the_sensors(given, signature).values(), list(run.layout.coords)
+    measured, coords = _off_the_sensors(given, signature).values(), [x.tolist() for x in run.layout.coords]
     for axis, name in enumerate(signature.domain):
         if lines := [own.stations[name] for own in measured if name in own.stations]:
             low, high = signature.extents.get(name, signature.domain[name])
             line, slack = max(lines, key=len), 1e-4 * (high - low)
-            coords[axis] = torch.tensor(line[(low - slack <= line) & (line <= high + slack)])
-    if not measured:
-        return run
-    return replace(run, layout=Points(tuple(coords), grid=True), history=run.history | {"holes": {}})
+            coords[axis] = line[(low - slack <= line) & (line <= high + slack)].tolist()
+    return _with_layout(run, tuple(map(tuple, coords))) if measured else run
 
 
-def samplings(
+@lru_cache(maxsize=4)
+def _with_layout(run: StoredRun, coords: tuple[tuple[float, ...], ...]) -> StoredRun:
+    layout = Points(tuple(torch.tensor(x, dtype=torch.float64) for x in coords), grid=True)
+    return replace(run, layout=layout, history=run.history | {"holes": {}})
+
+
+def averaged(
+    ask: Callable[..., dict[str, Tensor]],
+    given: Mapping[str, Any],
+    signature: Signature,
+    allow_outside: bool,
+    shift: bool,
+) -> dict[str, Tensor]:
+    """The answers that `ask` gives for inputs at the sensors. Only the unshifted inputs can be refused."""
+    samplings = _samplings(given, signature, allow_outside)
+    first = ask(next(samplings)[1], allow_outside=allow_outside)
+    answers = dict(first)
+    for weight, shifted in samplings if shift else ():
+        for name, own in ask(shifted, allow_outside=True).items():
+            answers[name] = answers[name] + weight * (own - first[name])
+    return answers
+
+
+def _samplings(
     given: Mapping[str, Any], signature: Signature, allow_outside: bool
 ) -> Iterator[tuple[float, dict[str, Tensor]]]:
     """Weights, and the inputs at the sensors; where these miss detail, also shifted by half a spacing.

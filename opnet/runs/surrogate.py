@@ -23,6 +23,7 @@ from opnet.report.wording import counted
 from opnet.runs.conformal import error_bound
 from opnet.runs.correction import corrector_of
 from opnet.runs.folder import StoredRun, open_run
+from opnet.runs.other_grids import averaged, laid_out_like
 from opnet.runs.quantities import answers_of, names_of, quantities_of
 from opnet.runs.questions import (
     as_points,
@@ -110,10 +111,18 @@ class Surrogate:
 
         A function input is (cases, *sensors) and a scalar one (cases,). On a `grid` each answer is
         (cases, *axes) in the grid's own order; at `points` it is (cases, count); with neither it is laid out
-        like the training data. Arrays give arrays; tensors give tensors, differentiable in the inputs.
+        like the training data, or for `model=fno` like the inputs. Arrays give arrays; tensors give tensors,
+        differentiable in the inputs.
 
         With a `tolerance`, the answers to any inputs are corrected by the equations until they are within it.
         """
+        if (run := laid_out_like(self.run, inputs)) is not self.run:
+            ask = partial(
+                Surrogate(run).predict, grid=grid, points=points, fields=fields, tolerance=tolerance
+            )
+            return self._as_given(
+                averaged(ask, inputs, run.signature, allow_outside, tolerance is None), inputs
+            )
         if tolerance is not None:
             found = self.corrected(inputs, tolerance, grid, points, fields, allow_outside)
             return self._as_given(found.fields, inputs)

@@ -33,6 +33,7 @@ RUNS = [
     "rod loss=data model=pod model.branch=network",
     "rod loss=hybrid model=separable features=fourier loss.draw=record",
     "rod loss=data model=stacked",
+    "rod loss=hybrid model=fno model.depth=1",
     "rod loss=physics model=fused constraint=soft",
     "nonlinear_ring loss=hybrid",
     "nonlinear_ring loss=physics model=modulated",

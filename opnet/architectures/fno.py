@@ -116,7 +116,7 @@ class Fno(Network):
     def build_operator(self) -> tuple[Operator, Shape]:
         choices, needs, signature = self.choices, self.needs, self.facts.signature
         self.grid = grid = self._grid()
-        encoder = _channels(signature, needs.examples, grid)
+        encoder = _encoder(signature, needs.examples, grid)
         trunks, wrapped, offsets, scales, shapes = {}, set(), {}, {}, []
         for name in signature.outputs:
             along = [self._features(axis) for axis in axes.axes_of(signature, needs, name, True, True)]
@@ -252,7 +252,7 @@ def _carried(sensors: Mapping[str, Sequence[float]], grid: Mapping[str, Line]) -
     return Carried([1 + list(sensors).index(name) for name in order], tables)
 
 
-def _channels(signature: Signature, examples: Mapping[str, Tensor], grid: Mapping[str, Line]) -> GridEncoder:
+def _encoder(signature: Signature, examples: Mapping[str, Tensor], grid: Mapping[str, Line]) -> GridEncoder:
     carried = {name: _carried(sensors, grid) for name, sensors in signature.sensors.items()}
     logarithmic = [
         name
@@ -261,32 +261,29 @@ def _channels(signature: Signature, examples: Mapping[str, Tensor], grid: Mappin
         and values.min() > 0
         and (values.amax(0) > WIDE_RANGE * values.amin(0)).any()
     ]
-    shape = [len(line.positions) for line in grid.values()]
-    # The network cannot tell places on a ring apart by itself, as a fixed source needs it to.
-    fixed = [torch.zeros(0, *shape, dtype=torch.float64)]
-    for line, x in zip(
-        grid.values(), torch.meshgrid(*(own.positions for own in grid.values()), indexing="ij"), strict=True
-    ):
-        if line.period is not None:
-            fixed.append(
-                torch.stack([wave(2 * math.pi / line.period * x) for wave in (torch.cos, torch.sin)])
-            )
+    fixed = _places_on_rings(list(grid.values()))
     count = min(len(values) for values in examples.values())
-    some = subsample(count, max(16, MOST_EXAMPLE_VALUES // (len(examples) * math.prod(shape))))
-    unscaled = GridEncoder(carried, logarithmic, torch.zeros(1), torch.ones(1), fixed[0])
+    some = subsample(count, max(16, MOST_EXAMPLE_VALUES // (len(examples) * math.prod(fixed.shape[1:]))))
+    unscaled = GridEncoder(carried, logarithmic, torch.zeros(1), torch.ones(1), fixed[:0])
     values = unscaled({name: own[some].double() for name, own in examples.items()})
     spread, mean = torch.std_mean(values, (0, *range(2, values.ndim)), keepdim=True)
     spread = torch.where(spread > 1e-9 * mean.abs(), spread, 1)
-    return GridEncoder(carried, logarithmic, mean[0], spread[0], torch.cat(fixed))
+    return GridEncoder(carried, logarithmic, mean[0], spread[0], fixed)
+
+
+def _places_on_rings(lines: Sequence[Line]) -> Tensor:
+    """Channels by which the network can tell places on a periodic axis apart, as a fixed source needs."""
+    places = torch.meshgrid(*(line.positions for line in lines), indexing="ij")
+    phases = [2 * math.pi / line.period * x for line, x in zip(lines, places, strict=True) if line.period]
+    waves = [wave(phase) for phase in phases for wave in (torch.cos, torch.sin)]
+    return torch.stack(waves) if waves else places[0].new_zeros(0, *places[0].shape)
 
 
 def _symmetries(lines: Sequence[Line]) -> Iterator[Tensor]:
     """The order of the points after each way to mirror the walled axes and swap those of one length."""
     shape = [len(line.positions) for line in lines]
-    places, walled = (
-        torch.arange(math.prod(shape)).view(shape),
-        [k for k, own in enumerate(lines) if not own.period],
-    )
+    places = torch.arange(math.prod(shape)).view(shape)
+    walled = [axis for axis, line in enumerate(lines) if line.period is None]
     for swapped in itertools.permutations(walled):
         for mirrored in itertools.product([False, True], repeat=len(walled)):
             view = places.movedim(walled, swapped).flip(list(itertools.compress(walled, mirrored)))

@@ -18,6 +18,7 @@ BENCHMARKS = {
     "wide": "every model, loss and optimizer, and larger sizes",
     "commands": "the cost of each command",
     "serving": "the speed and the refusals of predict",
+    "errors": "each answer's estimated error against its true one, and corrections",
     "sweep": "parallel and long sweeps",
 }
 

@@ -9,7 +9,6 @@ DIR holds a finished run for each problem, as DIR/<problem>; any that is missing
 import argparse
 import contextlib
 import io
-import json
 import math
 import pkgutil
 import statistics
@@ -36,13 +35,20 @@ PROBLEMS = Path(__file__).parent.parent / "conf" / "problem"
 FAMILY_CASES = 10_000
 #: The sensor noise that the manual promises to accept, as a share of a case's size.
 NOISE = 0.01
+#: No input from outside the family may be answered with a larger error.
+ALLOWED = 0.05
+
+
+def built_in() -> list[str]:
+    return sorted(file.stem for file in PROBLEMS.glob("*.yaml") if "equations:" in file.read_text())
 
 
 def finished(runs: Path, problem: str) -> Surrogate:
-    if not (runs / problem).exists():
+    """`problem` is a built-in's name, or a file."""
+    if not (folder := runs / Path(problem).stem).exists():
         with contextlib.redirect_stdout(io.StringIO()):
-            opnet.train([f"problem={problem}", f"hydra.run.dir={runs / problem}"])
-    return opnet.load(runs / problem)
+            opnet.train([f"problem={problem}", f"hydra.run.dir={folder}"])
+    return opnet.load(folder)
 
 
 def medians(calls: list[Callable[[], object]], rounds: int, repeats: int = 1) -> list[float]:
@@ -157,32 +163,29 @@ def trust(op: Surrogate, each: int) -> dict[str, float]:
         outside = {name: torch.cat(list(strangers(values[:each]))) for name, values in clean.items()}
     answered = ~refused(op, outside)
     found = true_errors(op, problem, {name: values[answered] for name, values in outside.items()})
-    metrics = json.loads((op.run.path / "metrics.json").read_text())
-    allowed = max(10 * metrics["interpolation"], 0.05)
     return {
         "family refused": int(refused(op, clean).sum()),
         "noisy refused": int(refused(op, noisy).sum()),
         "outside": len(answered),
         "answered": len(found),
-        "wrongly": sum(not error <= allowed for error in found),
+        "wrongly": sum(not error <= ALLOWED for error in found),
         "worst": max(found, default=0.0),
-        "allowed": allowed,
     }
 
 
 def trust_row(problem: str, op: Surrogate, each: int) -> dict[str, str]:
     found = trust(op, each)
-    most_wrong = 0 if op.run.plan["affine"] else 0.01 * found["outside"]
-    met = not found["family refused"] + found["noisy refused"] and found["wrongly"] <= most_wrong
+    met = not found["family refused"] + found["noisy refused"] + found["wrongly"]
     cells = {name: str(value) if isinstance(value, int) else percent(value) for name, value in found.items()}
     return {"problem": problem, **cells, "target": "met" if met else "MISSED"}
 
 
 def main() -> None:
-    built_in = sorted(file.stem for file in PROBLEMS.glob("*.yaml") if "equations:" in file.read_text())
     parser = argparse.ArgumentParser(description="Measure op.predict: its speed, or its refusals.")
     parser.add_argument("what", choices=["speed", "trust"])
-    parser.add_argument("problems", nargs="*", default=built_in, help="for trust; every built-in by default")
+    parser.add_argument(
+        "problems", nargs="*", default=built_in(), help="for trust; every built-in by default"
+    )
     parser.add_argument("--runs", type=Path, default=Path("outputs/serving"))
     parser.add_argument("--each", type=int, default=300, help="outside inputs of each of the seven kinds")
     arguments = parser.parse_intermixed_args()

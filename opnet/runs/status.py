@@ -61,7 +61,12 @@ def status_of(
 
     tolerance, status = run.config["tolerance"], "inaccurate"
     found = f"the error of {worst} is {percent(error)} on {counted(len(test or ()), 'test case')}"
-    if not test or error is None:
+    if estimated := figures.get("estimated"):
+        error, found = (
+            estimated,
+            f"no test case could be solved, and the error is estimated at {percent(estimated)}",
+        )
+    if error is None or not (test or estimated):
         status = "unverified"
         found = f"no error could be measured, as {run.history.get('untested') or 'there are no test values'}"
     elif not math.isfinite(error):
@@ -73,7 +78,7 @@ def status_of(
     elif run.history.get("solver") or not run.config["data"]["train"]:
         status = "finished" if error <= USEFUL else status
         found += "" if error <= USEFUL else f", which is over {percent(USEFUL)}"
-    elif useless := _no_better_than_mean(run, test, cases.train or cases.validation or test):
+    elif test and (useless := _no_better_than_mean(run, test, cases.train or cases.validation or test)):
         worst = useless
         found = f"{worst} is predicted no better than by its mean. Check that inputs and outputs are in step"
     else:

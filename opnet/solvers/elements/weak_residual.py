@@ -12,12 +12,14 @@ from opnet.numerics.simplices import ElementValues, lagrange
 from opnet.problem.inputs import Sample
 from opnet.solvers.elements.discretisation import Case
 from opnet.solvers.elements.factors import Factors
-from opnet.solvers.elements.family import NEWTON_LIMITS, NEWTON_SHARE, Family
+from opnet.solvers.elements.family import NEWTON_LIMITS, Family
 from opnet.solvers.elements.starts import tour
 from opnet.solvers.solver import Solution
 
 #: The steps that are taken with each preconditioner in turn. From rest, the first ones soon go stale.
 STEPS = (3, 6, 25, 25)
+#: A correction ends with a step of this share of the mesh's error.
+CORRECTED = 0.1
 #: Anderson's (1965) mixing remembers so many steps, within so many values.
 MEMORY, MOST_VALUES = 25, 2**25
 
@@ -50,7 +52,7 @@ class WeakResidual:
     def corrected(self, sample: Sample, answers: ElementValues) -> Solution:
         """The solutions next to these answers. Like cases follow each other, and share a Jacobian."""
         cases, starts = list(self.equations.cases(sample)), self._states(answers)
-        tolerance = float(np.clip(NEWTON_SHARE * self.family.error, *NEWTON_LIMITS))
+        tolerance = max(CORRECTED * self.family.error, NEWTON_LIMITS[0])
         order = tour(self.family.starts.keys_of(sample))
         states = {i: self.newton.polished(cases[i], starts[i], tolerance) for i in order}
         return self._on_mesh(cases, [states[i] for i in range(len(cases))])

@@ -85,8 +85,10 @@ class Coverage:
         return covered
 
     def in_ranges(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """For each case, whether its parameters are covered, whatever its functions are like."""
-        return Coverage([check for check in self.checks if isinstance(check, Parameter)]).covers(inputs)
+        """For each case, whether it keeps the limits that no estimate of its error can waive."""
+        return Coverage([check for check in self.checks if isinstance(check, Parameter | Solvable)]).covers(
+            inputs
+        )
 
     def explain(self, case: Mapping[str, Tensor]) -> str:
         """Why one case is not covered."""

@@ -16,6 +16,7 @@ from opnet.problem.expression import Symbol
 from opnet.problem.problem import read_problem
 from opnet.problem.reductions import measure
 from opnet.problem.source import Source
+from opnet.solvers.collocation import Collocation
 from opnet.solvers.elements import Elements
 from opnet.solvers.solver import Unsolved
 
@@ -77,6 +78,17 @@ def test_the_error_falls_at_one_order_above_the_degree():
         trial.run(sample, Starts(source, 0))
         errors.append(trial.errors[0])
     assert math.log2(errors[0] / errors[1]) == pytest.approx(4, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    "top, first", [("u_y(x, 1) + v_x(x, 1) = 0; v_y(x, 1) = 1", True), ("u(x, 1) = 0; v(x, 1) = x", False)]
+)
+def test_elements_come_before_collocation_where_a_clamped_side_meets_a_free_one(top, first):
+    held = [f"{name}({side}) = 0" for name in "uv" for side in ("0, y", "1, y", "x, 0")]
+    laws = ["2 * u_xx + u_yy + v_xy = 0", "v_xx + 2 * v_yy + u_xy = 0"]
+    equations = [*laws, *held, *top.split("; ")]
+    problem = read(f"{SQUARE}outputs: [u, v]\nequations: {equations}")
+    assert (Elements.rank_for(problem) < Collocation.rank) == first
 
 
 def test_a_reentrant_corner_is_refined_and_its_error_is_reported_truly():

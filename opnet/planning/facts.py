@@ -149,7 +149,7 @@ def find_solver(choices: Choices, source: Source, aim: float | None = None) -> t
     usual = solver_tolerance(choices.given("tolerance"))
     causes, layered = [], is_layered(source.problem)
     needs_mesh = None if layered else source.problem.needs_mesh
-    for kind in [wanted] if wanted else kinds:
+    for kind in [wanted] if wanted else sorted(kinds, key=lambda own: own.rank_for(source.problem)):
         if needs_mesh and not kind.takes_shapes:
             continue
         tolerance = min(aim or usual, usual) if kind.takes_shapes else aim or usual

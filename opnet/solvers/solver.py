@@ -14,6 +14,7 @@ from opnet.fields import Field, Fields, Points, shrunk
 from opnet.numerics.simplices import ElementValues
 from opnet.numerics.subsample import subsample
 from opnet.problem.inputs import Sample
+from opnet.problem.problem import Problem
 from opnet.problem.source import Source
 
 #: Scattered points are read from the grid through them once that has no more points than this.
@@ -76,6 +77,10 @@ class Solver(ABC):
 
     def __init__(self, source: Source, seed: int, tolerance: float) -> None:
         self.source, self.problem, self.seed, self.tolerance = source, source.problem, seed, tolerance
+
+    @classmethod
+    def rank_for(cls, problem: Problem) -> int:
+        return cls.rank
 
     @abstractmethod
     def solve(self, sample: Sample) -> Solution:

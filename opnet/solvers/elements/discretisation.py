@@ -87,7 +87,9 @@ class Discretisation(Forms):
         problem = self.system.problem
         self.motion = Motion(mesh, self.curved, self.basis, stages) if mesh.geometry.scalars else None
         read = {name_of(leaf) for slope in self.slopes for leaf in leaves(slope)}
-        timed = {"t", *(name for name, item in problem.inputs.items() if "t" in item.sensors)}
+        timed = {"t"} & set(problem.domain) | {
+            name for name, item in problem.inputs.items() if "t" in item.sensors
+        }
         #: Whether the Jacobian is the same for every state and time.
         self.linear = not read & {*problem.outputs, *timed}
         given = [*self.functions, *(leaf for own in self.holds for _, node in own for leaf in leaves(node))]
@@ -150,7 +152,11 @@ class Discretisation(Forms):
             if name in problem.guess:
                 guess[:, block] = at(problem.guess[name], basis) @ basis.coefficients.T
         for i in range(count):
-            scalars = {leaf: float(sample.sensors[name_of(leaf)][i]) for leaf in self.scalars if leaf != TIME}
+            scalars = {
+                leaf: float(sample.sensors[name_of(leaf)][i])
+                for leaf in self.scalars
+                if name_of(leaf) in problem.inputs
+            }
             yield Case(
                 scalars if times is None else scalars | {TIME: float(times[i])},
                 {leaf: values[i] for leaf, values in functions.items()},

@@ -47,6 +47,9 @@ FIRST_TOLERANCE, STEP_SHARE = 1e-2, 0.5
 TIGHTER = 3.0
 #: The two are compared at so many times. Quantities are, at the second number.
 COMPARED, QUANTITY_TIMES = 24, 5
+#: A sudden start makes a layer that no mesh resolves at first. This share of the time is left out of the
+#: error, as long as that changes it by less than the factor.
+EARLY, EARLY_FACTOR = 0.01, 10
 #: A case is kept to this share of the mesh's error.
 KEPT_SHARE = 0.1
 #: Where kinks differ from case to case, the cases share so many even pieces of time.
@@ -82,7 +85,9 @@ class MarchedTrial(Trial):
             if not self.sound:
                 state = better.states(times[-1:], len(self.finer.initial))[0]
                 self._check_conditions(state, check.pencil.undetermined())
-            self.errors[i], self.strict[i] = self._compare(rough, values, shares)
+            later = shares * (shares.cumsum() > EARLY)
+            whole, late = (np.array(self._compare(rough, values, own)) for own in (shares, later))
+            self.errors[i], self.strict[i] = late.clip(whole / EARLY_FACTOR, whole)
             self.histories[i] = [own, better]
 
     def meshes(self) -> tuple[Sample, list[ElementValues], list[float] | None]:

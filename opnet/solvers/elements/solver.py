@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 from importlib.util import find_spec
+from itertools import permutations
 
+from opnet.fields import Field
 from opnet.geometry.domain import spatial_axes
 from opnet.numerics.simplices import ElementValues
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
+from opnet.problem.structure import nonlinear_term, order
 from opnet.solvers.solver import Solution, Solver, Unsolved
 
 #: A domain may hold so many squares or cubes of its shortest side, since each takes elements of its own.
 SLENDER = 5000
+BEFORE_COLLOCATION = 25
 
 
 class Elements(Solver):
@@ -38,6 +42,10 @@ class Elements(Solver):
         #: The estimated relative error of each of the problem's quantities.
         self.quantity_errors = self.family.quantity_errors
 
+    @classmethod
+    def rank_for(cls, problem: Problem) -> int:
+        return BEFORE_COLLOCATION if _beyond_polynomials(problem) else cls.rank
+
     def solve(self, sample: Sample) -> Solution:
         return self.family.solve(sample)
 
@@ -50,6 +58,33 @@ class Elements(Solver):
         if not start.simplices.elements.equal(self.family.answers.simplices.elements):
             return self.solve(sample)
         return WeakResidual(self.family).corrected(sample, start)
+
+
+def _beyond_polynomials(problem: Problem) -> bool:
+    """Whether polynomials over the whole box are unlikely to converge, so that trying them wastes time."""
+    equations, space = problem.equations, spatial_axes(problem.domain)
+    if "t" in problem.domain:
+        # Of what marching leaves, only a linear problem with a constraint may be small enough for them.
+        time = list(problem.domain).index("t")
+        constrained = not all(order(equations, name, time) for name in problem.outputs)
+        return not constrained or bool(nonlinear_term(equations, problem.outputs))
+    # A solid or a flow is singular where a held side meets a free one (Williams, 1952).
+    read: dict[tuple[int, float | None], set[Field]] = {}
+    for equation in (own for own in equations if len(own.pinned) == 1):
+        side = equation.pinned[0], equation.readings[0].pins[equation.pinned[0]]
+        read.setdefault(side, set()).update(reading.field for reading in equation.readings)
+    inner = [[reading.field for reading in own.readings] for own in equations if own.kind == "residual"]
+    coupled = any(
+        a.name != b.name and any(a.orders[i] % 2 and b.orders[j] for i, j in permutations(space, 2))
+        for fields in inner
+        for a, b in permutations(fields, 2)
+    )
+    held = [
+        side
+        for side, fields in read.items()
+        if len(fields) == len(space) and not any(any(f.orders) for f in fields)
+    ]
+    return coupled and any(a[0] != b[0] and read[a].isdisjoint(read[b]) for a in held for b in read)
 
 
 def _check_kind(problem: Problem) -> None:

@@ -22,7 +22,7 @@ from opnet.solvers.elements.solids import CLOSE, Geometry
 #: Gauss-Newton steps onto the surfaces.
 STEPS = 12
 #: Surfaces that meet at a smaller angle than this are tangent.
-TANGENT = 1e-3
+TANGENT = 1e-4
 #: A closed crease or face has no end to hold it, and is tied to its primitive this weakly.
 TIE = 1e-9
 
@@ -170,7 +170,9 @@ class Faces:
             misses = on * (levels - wanted)
             if not np.abs(misses).max(initial=0) > CLOSE**2:
                 break
-            places = places - np.matvec(np.linalg.pinv(on[..., None] * slopes, rtol=TANGENT), misses)
+            normals = on[..., None] * slopes
+            damped = normals.mT @ normals + TANGENT**2 * np.eye(3)
+            places = places - np.linalg.solve(damped, normals.mT @ misses[..., None])[..., 0]
         return np.where(np.abs(misses).max(1, keepdims=True) < CLOSE, places, np.nan)
 
 

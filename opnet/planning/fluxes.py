@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import cast
 
 from opnet.fields import Field
+from opnet.numerics.simplices import ElementValues
 from opnet.problem.expression import Call, Node, Reading, call, leaves, partial, substitute
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
@@ -27,6 +28,9 @@ class Mixed(Solver):
 
     def solve(self, sample: Sample) -> Solution:
         return self.inner.solve(sample)
+
+    def correct(self, sample: Sample, start: ElementValues | None) -> Solution:
+        return self.inner.correct(sample, None)
 
 
 def mixed_form(problem: Problem) -> Problem:

@@ -26,7 +26,7 @@ from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source, seeded
 from opnet.report.metrics import answer
-from opnet.runs.folder import StoredRun, read_metrics
+from opnet.runs.folder import CASES, StoredRun, open_cases, read_metrics
 from opnet.runs.quantities import answers_of
 from opnet.runs.residuals import case_residuals, problem_of
 from opnet.runs.solved import Batch, as_expressions, solved_in_batches
@@ -92,9 +92,8 @@ class Estimates(NamedTuple):
 
 def is_unsolved(run: StoredRun) -> bool:
     """Whether its cases were to be generated, and no solver was accurate enough for that."""
-    return not (run.config["data"]["train"] or run.history.get("solver")) and bool(
-        run.history.get("untested")
-    )
+    has_cases = run.config["data"]["train"] or run.history.get("solver")
+    return not has_cases and bool(run.history.get("untested"))
 
 
 @lru_cache(maxsize=4)
@@ -168,10 +167,16 @@ class Corrector:
     def _sample(self, inputs: Mapping[str, Tensor]) -> Sample:
         inputs = {name: own.detach().to("cpu", torch.float64) for name, own in inputs.items()}
         if self._source is None:
-            # The first question's cases stand in for the family of an input that has none.
-            unknown = {name: inputs[name] for name, item in self.problem.inputs.items() if not item.drawable}
-            self._source = Source(self.problem, unknown)
+            self._source = Source(self.problem, self._recorded(inputs))
         return self.problem.through(inputs)
+
+    def _recorded(self, asked: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """For inputs without a family: the run's own cases, or the first question's if those are gone."""
+        names = [name for name, item in self.problem.inputs.items() if not item.drawable]
+        if names and (self.run.path / CASES).exists():
+            cases = open_cases(self.run.path)
+            asked = known.inputs if (known := cases.train or cases.validation) else asked
+        return {name: asked[name] for name in names}
 
     def _ever_finer(
         self, sample: Sample, cases: Tensor, need: float, goal: Goal, quickly: bool
@@ -277,30 +282,26 @@ class Corrector:
         assert self._source
         sample = self._source.draw(DRAWS, seeded(0, "sizes"))
         grid = Points(tuple(midpoints(ends, 7) for ends in self.spans.values()), grid=True)
-        inside, figures = (
-            answers_of(self.run, sample.sensors).contains(grid) if self.problem.shape else None,
-            {},
-        )
-        for name, own in answer(self.run.operator, sample.sensors, grid).items():
-            own = own.double()[inside.expand_as(own)] if inside is not None and inside.any() else own.double()
+        inside = torch.ones(1, *grid.shape, dtype=torch.bool)
+        if self.problem.shape and (held := answers_of(self.run, sample.sensors).contains(grid).cpu()).any():
+            inside = held
+        figures = {}
+        for name, values in answer(self.run.operator, sample.sensors, grid).items():
+            own = values.double()[inside.expand_as(values)]
             figures[name] = float(own.nanmean()), float((own - own.nanmean()).abs().nanmean())
         return figures
 
 
 def own_solver(config: Mapping, source: Source, aim: float | None, trust: bool) -> tuple[Solver | None, str]:
     """One of opnet's solvers, which measure their own error, or failing that the one that `config` names."""
-    named = config["solver"]
-    own = {
-        "name": "auto" if named["_target_"] or named["name"] == "reference" else named["name"],
-        "_target_": None,
-    }
-    plain = (
-        replace(source, problem=replace(source.problem, reference=None))
-        if source.problem.reference
-        else source
-    )
+    name, target = config["solver"]["name"], config["solver"]["_target_"]
+    own = {"name": "auto" if target or name == "reference" else name, "_target_": None}
+    # Collocation remembers its survey of a source, so that is not copied without need.
+    plain = source
+    if source.problem.reference:
+        plain = replace(source, problem=replace(source.problem, reference=None))
     solver, cause = find_solver(Choices({**config, "solver": own}), plain, aim)
-    if solver or not (named["_target_"] or source.problem.reference):
+    if solver or not (target or source.problem.reference):
         return solver, cause
     require_settings(config, trust)
     return find_solver(Choices(config), source)

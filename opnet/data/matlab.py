@@ -9,7 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
+from scipy.io import loadmat
 
 from opnet.data.arrays import Stored, library, reading, refused
 from opnet.data.hdf5 import read_hdf5, require_self_contained
@@ -28,16 +30,18 @@ def read_matlab(file: Path) -> Iterator[Stored]:
         with warnings.catch_warnings(action="ignore"):  # They are about formats for display.
             return matio.load_from_mat(file, variable_names=[name])[name]
 
+    def plain(name: str) -> np.ndarray:
+        """Without the second copy that mat-io makes. Version 7.3 is HDF5, with the axes reversed."""
+        return datasets[name].fetch().T if datasets else loadmat(file, variable_names=[name])[name]
+
     require_self_contained(file)
+    datasets = {array.name: array for array in read_hdf5(file)} if h5py.is_hdf5(file) else {}
     for name, (shape, kind) in matio.whosmat(file).items():
-        if kind is None:
-            # Not MATLAB's own writing, but column-major like it.
-            array = next(array for array in read_hdf5(file) if array.name == name)
-            yield Stored(name, file, shape, array.itemsize, partial(_transposed, array))
-        elif NUMERIC.fullmatch(kind):
+        kind = kind or "double"  # Other programs leave the class out.
+        if NUMERIC.fullmatch(kind) and all(shape):
             is_complex = kind.startswith("complex")
             size = (8 if kind.endswith("double") else 4) * (1 + is_complex)
-            yield Stored(name, file, shape, size, partial(fetch, name), is_complex)
+            yield Stored(name, file, shape, size, partial(plain, name), is_complex)
         else:
             require_memory(file.stat().st_size, str(file))
             try:
@@ -51,7 +55,3 @@ def read_matlab(file: Path) -> Iterator[Stored]:
             else:
                 no_numbers = UserError(f"'{name}' in {file} is a MATLAB {kind} without arrays of numbers.")
                 yield from list(in_memory(value, name, file)) or [refused(name, file, no_numbers)]
-
-
-def _transposed(array: Stored) -> np.ndarray:
-    return array.fetch().T

@@ -84,6 +84,13 @@ class CellMesh(Nodes):
             return None
         return cls(**points.cells, times=times), order
 
+    def interpolate(self, table: Tensor, points: Points, orders: Orders) -> Tensor:
+        """The stencil is wide, so it is applied in one operation, and not a slot at a time."""
+        nodes, weights = (part[0] for part in self.stencil(points.scattered().coords, orders))
+        if torch.compiler.is_exporting():
+            return (table[nodes] * weights[..., None]).sum(1)
+        return torch.nn.functional.embedding_bag(nodes, table.contiguous(), mode="sum", per_sample_weights=weights)
+
     def stencil(self, coords: Sequence[Tensor], orders: Orders) -> Stencil:
         places = torch.stack([coords[axis].flatten() for axis in self.axes], dim=1)
         found = self._in_space(places, [k for k, axis in enumerate(self.axes) for _ in range(orders[axis])])

@@ -123,8 +123,8 @@ def _runs(arrays: Arrays, keys: Sequence[str]) -> tuple[list[Run], str, list[Sto
         {_pattern(run.place.name) for run in holders},
         {own.numbers: own for own in holders},
     )
-    others = []
-    for file in (file for file in files if all(file is not run for run in holders)):
+    others, held = [], {run.place for run in holders}
+    for file in (file for file in files if file.place not in held):
         if len(holders) > 1 and _pattern(file.place.name) in patterns:
             file.arrays.find(key)  # It is a run without the key, or a damaged one.
         if file.numbers and len(by_numbers) == len(holders) > 1 and file.numbers in by_numbers:

@@ -26,6 +26,8 @@ TEXTS = {
     "comsol.txt": "% Length unit: m\n% x    q (W/m²)\n0    1200.5\n1    -1.602E-17\n2    3\n",
     "gnuplot.dat": "# Curve 0\n# x q\n0\t1200.5\n\n\n# Curve 1\n1\t-1.602e-17\n2\t3\n",
     "fortran.dat": "  x  q\n  0.0D+00  1.2005D+03\n  1.0D+00 -0.1602-016\n  2.0D+00  3.0d0\n",
+    "full fields.dat": "x q\n0.000 1200.5 # first\n1.000-1.602E-17\n2.000 3.0\n",
+    "joined.csv": "x,q\n0,1200.5\nx,q\n1,-1.602e-17\n2,3\n",
     "long decimals.csv": "x,q\n0,1200.5\n1,-0.00000000000000001602\n2,3\n",
     "german.csv": "sep=;\nx;Q [W]\n0;1.200,5\n1;\N{MINUS SIGN}1,602e-17\n2;3\nTotal;1.203,5\n",
     "units.csv": 'x,q\n0,"1,200.5 W"\n1,-1.602e-17 W\n2,3 W\n',

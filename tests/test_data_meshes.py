@@ -76,6 +76,6 @@ def test_the_two_sides_of_a_slot_stay_apart_and_the_slot_is_refused(tmp_path):
     x, y = np.array([0.7, 0.7, 0.0, -0.71]), np.array([0.04, -0.04, 1.0, 0.13])
     found = operator.predict({"a": [1.4]}, points={"x": x, "y": y * 0.999})["u"][0]
     np.testing.assert_allclose(found, potential(1.4, x, y * 0.999), atol=2e-3)
-    for x in (0.7, 0.0):
+    for x in (0.7, 0.0, 0.45):
         with pytest.raises(Outside, match="hole"):
             operator.predict({"a": [1.4]}, points={"x": [x], "y": [0.0]})

@@ -81,7 +81,8 @@ def dialect_of(lines: list[str], separator: str, file: Path, certain: bool = Fal
     )
     decimal = decimal_mark(rows[first:])
     numbered = [cell for cell in rows[first] if cell and cell.lower() != "case"]
-    if len(numbered) > 2 and numbered == [str(index) for index in range(len(numbered))]:
+    is_named = any(count >= used for count in filled[:first])
+    if len(numbered) > 2 and not is_named and numbered == [str(index) for index in range(len(numbered))]:
         return Dialect(separator, [rows[first]], first + 1, width, decimal)  # as pandas heads an array
     if (positions := _positions_after_label(rows[first:])) is not None:
         return Dialect(separator, [rows[first]], first + 1, width, decimal, positions)
@@ -117,10 +118,11 @@ def dialect_of(lines: list[str], separator: str, file: Path, certain: bool = Fal
 def _names_of(line: str, cells: list[str], separator: str, width: int) -> list[str]:
     """A line of text as a name for each column, if it can be. A comment may have another separator."""
     comment = COMMENT.match(line)
-    if len(cells) == width or not (comment or separator == " "):
+    if (len(cells) == width and not cells[0].endswith(",")) or not (comment or separator == " "):
         return cells
     line = line[comment.end() if comment else 0 :].strip()
-    options = [SPACED_NAME.findall(line), re.split(r"\s{2,}|\t", line), re.split(r"\s*[,;]\s*", line)]
+    listed = [] if "@" in line else re.split(r"\s*[,;]\s*", line)
+    options = [listed, SPACED_NAME.findall(line), re.split(r"\s{2,}|\t", line)]
     return next(([name.strip('"') for name in own] for own in options if len(own) == width), cells)
 
 
@@ -142,7 +144,8 @@ def _headers(
             f"Line {short[-1] + 1} of {file} has {used - 1} names for {used} columns, so the first or the "
             "last column may be the one without. Name every column."
         )
-    return headers[-2:]
+    is_comsol = len(above) > 2 and all(lines[at].startswith("%") for at in above)
+    return headers[-1:] if is_comsol else headers[-2:]
 
 
 def _has_row_names(lines: list[str], separator: str) -> bool:

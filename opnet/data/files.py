@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import re
 import warnings
@@ -99,7 +100,7 @@ def _numpy(
             items = unpickle(stream, file).contents()
             yield from in_memory(items if shape else items[0], name, file)
         elif dtype.names:
-            require_memory(np.prod(shape) * dtype.itemsize, str(file))
+            require_memory(math.prod(shape) * dtype.itemsize, str(file))
             yield from in_memory(fetch(), name, file)
         else:
             yield Stored(name, file, shape, dtype.itemsize, fetch, dtype.kind == "c")

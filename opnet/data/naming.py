@@ -190,7 +190,7 @@ def name_arrays(
 def _with_complex_parts(arrays: Arrays, names: dict[str, str], signature: Signature | None) -> dict[str, str]:
     """With u.re and u.im in place of a complex u. A real u is one, if it was in training."""
     known = [*signature.sensors, *signature.outputs] if signature else []
-    parts = {}
+    parts: dict[str, str] = {}
     for name, source in names.items():
         is_complex = any(array.is_complex for array in arrays.matches(source))
         is_apart = source not in arrays and f"{source}.re" in arrays

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,10 @@ def gather(arrays: Arrays, keys: Sequence[str], inputs: Collection[str], coords:
     in_rows = len({own.shape for own in mains}) > 1 or (
         is_column and any(own.file == main.file for own in at)
     )
-    cases = {"labels": np.arange(len(runs)), "spellings": dict(enumerate(run.name for run in runs))}
+    cases: dict[str, Any] = {
+        "labels": np.arange(len(runs)),
+        "spellings": dict(enumerate(run.name for run in runs)),
+    }
     rows = _rows(mains, cases) if in_rows else {}
     gathered = []
     for array in runs[0].arrays.stored:

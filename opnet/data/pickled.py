@@ -121,7 +121,7 @@ def unpickle_tensors(file: Path) -> Any:
                 if member.compress_type != zipfile.ZIP_STORED or key[1] not in STORAGES.values():
                     raise ValueError("its tensors are not stored as torch.save leaves them")
                 start = member.header_offset + MEMBER_HEADER.size
-                start += sum(MEMBER_HEADER.unpack_from(mapped, member.header_offset))
+                start += sum(MEMBER_HEADER.unpack_from(mapped.data, member.header_offset))
                 return torch.from_numpy(mapped[start : start + member.file_size]).view(kind)
 
         with archive.open(members["data.pkl"]) as stream:

@@ -31,6 +31,8 @@ from opnet.memory import require_memory
 
 #: A quoted cell, and its closing quote if the text has it.
 QUOTED = re.compile(r'(?:^|[,;\t|]) *"(?:[^"]|"")*("|\Z)')
+#: Between spaces: a comment after the values, and a minus sign that fills Fortran's field to its edge.
+NO_SPACE = re.compile(r"(?<=\d)(?: +#(?![A-Z/0]+[!?]|N/A).*|(?=-\d*\.\d+(?:[EeDd][-+]\d+)?(?:[\s-]|$)))")
 TOTALS = re.compile(r"\W*(grand )?(totals?|sum|mean|average)\W*", re.IGNORECASE)
 MOST_LINES_IN_CELL = 200
 #: The parsed table, and the columns taken from it, are in memory together. The text is read in pieces.
@@ -129,10 +131,14 @@ def _table(stream: TextIO, file: Path, separator: str | None = None) -> Iterator
     lines = _next_lines(stream, 0, file)
     top = [line.rstrip("\n") for line in lines[:TOP_LINES]]
     dialect = dialect_of(top, separator or separator_of(lines), file, certain=bool(separator))
+    # Files that were joined end to end repeat their header.
+    heading = {
+        line for line in lines[: dialect.start] if not any(map(is_value, cells_of(line, dialect.separator)))
+    }
     frames, done, lines = [], dialect.start, lines[dialect.start :]
     marks = MarksOfThousands(dialect)
     while lines:
-        numbered = dict(enumerate(lines, done + 1))
+        numbered = {number: line for number, line in enumerate(lines, done + 1) if line not in heading}
         marks.watch(numbered)
         frames.append(_cells(numbered, dialect, file))
         done += len(lines)
@@ -168,6 +174,8 @@ def _next_lines(stream: TextIO, done: int, file: Path) -> list[str]:
                     f"Line {done + at + 1} of {file} opens a quote that is not closed. Remove it."
                 )
             lines[at], lines[end] = f"{lines[at].rstrip()} {lines[end]}", "\n"
+    if lines and not re.search("[,;|\t]", lines[-1]) and NO_SPACE.search("".join(lines)):
+        return [line if COMMENT.match(line) else NO_SPACE.sub(" ", line) for line in lines]
     return lines
 
 

@@ -55,7 +55,7 @@ def parse_times(cells: Any, what: str) -> np.ndarray:
             dates = pd.to_datetime(cells, errors="coerce", dayfirst=day_first, utc=True, format=form)
             readings.append(seconds(dates.dt.tz_localize(None).to_numpy()))
     whole = [own for own in readings if not np.isnan(own).any()]
-    if len(whole) > 1 and not np.array_equal(*whole):
+    if len(whole) > 1 and not np.array_equal(whole[0], whole[1]):
         raise UserError(
             f"{what} has '{cells.iloc[(whole[0] != whole[1]).argmax()]}', where the day or the month may "
             "come first. Write dates as 2024-03-31."

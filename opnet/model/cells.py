@@ -89,7 +89,9 @@ class CellMesh(Nodes):
         nodes, weights = (part[0] for part in self.stencil(points.scattered().coords, orders))
         if torch.compiler.is_exporting():
             return (table[nodes] * weights[..., None]).sum(1)
-        return torch.nn.functional.embedding_bag(nodes, table.contiguous(), mode="sum", per_sample_weights=weights)
+        return torch.nn.functional.embedding_bag(
+            nodes, table.contiguous(), mode="sum", per_sample_weights=weights
+        )
 
     def stencil(self, coords: Sequence[Tensor], orders: Orders) -> Stencil:
         places = torch.stack([coords[axis].flatten() for axis in self.axes], dim=1)

@@ -130,7 +130,7 @@ def _values(equations: Discretisation, history: History, times: np.ndarray, poin
 
 
 class Evolution(Family):
-    def _effort(self) -> Effort:
+    def _effort(self, mesh: Mesh) -> Effort:
         system = self.conditions.system
         if len(system.axes) == 3:
             return SOLID

@@ -50,6 +50,10 @@ class Effort(NamedTuple):
 ONCE, LINEAR, NONLINEAR = Effort(6, 20, 2e-5), Effort(5, 100, 2e-4), Effort(5, 1000, 3e-4)
 #: In three dimensions a factorisation costs far more.
 SOLID = Effort(3, 100, 5e-3, largest=6e4)
+#: A solid takes the highest of these degrees at which its first mesh has at most so many unknowns.
+SOLID_DEGREES, FIRST_UNKNOWNS = (5, 4), 1e4
+#: The operations for all cases on a solid, of which so many only check the mesh or test the surrogate.
+SOLID_BUDGET, CHECKING_CASES = 1e11, 70
 #: A mesh may have so many unknowns for all the cases that a surrogate is likely to need, within these limits.
 UNKNOWNS_IN_ALL, FEWEST_UNKNOWNS, MOST_UNKNOWNS = 1e6, 5e3, 5e4
 #: Those cases: so many times the square of the number of ranges, or so many for a random function.
@@ -100,7 +104,7 @@ class Family:
             mesh = mesh.refined(np.ones(len(mesh), dtype=bool))
         system = System(self.problem, partial(probe, mesh=mesh, case=sample.take(torch.tensor([0]))))
         self.conditions, self.scales = Conditions(system, mesh), Scales(system, mesh.geometry.length)
-        self.effort = self._effort()
+        self.effort = self._effort(mesh)
         for position, fixed in self.conditions.points:
             for _ in range(LEVEL_PASSES if fixed.name in system.multipliers else 0):
                 mesh = mesh.refined(mesh.touching(position))
@@ -121,10 +125,13 @@ class Family:
         self.cost = trial.equations.work / len(trial.errors)
         self._adopt(trial)
 
-    def _effort(self) -> Effort:
+    def _effort(self, mesh: Mesh) -> Effort:
         problem = self.problem
         if len(problem.domain) == 3:
-            return SOLID
+            # A tetrahedron's own share of the nodes, with a quarter more for those on the boundary.
+            cubes = 1.25 * len(mesh) * len(self.conditions.system.balances) / 6
+            degrees = [degree for degree in SOLID_DEGREES if cubes * degree**3 <= FIRST_UNKNOWNS]
+            return SOLID._replace(degree=max(degrees, default=SOLID.degree))
         if nonlinear_term(problem.equations, problem.outputs):
             return NONLINEAR if problem.inputs else LINEAR
         return ONCE if _factorised_once(problem) else LINEAR
@@ -135,7 +142,12 @@ class Family:
             return self.effort.largest
         if _factorised_once(self.problem):
             return MOST_UNKNOWNS
-        return min(max(UNKNOWNS_IN_ALL / likely_cases(self.problem), FEWEST_UNKNOWNS), MOST_UNKNOWNS)
+        cases, most = likely_cases(self.problem), MOST_UNKNOWNS
+        if trial.mesh.dimensions == 3:
+            # There the work of a factorisation grows as the square of the unknowns.
+            work = (cases + CHECKING_CASES) * trial.equations.work / len(trial.errors)
+            most = min(most, trial.equations.size * (SOLID_BUDGET / work) ** 0.5)
+        return min(max(UNKNOWNS_IN_ALL / cases, FEWEST_UNKNOWNS), most)
 
     def _trial(self, mesh: Mesh, last: Trial | None) -> Trial:
         trial = Trial(self.conditions, mesh, self.effort.degree, self.scales, self.stages)

@@ -20,6 +20,7 @@ BENCHMARKS = {
     "serving": "the speed and the refusals of predict",
     "errors": "each answer's estimated error against its true one, and corrections",
     "sweep": "parallel and long sweeps",
+    "gallery": "the pictures and the page of docs/gallery.md",
 }
 
 

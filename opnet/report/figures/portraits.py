@@ -49,7 +49,7 @@ def solids(caption: str, shown: list[Solid]) -> bytes:
         sheet.heading(0.3, top - 0.32, f"{solid.output}, {caption}")
         for column, (title, surface) in enumerate(solid.surfaces.items()):
             axes = sheet.panel(0.3 + (SIDE + 0.1) * column, top, SIDE, SIDE)
-            _surface(axes, surface, colours.to_rgba(surface.values), title, solid.coordinates)
+            draw_surface(axes, surface, colours.to_rgba(surface.values), title, solid.coordinates)
         axes = sheet.panel(left, top, width, height)
         marks.draw_map(axes, solid.section, colours)
         marks.frame_map(axes, solid.section, solid.place, leftmost=True)
@@ -57,7 +57,7 @@ def solids(caption: str, shown: list[Solid]) -> bytes:
     return sheet.png()
 
 
-def _surface(axes: Axes, surface: Surface, colours: np.ndarray, title: str, names: Sequence[str]) -> None:
+def draw_surface(axes: Axes, surface: Surface, colours: np.ndarray, title: str, names: Sequence[str]) -> None:
     triangles = TriMesh(Triangulation(*surface.points.T, surface.triangles))
     triangles.set_facecolor(colours[:, :3] * surface.light[:, None])  # type: ignore[arg-type]
     axes.add_collection(triangles, autolim=False)
@@ -95,7 +95,7 @@ def conditions_on_solid(surfaces: dict[str, Surface], labels: list[str], names: 
     sheet = _with_legend(8.6, 4.6, labels)
     for column, (title, surface) in enumerate(surfaces.items()):
         axes = sheet.panel(0.3 + 4.1 * column, 0.4, 4, 4)
-        _surface(axes, surface, _colours(surface.values), title, names)
+        draw_surface(axes, surface, _colours(surface.values), title, names)
     return sheet.png()
 
 

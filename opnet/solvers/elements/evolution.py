@@ -43,6 +43,8 @@ DEGREE_COST = 2.4
 OTHER_CASES = 40
 #: The steps' tolerance is at first this, and then this share of the last mesh's error, down to the goal.
 FIRST_TOLERANCE, STEP_SHARE = 1e-2, 0.5
+#: All steps together may drift by this share of that error.
+DRIFT_SHARE = 0.025
 #: The check marches with a tolerance that is this much tighter, and so with other steps.
 TIGHTER = 3.0
 #: The two are compared at so many times. Quantities are, at the second number.
@@ -140,7 +142,7 @@ class Evolution(Family):
         dearer = ((self.effort.degree + 1) / trial.finer.degree) ** DEGREE_COST
         budget = BUDGETS[2 if error > USELESS and dearer == 1 else int(error > self.effort.enough)]
         cases = likely_cases(self.problem) + OTHER_CASES if self.problem.inputs else FEWEST_CASES
-        growth = budget / (cases * dearer * trial.finer.work / len(trial.errors))
+        growth = budget / (cases * dearer * max(trial.finer.work, 1.0) / len(trial.errors))
         if dearer > 1 and error > self.effort.enough:
             growth = max(growth, SCOUT_GROWTH)
         return min(trial.equations.size * growth, self.effort.largest)
@@ -152,8 +154,13 @@ class Evolution(Family):
         trial = MarchedTrial(self.conditions, mesh, degree, self.scales, self.stages)
         trial.tolerance = FIRST_TOLERANCE
         if isinstance(last, MarchedTrial):
-            wanted = max(STEP_SHARE * min(last.strict), self.effort.slack * self.tolerance)
-            trial.tolerance = min(last.tolerance, wanted)
+            steps, error = (
+                max((len(own.track.times) for own, _ in last.histories.values()), default=1),
+                min(last.strict),
+            )
+            # A step's end is wrong by about the square of its last term, and in a wave those errors add up.
+            wanted = min(STEP_SHARE * error, np.sqrt(DRIFT_SHARE * error / steps))
+            trial.tolerance = min(last.tolerance, max(wanted, self.effort.slack * self.tolerance))
             last.histories.clear()
         return trial
 

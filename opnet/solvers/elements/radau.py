@@ -206,7 +206,9 @@ class Radau:
         self.series.append(series[:, None])
         self.sizes = np.maximum(self.sizes, self._sizes(stages[:, 0] - self.level))
         equations = self.equations
-        if len(self.series) > min(MOST_STEPS, MOST_VALUES / series.size):
+        if len(self.series) > MOST_STEPS:
+            raise Unsolved(f"it takes more than {MOST_STEPS:,} steps; shorten the time")
+        if len(self.series) * series.size > MOST_VALUES:
             raise Unsolved(
                 f"{len(self.series):,} steps with {equations.size:,} unknowns reach only t = {now:.4g}; "
                 "shorten the time"

@@ -8,6 +8,7 @@ BENCHMARKS = {
     "builtin": "errors and times of the built-in problems",
     "problems": "the problems in examples/, against independent solutions",
     "hard": "evolutions and shapes in a folder, against stored solutions",
+    "shedding": "vortices behind a cylinder, against published values",
     "inverse": "unknown numbers and functions in a folder, against their true values",
     "data": "stored data, beside classical regression",
     "choice": "auto's choice on small stored sets, and the bound of op.error",

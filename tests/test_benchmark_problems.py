@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import hard, measure, problems
+from benchmarks import hard, measure, problems, shedding
 from opnet.config import problem_file
 from opnet.fields import Points, contract
 from opnet.numerics.chebyshev import Partition
@@ -87,7 +87,7 @@ def test_the_centered_error_is_not_flattered_by_an_offset():
 
 
 def test_every_example_says_what_it_is_and_has_a_solution():
-    assert set(problems.SOLUTIONS) == set(problems.EXAMPLES.glob("*.yaml"))
+    assert {*problems.SOLUTIONS, shedding.PROBLEM} == set(problems.EXAMPLES.glob("*.yaml"))
     assert all(file.read_text().startswith("# ") for file in problems.SOLUTIONS)
 
 

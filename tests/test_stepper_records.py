@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.integrate import solve_ivp
+from scipy.signal import lfilter
 from serving_runs import cli, selected, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -94,6 +95,22 @@ def test_one_run_on_a_mesh_is_split_in_time(tmp_path):
     assert miss(opnet.load(run.path).predict({}, points=points)["u"][0], truth) < 1e-5
     with pytest.raises(UserError, match="cannot learn from one run"):
         selected(*settings, "model=pod")
+
+
+def test_a_log_of_one_forced_run_is_continued_by_its_later_forcing(tmp_path):
+    forcings = np.random.default_rng(0).normal(size=(2, 60))
+    responses, t = lfilter([0, 1], [1, -1.5, 0.7], forcings), np.arange(60) / 4
+    rows = np.column_stack([t, forcings[0], responses[0]])
+    np.savetxt(tmp_path / "log.csv", rows, delimiter=",", header="t,f,u", comments="")
+    names = ["data.inputs=[f]", "data.outputs=[u]", "data.coords=[t]"]
+    run = train(
+        tmp_path / "run", "problem=dataset", f"data.train={tmp_path / 'log.csv'}", *names, "model=stepper"
+    )
+    assert run.metrics["extrapolation"] < 1e-2
+    op = opnet.load(run.path)
+    assert miss(op.predict({"f": forcings[:1]}, grid={"t": t})["u"], responses[:1]) < 1e-2
+    with pytest.raises(Outside):
+        op.predict({"f": forcings[1:]})
 
 
 @pytest.fixture(scope="module")

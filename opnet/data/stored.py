@@ -22,6 +22,7 @@ from opnet.data.rows import in_rows, read_rows
 from opnet.data.starts import add_starts
 from opnet.data.unused_columns import refuse_forgotten_column, refuse_unlabelled_runs
 from opnet.errors import UserError
+from opnet.fields import Points
 
 FEWEST_TO_TRAIN = 3
 MOST_HELD_OUT = 500
@@ -57,6 +58,8 @@ def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Case
         guesses += [guess for guess in reading.guesses if guess not in guesses]
         cases = _unseen(cases, test, guesses)
 
+    if alone and test is None and choices.peek("model.name") == "stepper":
+        signature, cases = _joined_in_time(signature, cases)
     if alone and len(cases) == 1 and test is None and len(np.unique(times)) >= FEWEST_IN_ONE_RUN:
         return _one_run(cases, signature, choices.given("data.record_end"), slack, notes, guesses)
     groups = copies.distinct_cases(cases)
@@ -72,6 +75,27 @@ def load(choices: Choices, signature: Signature | None) -> tuple[Signature, Case
     if len(groups) > count:
         notes.append("Some cases have the same inputs, or nearly; those stay on one side of the split.")
     return signature, Cases(train, validation, test, end, notes, guesses + remarks)
+
+
+def _joined_in_time(signature: Signature, cases: Observations) -> tuple[Signature, Observations]:
+    """A log has a row for each time, which reads as a case. To a stepper it is one run, with forcings."""
+    points = cases.points
+    if (
+        list(signature.domain) != ["t"]
+        or points.shared
+        or points.count > 1
+        or any(signature.sensors.values())
+    ):
+        return signature, cases
+    times, order = points.coords[0].flatten().sort()
+    if not (times.diff() > 0).all():
+        return signature, cases
+    inputs, values = (
+        {name: own[order].view(1, -1) for name, own in part.items()} for part in (cases.inputs, cases.values)
+    )
+    sensors = {name: {"t": times.tolist()} for name in inputs}
+    signature = replace(signature, sensors=sensors, axes=["t"], shape=[len(times)])
+    return signature, Observations(inputs, Points((times,), grid=True), values)
 
 
 def _one_run(

@@ -6,12 +6,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from opnet.data.cases import MESH_AXIS, Observations, Signature
 from opnet.errors import UserError
 from opnet.fields import Points
+from opnet.model.cells import CellMesh
 from opnet.model.stepper import MOST_WINDOWS
 from opnet.numerics.gaps import fill_gaps
 from opnet.numerics.pca import blocks
@@ -30,7 +32,7 @@ BLOCK = 2**21
 class Frames:
     """`index`, (frames, nodes), has each value's place among a case's points, or -1 at a skipped time.
 
-    The nodes of `space` are in sorted order. `starts` has, for each output or for none, the input that is its
+    `starts` has, for each output or for none, the input that is its
     first frame, and where that input holds each node's value.
     """
 
@@ -128,7 +130,7 @@ def read_frames(cases: Observations, time: int, width: float | None = None) -> F
 
 
 def _space(points: Points, time: int) -> tuple[Points, Tensor]:
-    """The distinct places in sorted order, as a grid if they fill one, and the place of each point."""
+    """The distinct places, as a sorted grid if they fill one, and the place of each point."""
     columns = [own[0] for axis, own in enumerate(points.scattered().coords) if axis != time]
     axes, nodes = [], torch.zeros(points.count, dtype=torch.long)
     for column in columns:
@@ -138,8 +140,14 @@ def _space(points: Points, time: int) -> tuple[Points, Tensor]:
     count = int(nodes.max()) + 1
     if math.prod(map(len, axes)) == count:
         return Points(tuple(axes), grid=True), nodes
+    cells = None
+    if points.cells and time not in points.cells["axes"] and (found := CellMesh.of(points)):
+        # Cells name their nodes by number, and the two sides of a cut share their places.
+        count = len(points.cells["positions"])
+        nodes = found[1].argsort() % count
+        cells = points.cells | {"axes": [axis - (axis > time) for axis in points.cells["axes"]]}
     places = [own.new_empty(count).scatter(0, nodes, own).double()[None] for own in columns]
-    return Points(tuple(places), grid=False), nodes
+    return Points(tuple(places), False, cells), nodes
 
 
 def on_nodes(frames: Frames, signature: Signature, name: str) -> Tensor | None:
@@ -156,13 +164,15 @@ def on_nodes(frames: Frames, signature: Signature, name: str) -> Tensor | None:
     columns = [torch.tensor(at, dtype=torch.float64) for at in source.values()]
     if MESH_AXIS not in sensors:
         columns = [own.flatten() for own in torch.meshgrid(*columns, indexing="ij")]
-    places, order = dict(zip(source, columns, strict=True)), torch.arange(frames.space.count)
-    for axis in reversed(coordinates):
-        order = order[places[axis][order].argsort(stable=True)]
-    for axis, nodes in zip(coordinates, frames.space.scattered().coords, strict=True):
-        if (places[axis][order] - nodes[0]).abs().max() > NEAR * (nodes.max() - nodes.min()):
-            return None
-    return order
+    places = torch.stack([columns[list(source).index(axis)] for axis in coordinates])
+    nodes = torch.cat(frames.space.scattered().coords)
+    order = _sorting(places)[_sorting(nodes).argsort()]
+    spans = nodes.amax(1, keepdim=True) - nodes.amin(1, keepdim=True)
+    return order if ((places[:, order] - nodes).abs() <= NEAR * spans).all() else None
+
+
+def _sorting(places: Tensor) -> Tensor:
+    return torch.from_numpy(np.lexsort(places.numpy()))
 
 
 def with_starts(frames: Frames, signature: Signature) -> Frames:

@@ -55,10 +55,10 @@ GOOD_ENOUGH, NEAR_NOISE = 2e-3, 2
 #: The recorded steps that a network needs, and a Fourier network, which learns from every node of each.
 FEWEST_FOR_NETWORK, FEWEST_FOR_FOURIER = 200, 32
 #: The rest of its schedule divides a trial's error by about this at most.
-TRAINING_GAIN = 15
+TRAINING_GAIN = 25
 #: Noise above this share is averaged over a stretch of so many steps.
 NOISY, STRETCH = 2e-3, 4
-#: A Fourier step's batch has about so many nodes, and all its batches together at most so many.
+#: A Fourier step's batch has about so many nodes. Fewer batches are taken once all hold the second number.
 BATCH_NODES, TRAINED_NODES = 4096, 3e7
 #: This share of the record's times is held back, to measure the error beyond a record.
 HELD_BACK = 1 / 3
@@ -97,12 +97,8 @@ class Steps:
     def __init__(
         self, choices: Choices, facts: Facts, train: Observations, checks: Observations | None
     ) -> None:
-        self.choices, self.facts, self.train, self.checks = (
-            choices,
-            facts,
-            train,
-            (checks or train).take(slice(CHECKED)),
-        )
+        self.choices, self.facts, self.train, self.whole = choices, facts, train, train
+        self.checks = (checks or train).take(slice(CHECKED))
         self.modes = Modes(frames := frames_of(facts, train), facts.signature)
         checked = read_frames(self.checks, frames.time, frames.width)
         self.inputs = {name: own.double() for name, own in self.checks.inputs.items()}
@@ -111,7 +107,6 @@ class Steps:
         if self.one_run:
             self.train = split.until(train, frames.time, checked.start - frames.width / 2)
         self.count = len(frames) - (len(checked) if self.one_run else 0)
-        self.whole = train
         #: Validation errors within this factor count as equal. One run's last times say the least.
         self.by_chance = 1 + max(0.01, len(self.checks) ** -2)
         self.states = cache(lambda delays: States(self.modes, delays, self.count))
@@ -262,8 +257,8 @@ class Steps:
         width = self.choices.pick("model.branch_width", 16, "the channels of a Fourier step")
         depth = self.choices.pick("model.branch_depth", 2, "the layers of a Fourier step")
         nodes = self.modes.frames.space.count
-        batch = min(16, max(2, BATCH_NODES // nodes))
-        steps = min(2500, max(600, int(TRAINED_NODES / (batch * nodes))))
+        batch = min(16, max(1, BATCH_NODES // nodes))
+        steps = min(2500, max(1500, int(TRAINED_NODES / (batch * nodes))))
         operator = stepper_fourier.fourier_step(states, width, depth)
         return self._untrained("fourier", operator, steps, batch, batch * nodes >= BATCH_NODES)
 
@@ -283,7 +278,7 @@ class Steps:
         dtype = choices.pick("dtype", "float32" if single else "float64", "what this step needs")
         operator = deepcopy(operator).to(getattr(torch, dtype))  # its parts are other candidates' too
         stretch = min(STRETCH, len(frames) // 3) if self.modes.noise > NOISY else 1
-        data = DataFit(1.0, dict(operator.scales), max(2, batch // stretch), None, True, stretch=stretch)
+        data = DataFit(1.0, dict(operator.scales), max(1, batch // stretch), None, True, stretch=stretch)
         schedule = recipes.Schedule(steps, 1e-2, 6, heavy, {"refresh": 20}, linear=True)
         recipe = recipes.recipe(choices, operator, schedule, "the default for this step")
         plan = replace(self.plan, data=data, recipe=recipe)

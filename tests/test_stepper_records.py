@@ -99,7 +99,7 @@ def test_one_run_on_a_mesh_is_split_in_time(tmp_path):
 
 def test_a_log_of_one_forced_run_is_continued_by_its_later_forcing(tmp_path):
     forcings = np.random.default_rng(0).normal(size=(2, 60))
-    responses, t = lfilter([0, 1], [1, -1.5, 0.7], forcings), np.arange(60) / 4
+    responses, t = lfilter([0, 1], [1, 0.5, 0.3], forcings), np.arange(60) / 4
     rows = np.column_stack([t, forcings[0], responses[0]])
     np.savetxt(tmp_path / "log.csv", rows, delimiter=",", header="t,f,u", comments="")
     names = ["data.inputs=[f]", "data.outputs=[u]", "data.coords=[t]"]
@@ -109,7 +109,9 @@ def test_a_log_of_one_forced_run_is_continued_by_its_later_forcing(tmp_path):
     assert run.metrics["extrapolation"] < 1e-2
     op = opnet.load(run.path)
     assert miss(op.predict({"f": forcings[:1]}, grid={"t": t})["u"], responses[:1]) < 1e-2
-    with pytest.raises(Outside):
+    with pytest.raises(Outside, match="between the data's points"):
+        op.predict({"f": forcings[:1]}, grid={"t": t[-1:] - 0.1})
+    with pytest.raises(Outside, match="outside what this operator was trained on"):
         op.predict({"f": forcings[1:]})
 
 

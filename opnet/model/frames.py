@@ -103,6 +103,11 @@ class FrameTrunk(Trunk):
 
 
 class FrameOperator(SteppedOperator):
+    @property
+    def gap(self) -> float:
+        """Between the recorded times."""
+        return self.width
+
     def windows_until(self, time: float) -> int:
         """A window begins with its frame, and an interpolant reads a few frames ahead, up to the horizon."""
         needed, answered = (super(FrameOperator, self).windows_until(own) + 1 for own in (time, self.horizon))

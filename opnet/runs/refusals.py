@@ -167,9 +167,10 @@ def point_rules(run: StoredRun, output: str) -> Iterator[PointRule]:
             )
     # A model that steps in time meets the record's points again at later times.
     stepped = list(run.signature.domain).index("t") if horizon is not None else None
+    gap = getattr(run.operator, "gap", None)
     for cloud in _clouds(run):
         reason = "in a hole of the data's points, or outside them."
-        yield PointRule(cloud.axes, partial(_in_cloud, cloud, stepped), reason)
+        yield PointRule(cloud.axes, partial(_in_cloud, cloud, stepped, gap), reason)
     if resolution := run.coverage.resolution:
         for label, cloud in resolution.answered.get(output, {}).items():
             error = resolution.between[output][label]
@@ -177,7 +178,7 @@ def point_rules(run: StoredRun, output: str) -> Iterator[PointRule]:
                 f"between the data's points, which are too far apart there: {output} is wrong by about "
                 f"{percent(error)}.\nAsk at the data's own values of {label}, or train on finer data."
             )
-            yield PointRule(cloud.axes, partial(_in_cloud, cloud, stepped), reason)
+            yield PointRule(cloud.axes, partial(_in_cloud, cloud, stepped, gap), reason)
 
 
 @lru_cache(maxsize=4)
@@ -199,11 +200,17 @@ def _interval(axis: int, low: float, high: float, reason: str) -> PointRule:
     )
 
 
-def _in_cloud(cloud: Cloud, stepped: int | None, places: Tensor) -> Tensor:
+def _in_cloud(cloud: Cloud, stepped: int | None, gap: float | None, places: Tensor) -> Tensor:
+    """Where the steps go from one recorded time to the next, a `gap` later, the record's pattern repeats."""
     if stepped not in cloud.axes:
         return cloud.covers(places)
     column = cloud.axes.index(stepped)
-    return cloud.covers(places) | (places[:, column] > cloud.low[column] + cloud.span[column])
+    beyond = places[:, column] - cloud.low[column] - cloud.span[column]
+    if gap is None:
+        return cloud.covers(places) | (beyond > 0)
+    back = gap * (beyond / gap).ceil().clamp(min=0)
+    columns = [own - back if number == column else own for number, own in enumerate(places.unbind(1))]
+    return cloud.covers(torch.stack(columns, dim=1))
 
 
 @lru_cache(maxsize=16)

@@ -106,7 +106,14 @@ class Coverage:
         known = cases.validation or cases.train
         if physics or known is None:
             return self
-        box, clouds, sampling = recorded_box(signature, cases.record_end), self.clouds, Sampling.of(cases)
+        end = cases.record_end
+        if cases.one_run and cases.train:
+            # Its validation has only the last times, which training by gradients leaves out.
+            known, end = (
+                cases.train,
+                float(cases.train.points.coords[list(signature.domain).index("t")].max()),
+            )
+        box, clouds, sampling = recorded_box(signature, end), self.clouds, Sampling.of(cases)
         moves = any(isinstance(trunk, MovingTrunk) for trunk in operator.trunk_of.values())
         if cases.train and signature.domain and sampling is Sampling.STORED and not moves:
             clouds = region(cases.train, box)

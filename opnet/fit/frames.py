@@ -181,7 +181,8 @@ def with_starts(frames: Frames, signature: Signature) -> Frames:
     orders = {name: own for name in steady if (own := on_nodes(frames, signature, name)) is not None}
     if not orders or frames.index[1, 0] < 0:
         return frames
-    some, starts, earlier = frames.some(), {}, []
+    some, earlier = frames.some(), []
+    starts: dict[str, tuple[str, Tensor]] = {}
     for output in frames.cases.values:
         values = frames.values(output, some)
         misses = {

@@ -140,7 +140,7 @@ class Fit:
 
     def _between(self) -> LinearBranch | None:
         """The frames at fractions of a step, from the eigenvalues; None if the matrix lacks eigenvectors."""
-        weights = torch.cat([self.advance.get_buffer("weights"), self.advance.get_buffer("bias")[None]])
+        weights = _matrix(self.advance)
         # The features and a constant are carried along unchanged.
         matrix = torch.cat([weights, torch.eye(len(weights)).to(weights)[:, self.rank :]], dim=1)
         values, vectors = torch.linalg.eig(matrix)
@@ -179,11 +179,11 @@ def network_step(states: States, width: int, depth: int) -> Fit:
 
 def stabilised(fit: Fit) -> Fit:
     """A linear step with its growing modes made neutral."""
-    weights = fit.advance.get_buffer("weights").clone()
+    weights = _matrix(fit.advance)
     values, vectors = torch.linalg.eig(weights[: fit.rank])
     excess = vectors * (values - values / values.abs().clamp(min=1))
     weights[: fit.rank] -= torch.linalg.solve_ex(vectors, excess, left=False).result.real.nan_to_num(0, 0, 0)
-    return replace(fit, advance=LinearBranch(weights, fit.advance.get_buffer("bias")))
+    return replace(fit, advance=_affine(weights))
 
 
 def refined(fit: Fit) -> Fit:
@@ -193,21 +193,17 @@ def refined(fit: Fit) -> Fit:
     inputs = {name: own[some] for name, own in states.modes.inputs.items()}
     state, features = states.encoder(inputs, wanted.shape[1])
     state, start = state[:, : fit.rank], fit.error(inputs, wanted)
-    identity = LinearBranch(torch.eye(fit.rank).to(state), 0 * spread)
-    parts = [identity, fit.advance, fit.read]
+    maps = [torch.eye(fit.rank + 1, fit.rank).to(state), _matrix(fit.advance), _matrix(fit.read)]
     # Each map changes in proportion to the error, with its arguments counted in their own spreads.
     units = [
         start / pad(own, (0, 1), value=1)[:, None]
         for own in (spread, torch.cat([spread, torch.ones(features.shape[2])]), spread)
     ]
     units[1] = units[1] / wanted.shape[1]
-    changes = [spread.new_zeros(len(own.weights) + 1, len(own.bias), requires_grad=True) for own in parts]
+    changes = [torch.zeros_like(own, requires_grad=True) for own in maps]
 
     def moved() -> list[LinearBranch]:
-        weights = (torch.cat([own.weights, own.bias[None]]) for own in parts)
-        return [
-            _affine(own + unit * change) for own, unit, change in zip(weights, units, changes, strict=True)
-        ]
+        return [_affine(own + unit * change) for own, unit, change in zip(maps, units, changes, strict=True)]
 
     work = 6 * wanted.shape[:2].numel() * sum(own.numel() for own in changes)
     iterations = int(min(ITERATIONS, MOST_WORK / work, MOST_PASSES / wanted.shape[1]))
@@ -249,3 +245,7 @@ def _least_squares(known: Tensor, wanted: Tensor) -> LinearBranch:
 def _affine(weights: Tensor) -> LinearBranch:
     """The last row is the bias."""
     return LinearBranch(weights[:-1].clone(), weights[-1].clone())
+
+
+def _matrix(affine: Part) -> Tensor:
+    return torch.cat([affine.get_buffer("weights"), affine.get_buffer("bias")[None]])

@@ -10,14 +10,12 @@ from opnet.fit.data_terms import Losses
 from opnet.fit.frames import read_frames
 from opnet.fit.plan import DataFit
 from opnet.model.frames import FrameOperator, Step
-
-#: A stretch is drawn by the size of its change, and by this power of the steps that inherit its error.
-INHERITED = 1.0
+from opnet.model.operator import Operator
 
 
 class StretchTerm:
-    def __init__(self, fit: DataFit, train: Observations, operator: FrameOperator) -> None:
-        assert fit.stretch and fit.cases
+    def __init__(self, fit: DataFit, train: Observations, operator: Operator) -> None:
+        assert fit.stretch and fit.cases and isinstance(operator, FrameOperator)
         self.weight, self.length, self.batch = fit.weight, fit.stretch, fit.cases
         step, like = operator.branch.step, operator.like
         assert isinstance(step, Step)
@@ -32,8 +30,9 @@ class StretchTerm:
         sizes = states.norm(dim=2).nanmean(1)
         self.sizes = sizes.maximum(0.05 * sizes.nanmean())
         changes = states.diff(dim=1).norm(dim=2).unfold(1, self.length, 1).sum(2)
+        # A stretch is drawn by the size of its change, and by the number of steps that inherit its error.
         later = torch.arange(changes.shape[1], 0, -1, device=like.device) if len(states) > 1 else 1
-        chances = (changes + changes.nanmean()) * later**INHERITED
+        chances = (changes + changes.nanmean()) * later
         self.bounds = chances.nan_to_num().flatten().cumsum(0)
 
     def __call__(self, generator: torch.Generator) -> Losses:

@@ -192,7 +192,7 @@ class Channels(Part):
         nodes: int,
     ) -> None:
         super().__init__()
-        self.scalings, self.nodes = [(name, *scalings[name]) for name in orders], nodes
+        self.scalings, self.nodes = [(name, scalings[name]) for name in orders], nodes
         self.others = nn.ModuleList([others] if others else [])
         self.names = [*orders, *(others.names if others else [])]  # type: ignore[misc]
         for number, order in enumerate(orders.values()):
@@ -201,7 +201,7 @@ class Channels(Part):
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         fields = [
             (inputs[name][..., None].flatten(1)[:, getattr(self, f"order{number}")] - mean) / spread
-            for number, (name, mean, spread) in enumerate(self.scalings)
+            for number, (name, (mean, spread)) in enumerate(self.scalings)
         ]
         fields += [own(inputs)[..., None].expand(-1, -1, self.nodes).flatten(1) for own in self.others]
         return torch.cat(fields, dim=1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,7 +101,7 @@ class SteppedOperator(Operator):
         self,
         encoder: Part,
         branch: Rollout,
-        trunks: Mapping[str, WindowTrunk],
+        trunks: Mapping[str, Any],
         offsets: Mapping[str, float],
         scales: Mapping[str, float],
         horizon: float,

@@ -152,7 +152,7 @@ class Steps:
         if self.modes.forced and delays > MOST_FORCED_DELAYS:
             return False
         recorded = self.modes.coefficients[:, : count or self.count].isfinite().all(2)
-        return 2 * delays <= recorded.shape[1] and recorded.unfold(1, delays + 1, 1).all(2).sum() > 2
+        return 2 * delays <= recorded.shape[1] and int(recorded.unfold(1, delays + 1, 1).all(2).sum()) > 2
 
     def _linear(self, to_beat: float, delays: tuple[int, ...]) -> list[Tried]:
         """The best size of state for each number of delays."""

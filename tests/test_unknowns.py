@@ -13,8 +13,9 @@ from opnet.config.compose import compose
 from opnet.data.cases import Observations
 from opnet.errors import RunFailed, UserError
 from opnet.fields import Points
-from opnet.fit.estimation import Fit, Forward
-from opnet.fit.readings import Readings
+from opnet.fit.inverse.estimation import estimate
+from opnet.fit.inverse.misses import Forward
+from opnet.fit.inverse.readings import Readings
 from opnet.problem.unknowns import Unknown
 from opnet.report.figures.functions import functions
 from opnet.runs.pipeline import calibrated_facts
@@ -79,7 +80,7 @@ def test_95_percent_intervals_cover_the_truth_and_are_not_far_too_wide(noise):
     for _ in range(40):
         values = torch.tensor(2 * np.exp(-0.8 * T) + noise * random.normal(size=(1, len(T))))
         readings = Readings(Observations({}, Points((torch.tensor(T),), True), {"h": values}), domain)
-        found = Fit(unknowns, Decay(), readings, seed=0).estimate()
+        found = estimate(unknowns, Decay(), readings, seed=0)
         scores.append(np.abs(found.coefficients - [2, 0.8]) / np.linalg.norm(found.factor, axis=1))
     assert (np.sum(np.array(scores) <= 1.96, axis=0) >= 34).all()
     assert (np.sqrt(np.square(scores).mean(0)) > 0.7).all()
@@ -124,11 +125,20 @@ def test_constants_that_the_readings_cannot_tell_apart_are_named():
         numbers(in_time(constants, "h, g", "h_t = -a * h, h(0) = s, g_t = b * h, g(0) = 0", t=T, h=h))
 
 
+def test_a_function_that_no_reading_sees_is_named():
+    constants, equations = (
+        "k: {guess: 1}, f: {over: [t], guess: 1}",
+        "h_t = -k * h, h(0) = 1, g_t = f, g(0) = 0",
+    )
+    with pytest.raises(RunFailed, match="do not determine 'f':"):
+        numbers(in_time(constants, "h, g", equations, t=T, h=noisy(np.exp(-0.8 * T), 0.01)))
+
+
 def test_a_stray_reading_is_named():
     h = noisy(np.exp(-0.8 * T), 0.005)
     h[-1] = 0.5
-    with pytest.raises(RunFailed, match=r"far from the fit, such as 0\.5 at t = 5"):
-        numbers(in_time("k: {guess: 1}", "h", "h_t = -k * h, h(0) = 1", t=T, h=h))
+    notes = calibration(in_time("k: {guess: 1}", "h", "h_t = -k * h, h(0) = 1", t=T, h=h))["notes"]
+    assert "far from the fit, such as 0.5 at t = 5" in notes[0]
 
 
 def test_check_fits_nothing():

@@ -15,8 +15,8 @@ from opnet.config.choices import Choices
 from opnet.data.cases import Observations
 from opnet.errors import UserError
 from opnet.fields import Field, Fields, Points
-from opnet.fit.estimation import Forward
-from opnet.fit.readings import Readings
+from opnet.fit.inverse.misses import Forward
+from opnet.fit.inverse.readings import Readings
 from opnet.numerics.chebyshev import Partition
 from opnet.numerics.curved import fields_of, holds
 from opnet.planning.facts import find_solver
@@ -127,7 +127,7 @@ class _Batched(Forward):
 
 
 class Solved(_Batched):
-    """By the problem's solver. `cause` is the first reason that there was none.
+    """By the problem's solver.
 
     A change of sign can make a problem ill-posed, and only a new solver checks that. So each pattern of signs
     has its own.
@@ -135,7 +135,7 @@ class Solved(_Batched):
 
     def __init__(self, choices: Choices, problem: Problem, cases: Observations) -> None:
         super().__init__(problem, cases)
-        self.choices, self.cause, self.error = choices, "", LEAST_ERROR
+        self.choices, self.error = choices, LEAST_ERROR
         self.solvers: dict[bytes, Solver] = {}
         self.failures: Counter[bytes] = Counter()
         self.aim: float | None = ROUGH

@@ -176,6 +176,8 @@ def open_run(folder: Path, trust: bool = False) -> StoredRun:
 
 def _last_good_checkpoint(folder: Path) -> tuple[dict[str, Any], bool]:
     if not has_checkpoint(folder):
+        if (ended := read_metrics(folder)).get("status") == "failed":
+            raise UserError(f"{folder} failed before it had an operator: {ended.get('error')}")
         raise UserError(f"{folder} has no checkpoint yet. Train it with: {resume_command(folder)}")
     try:
         return read_archive(folder / CHECKPOINT), False

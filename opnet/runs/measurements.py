@@ -8,7 +8,7 @@ import torch
 
 from opnet.data.cases import Cases
 from opnet.fields import Points
-from opnet.fit.readings import MOST_CASES, Readings, unexplained
+from opnet.fit.inverse.readings import MOST_CASES, Readings, unexplained
 from opnet.problem.problem import Problem
 from opnet.problem.unknowns import Unknown
 from opnet.report.metrics import answer

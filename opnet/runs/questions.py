@@ -148,7 +148,8 @@ def read_tolerance(given: Any) -> float:
 
 def read_fields(names: Sequence[str] | None, run: StoredRun) -> tuple[dict[str, Field], dict[str, Node]]:
     """Outputs and their derivatives, such as u and u_xt, and then all other expressions."""
-    fields, expressions, signature = {}, {}, run.signature
+    fields, signature = {}, run.signature
+    expressions: dict[str, Node] = {}
     for name in [names] if isinstance(names, str) else names or signature.outputs:
         if field := read_field(str(name), signature.outputs, list(signature.domain)):
             fields[name] = field

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy.optimize import minimize
 
-from opnet.fit.readings import Readings
+from opnet.fit.inverse.readings import Readings
 from opnet.problem.unknowns import MARGIN, Unknown
 
 #: An output with fewer readings cannot show its own noise, and takes that of the output with the most.

@@ -22,6 +22,7 @@ FEW_A_CASE = 4
 OUTLYING = 10
 #: Neighbouring misfits that correlate by more than this, and by more than chance allows, are no noise.
 CORRELATED, DEVIATIONS = 0.3, 4
+FEWEST_FOR_SPREAD = 8
 #: A misfit below this share of an output's spread, or so many times a solver's error, is held against no one.
 NEGLIGIBLE, SOLVER_ERRORS = 0.01, 3
 
@@ -32,6 +33,7 @@ class Misfit(NamedTuple):
     size: float
     spread: float
     correlation: float
+    readings: int
 
 
 class Readings:
@@ -77,7 +79,7 @@ class Readings:
             misses = (predicted - self.values)[own]
             correlation = _neighbours_correlation(misses, places[own], groups[own])
             size = float(np.sqrt(np.square(misses).mean()))
-            found[self.names[number]] = Misfit(size, float(self.spreads[number]), correlation)
+            found[self.names[number]] = Misfit(size, float(self.spreads[number]), correlation, len(misses))
         return found
 
     def outliers(self, predicted: np.ndarray) -> list[str]:
@@ -100,10 +102,14 @@ class Readings:
 
 
 def unexplained(misfits: Mapping[str, Misfit], error: float, noise: Mapping[str, float]) -> list[str]:
-    """A sentence for each output whose misfits have a pattern, or are far above its `noise`, if given."""
+    """A sentence for each output whose misfits have a pattern, or are far above its `noise`.
+
+    Where that is not given, it is at most the spread of the readings, if they are enough to show one.
+    """
     remarks = []
-    for name, (size, spread, correlation) in misfits.items():
-        systematic = size * math.sqrt(correlation) if correlation else size - 2 * noise.get(name, size)
+    for name, (size, spread, correlation, count) in misfits.items():
+        most = noise.get(name, spread if count >= FEWEST_FOR_SPREAD else size)
+        systematic = size * math.sqrt(correlation) if correlation else size - 2 * most
         if not systematic <= max(NEGLIGIBLE, SOLVER_ERRORS * error) * spread:
             remarks.append(
                 f"The equations cannot explain the measured {name}: they miss it by {size:.3g}, and not "
@@ -126,4 +132,5 @@ def _neighbours_correlation(misses: np.ndarray, places: np.ndarray, cases: np.nd
         return 0.0
     first, second = np.concatenate(pairs, axis=1)
     correlation = float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-300))
-    return correlation if correlation > max(CORRELATED, DEVIATIONS / math.sqrt(len(first))) else 0.0
+    chance = math.tanh(DEVIATIONS / math.sqrt(len(first) - 3)) if len(first) > 3 else 1  # Fisher's transform
+    return correlation if correlation > max(CORRELATED, chance) else 0.0

@@ -1,0 +1,1 @@
+"""Inverse problems: unknown numbers and functions, fitted to readings."""

@@ -68,7 +68,12 @@ class Trial:
         self.solver: Solver = solver
         count = POINTS[len(op.domain)]
         self.grid = {name: textbook.midpoints(*ends, count) for name, ends in self.corrector.spans.items()}
-        self.points = Points(tuple(self.grid.values()), grid=True)
+        self.points, self.roots = Points(tuple(self.grid.values()), grid=True), torch.ones(())
+        if "t" in self.grid:
+            # The times crowd at the start, where diffusion wipes out a rough input, and its error with it.
+            (start, end), unit = self.corrector.spans["t"], textbook.midpoints(0, 1, count)
+            self.grid["t"].copy_(start + (end - start) * unit**3)
+            self.roots = self.points.along(list(self.grid).index("t"), unit)
 
     def solved(self, inputs: Inputs, points: Points) -> dict[str, Tensor]:
         sample = self.problem.through(inputs)
@@ -93,8 +98,13 @@ class Trial:
                 return torch.tensor([math.nan])
             cases = [slice(case, case + 1) for case in range(count)]
             return torch.cat([self.true_errors(taken(inputs, own), taken(found, own)) for own in cases])
-        misses = [norm(torch.as_tensor(found[name]) - own) / norm(own) for name, own in truth.items()]
+        misses = [
+            self.norm(torch.as_tensor(found[name]) - own) / self.norm(own) for name, own in truth.items()
+        ]
         return torch.stack(misses).amax(0) if misses else torch.full((count,), math.nan)
+
+    def norm(self, values: Tensor) -> Tensor:
+        return (self.roots * values.double()).nan_to_num().flatten(1).norm(dim=1)
 
     def compared(self, inputs: Inputs) -> Compared:
         true = self.true_errors(inputs, self.op.predict(inputs, self.grid, allow_outside=True))
@@ -107,10 +117,6 @@ class Trial:
 
 def taken(values: Inputs, cases: slice) -> dict[str, Tensor]:
     return {name: own[cases] for name, own in values.items()}
-
-
-def norm(values: Tensor) -> Tensor:
-    return values.double().nan_to_num().flatten(1).norm(dim=1)
 
 
 def outside(problem: Problem, family: Inputs) -> dict[str, Tensor]:

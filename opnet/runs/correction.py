@@ -50,6 +50,8 @@ MARGIN = 1.25
 TIGHTER, SEARCHES = (3.0, 100.0), 3
 #: A correction gives up once the solver's aim is this far below the tolerance.
 DEEPEST = 1e4
+#: A case that a solver leaves this far from its aim has taken all of its budget, and is not solved again.
+STALLED = 30
 #: A case is a surprise at this many times the error of the worst test case.
 SURPRISE = 3
 #: Unusual inputs are solved so many at a time, to find those that are answered well.
@@ -197,6 +199,9 @@ class Corrector:
                     expected = (SURPRISE * own.clamp(min=self.worst_error)).maximum(goal.allowed(0 * own))
                     kept = batch.kept & (largest <= expected)
                     excess[batch.cases[~kept]], batch = 0, batch._replace(kept=kept)
+                elif solver.tolerance <= ROUGH:
+                    stalled = own > max(STALLED * solver.tolerance, TIGHTER[0] * solver.error)
+                    excess[batch.cases[stalled]] = 0
                 yield batch, distances
             waiting = excess > 1
             need = solver.error / float((TIGHTER[0] * excess.max()).clamp(*TIGHTER))

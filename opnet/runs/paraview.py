@@ -46,7 +46,7 @@ def write_vtu(
     simplices = operator.mesh.simplices
     nodes = operator.mesh.positions(next(iter(operator.coefficients(given).values())))[0].numpy()
     space = dict(zip([name for name in surrogate.domain if name != "t"], nodes.T, strict=True))
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for suffix, moment in _moments(surrogate.domain.get("t"), times, allow_outside).items():
         # A node on a curved side may miss the true shape by the mesh's own error.
         answers = surrogate.predict(

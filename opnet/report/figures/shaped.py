@@ -124,12 +124,9 @@ class Portrait:
         lengths = {name: np.ptp(domain[name]) for name in self.space if name not in fixed}
         spacing = (np.prod(list(lengths.values())) / count) ** 0.5
         counts = {name: int(np.clip(length / spacing, 32, count / 32)) for name, length in lengths.items()}
-        return {
-            name: np.linspace(*ends, counts[name])
-            if name in counts
-            else fixed.get(name, np.array(ends[1:]) * 1.0)
-            for name, ends in domain.items()
-        }
+        axes = {name: np.linspace(domain[name][0], domain[name][1], own) for name, own in counts.items()}
+        last = {name: np.array([high], dtype=float) for name, (_, high) in domain.items()}
+        return last | dict(fixed) | axes
 
     def _inside(self, axes: Mapping[str, np.ndarray]) -> np.ndarray:
         shape = self.problem.shape

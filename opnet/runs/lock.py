@@ -41,13 +41,18 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _acquired(path: Path) -> BaseFileLock:
+    """NFS and Lustre may have no locks. FileLock's own stand-in is deleted by the next who asks for it."""
+    lock: BaseFileLock = FileLock(path, timeout=0)
     try:
-        return FileLock(path, timeout=0).acquire().lock  # type: ignore[return-value]
+        lock.acquire()
     except OSError as error:
-        # As NFS and Lustre answer without their lock services.
         if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
             raise
-    return SoftFileLock(path.with_name(f"{path.name}-held"), timeout=0).acquire().lock  # type: ignore[return-value]
+    if isinstance(lock, SoftFileLock) or not lock.is_locked:
+        lock.release()
+        lock = SoftFileLock(path.with_name(f"{path.name}-held"), timeout=0)
+        lock.acquire()
+    return lock
 
 
 def resume_command(folder: Path) -> str:

@@ -18,6 +18,7 @@ from opnet.data.names import in_parts, with_complex
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.model.chunks import basis_of, coefficients_of, count_cases, in_chunks
+from opnet.planning.devices import full_precision
 from opnet.problem.expression import Node, leaves, name_of
 from opnet.report.wording import counted
 from opnet.runs.conformal import error_bound
@@ -98,6 +99,7 @@ class Surrogate:
         gives = f"{', '.join(self.outputs)} over ({', '.join(self.domain)})"
         return f"<opnet operator from ({', '.join(self.sensors)}) to {gives}, in {self.run.path}>"
 
+    @full_precision()
     def predict(
         self,
         inputs: Mapping[str, Any],
@@ -199,6 +201,7 @@ class Surrogate:
         refuse_uncorrected(found.error, tolerance)
         return found if points is not None else replace(found, fields=self._laid_out(found.fields, grid))
 
+    @full_precision()
     def quantities(
         self, inputs: Mapping[str, Any], t: Any = None, allow_outside: bool = False
     ) -> dict[str, Any]:

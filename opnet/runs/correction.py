@@ -56,8 +56,9 @@ STALLED = 30
 SURPRISE = 3
 #: Unusual inputs are solved so many at a time, to find those that are answered well.
 SCREENED = 32
-#: Points at which two answers are compared: on a line or in a plane, and on a mesh or in more coordinates.
-FEW_POINTS, MANY_POINTS = 2**10, 2**12
+#: Points at which two answers are compared, by the number of coordinates. On a shape that varies, finding
+#: them in each case's mesh would soon cost more than solving it.
+POINTS, MOVING_POINTS = {1: 1024, 2: 1024, 3: 4096, 4: 4096}, {2: 400, 3: 2048}
 #: An output is zero below this share of its spread on so many draws, and is then measured against that.
 ZERO, DRAWS = 1e-9, 16
 
@@ -259,8 +260,8 @@ class Corrector:
         solver, _, sample, solution, kept = batch
         if not kept.any():
             return Distances(solution.error[None], torch.ones(1, len(kept)))
-        few = len(self.spans) < 3 and not solution.mesh
-        points, weights = solution.rule(self.spans, FEW_POINTS if few else MANY_POINTS)
+        moves = self.problem.shape and self.problem.shape.inputs
+        points, weights = solution.rule(self.spans, (MOVING_POINTS if moves else POINTS)[len(self.spans)])
         outputs = {name: Field(name, (0,) * len(self.spans)) for name in self.problem.outputs}
         solved = batch.at(as_expressions(outputs), points)
         found = answer(self.run.operator, sample.sensors, points, outputs)

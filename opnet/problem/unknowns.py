@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,7 +67,7 @@ class Unknown:
             span = Range(level, math.nextafter(level, math.inf))
             return Input(coordinates, {}, Symbol(self.name), {self.name: span})
         sensors = {
-            name: torch.linspace(*self.domain[name], 2 * count, dtype=torch.float64).tolist()
+            name: np.linspace(self.domain[name][0], self.domain[name][1], 2 * count).tolist()
             for name, count in zip(self.over, self.shape, strict=True)
         }
         spread = torch.zeros(self.shape, dtype=torch.float64)

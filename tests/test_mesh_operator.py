@@ -49,12 +49,15 @@ ELBOW = """
 domain: {x: [0, 2], y: [0, 2]}
 shape: domain - rectangle(1, 1, 2, 2)
 parts: {foot: "rectangle(1, 0, 2, 1)"}
-outputs: [u]
+outputs: [u, q]
 equations:
   - u_xx + u_yy = -1
+  - q = -2 * u_x
   - {eq: u = 0, boundary: rest}
 quantities:
   steepest: {max: u_x**2 + u_y**2}
+  flux: {max: q}
+  least: {min: q}
   outflow: {integral: -u_n, boundary: rest}
   left: {integral: "u_x(0, y)"}
   bottom: {integral: "u_y(x, 0)"}
@@ -199,6 +202,7 @@ def test_a_slope_at_a_sharp_corner_is_unbounded_while_its_integral_is_not(elbow)
     found = opnet.load(elbow.path).quantities({})
     assert found["steepest"] == np.inf and elbow.metrics["quantities"]["steepest"] is None
     assert any("steepest is unbounded" in note for note in elbow.metrics["notes"])
+    assert found["flux"] == np.inf and found["least"] == pytest.approx(-1.0237, rel=1e-2)
     assert found["outflow"] == pytest.approx(3, rel=3e-3)
     assert found["left"] == pytest.approx(found["bottom"], rel=1e-3)
     assert found["middle"] == pytest.approx(1.5)

@@ -15,7 +15,18 @@ from opnet.numerics.chebyshev import gauss
 from opnet.numerics.curved import Sites, Stencil, at_times
 from opnet.numerics.simplices import lattice
 from opnet.problem.answers import Answers
-from opnet.problem.expression import Leaf, Node, Reading, leaves, name_of, normal_axis, part_of
+from opnet.problem.expression import (
+    Leaf,
+    Node,
+    Reading,
+    call,
+    leaves,
+    name_of,
+    normal_axis,
+    part_of,
+    substitute,
+)
+from opnet.problem.problem import Problem
 
 Sides = dict[int | None, Tensor]
 """Elements, by the vertex opposite the side that is meant. None stands for the whole element."""
@@ -127,14 +138,19 @@ def largest(node: Node, place: Place, sides: Sides, answers: Answers) -> Tensor:
     """Infinite where it grows with every refinement, as a stress does at a sharp corner."""
     assert answers.mesh
     mesh, peaks, at_nodes, numbers = answers.mesh.simplices, [], [], []
+    in_slopes = _in_slopes(node, place, answers.problem)
     every_node = lattice(answers.mesh.positions.shape[-1], mesh.degree).double() / mesh.degree
     for side, elements in sides.items():
         used = slice(None) if side is None else every_node[:, side] == 0
         nodes = every_node[used]
         with torch.no_grad():
-            batches = _in_batches(elements, nodes, answers)
-            values = torch.cat([_values(node, place, side, sites, answers)[0] for sites in batches], 1).cpu()
-        at_nodes.append(values.flatten(1))
+            batches = list(_in_batches(elements, nodes, answers))
+            tables = [
+                torch.cat([_values(own, place, side, sites, answers)[0] for sites in batches], 1).cpu()
+                for own in dict.fromkeys([node, in_slopes])
+            ]
+        values = tables[0]
+        at_nodes.append(tables[-1].flatten(1))
         numbers.append(mesh.elements.cpu()[elements][:, used].flatten())
         highest = values.amax(2).topk(min(PEAK_ELEMENTS, len(elements))).indices
         centres = nodes[values.argmax(2).gather(1, highest)]
@@ -145,9 +161,35 @@ def largest(node: Node, place: Place, sides: Sides, answers: Answers) -> Tensor:
             centres = around.take_along_dim(found.argmax(2).cpu()[..., None, None], 2)[:, :, 0]
         peaks.append(found.amax((1, 2)))
     peak = torch.stack(peaks).amax(0)
-    if not any(isinstance(leaf, Reading) and any(leaf.field.orders) for leaf in leaves(node)):
+    if not any(isinstance(leaf, Reading) and any(leaf.field.orders) for leaf in leaves(in_slopes)):
         return peak
     return peak.masked_fill(_unsettled(torch.cat(at_nodes, 1), torch.cat(numbers)).to(peak.device), math.inf)
+
+
+def _in_slopes(node: Node, place: Place, problem: Problem) -> Node:
+    """With the formula for each output that an equation gives, such as a stress.
+
+    The output's own values were averaged where elements meet, which hides how much they differ there.
+    """
+    formulas, whole = {}, [tuple(ends) for ends in problem.domain.values()]
+    for equation in problem.equations:
+        if equation.kind != "residual" or equation.part or list(equation.spans.values()) != whole:
+            continue
+        own, *others = equation.readings
+        plain = all(name_of(leaf) != name_of(own) and sum(leaf.field.orders) < 2 for leaf in others)
+        if plain and not any(own.field.orders) and isinstance(equation.slopes[own], float):
+            formulas[own.field] = call(
+                "/", substitute(equation.residual, {own: 0.0}), call("-", 0.0, equation.slopes[own])
+            )
+    for _ in formulas:
+        here = [
+            leaf
+            for leaf in leaves(node)
+            if isinstance(leaf, Reading) and leaf.field in formulas
+            if all(pin in (None, span) for pin, span in zip(leaf.pins, place.extent, strict=True))
+        ]
+        node = substitute(node, {leaf: formulas[leaf.field] for leaf in here})
+    return node
 
 
 def _unsettled(values: Tensor, numbers: Tensor) -> Tensor:

@@ -147,3 +147,16 @@ quantities:
     assert exported(a=torch.tensor(a), points=torch.tensor(places.T))["T"].numpy() == pytest.approx(
         found["T"]
     )
+
+
+def test_a_single_slow_case_that_is_kept_for_resuming_still_has_its_quantities_tested(tmp_path, monkeypatch):
+    monkeypatch.setattr("opnet.planning.supply.SLOW", 0.0)
+    equations = "['T_t = T_xx + T_yy + 2 * t', {eq: T_n = 0, boundary: rest}, 'T(x, y, 0) = 1']"
+    text = DISK + f"outputs: [T]\nequations: {equations}\nquantities: {{heat: {{integral: T}}}}"
+    (tmp_path / "disk.yaml").write_text(text)
+    run = train(tmp_path / "run", f"problem={tmp_path / 'disk.yaml'}")
+    assert run.metrics["status"] == "finished"
+    assert run.metrics["quantities"]["heat"] < 1e-4
+    assert opnet.load(run.path).quantities({}, t=[0.5])["heat"][0] == pytest.approx(
+        [1.25 * math.pi], rel=1e-4
+    )

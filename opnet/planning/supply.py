@@ -111,7 +111,7 @@ class Supply:
 
     def _batch(self, sample: Sample, points: Points, tests: bool) -> dict[str, Any]:
         asked = (*sample.sensors.values(), *points.coords)
-        parts = [self.solver.title.encode(), *(tensor.numpy().tobytes() for tensor in asked)]
+        parts = [f"{self.solver.title} {tests}".encode(), *(tensor.numpy().tobytes() for tensor in asked)]
         key = hashlib.sha256(b"".join(parts)).hexdigest()
         if batch := self.kept.get(key):
             self.attempts.append((sample.sensors, batch["solved"]))

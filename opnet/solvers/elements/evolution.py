@@ -87,8 +87,8 @@ class MarchedTrial(Trial):
             if not self.sound:
                 state = better.states(times[-1:], len(self.finer.initial))[0]
                 self._check_conditions(state, check.pencil.undetermined())
-            later = shares * (shares.cumsum() > EARLY)
-            whole, late = (np.array(self._compare(rough, values, own)) for own in (shares, later))
+            whole = np.array(self._compare(rough, values, shares))
+            late = np.array(self._compare(rough, values, shares * (shares.cumsum() > EARLY), steers=False))
             self.errors[i], self.strict[i] = late.clip(whole / EARLY_FACTOR, whole)
             self.histories[i] = [own, better]
 

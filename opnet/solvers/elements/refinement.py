@@ -127,8 +127,10 @@ class Trial:
                 "solution: fix it on a piece of boundary"
             )
 
-    def _compare(self, rough: np.ndarray, values: np.ndarray, durations: np.ndarray) -> tuple[float, float]:
-        """Each is (times, points, outputs). A steady case has one time."""
+    def _compare(
+        self, rough: np.ndarray, values: np.ndarray, durations: np.ndarray, steers: bool = True
+    ) -> tuple[float, float]:
+        """Each is (times, points, outputs). A steady case has one time. If it `steers`, it marks elements."""
         shape = len(durations), len(self.mesh), len(self.weights), -1
         values, misses = values.reshape(shape), (rough - values).reshape(shape)
         if not np.isfinite(misses).all():
@@ -146,7 +148,8 @@ class Trial:
         scales = self.scales.of_outputs(sizes, norm(misses))
         variation = np.maximum(norm(values - mean(values)), FLAT * sizes)
         variation = np.where(scales == sizes, variation, scales)
-        self.indicators += shares * (durations @ self._unresolved(values / variation))
+        if steers:
+            self.indicators += shares * (durations @ self._unresolved(values / variation))
         # Both degrees would spread the same net flow, if the conditions allow no other solution.
         leaks = [
             abs(leak) / (self.scales.constraints[name] @ scales) for name, leak in self.finer.leaks.items()

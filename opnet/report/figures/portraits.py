@@ -33,8 +33,8 @@ def flow(caption: str, speed: PlotData, across: PlotData, up: PlotData) -> bytes
     moving = [
         np.where(speed.values > STILL * colours.get_clim()[1], own.values, np.nan).T for own in (across, up)
     ]
-    style = {"color": "white", "linewidth": 0.6, "arrowsize": 0.6}
-    axes.streamplot(*speed.coords.values(), *moving, density, **style)  # type: ignore[arg-type]
+    (x, y), (u, v) = speed.coords.values(), moving
+    axes.streamplot(x, y, u, v, density=density, color="white", linewidth=0.6, arrowsize=0.6)
     marks.frame_map(axes, speed, "", leftmost=True)
     sheet.colour_bar(width + 0.85, 0.5, height, colours)
     return sheet.png()
@@ -58,7 +58,7 @@ def solids(caption: str, shown: list[Solid]) -> bytes:
 
 
 def draw_surface(axes: Axes, surface: Surface, colours: np.ndarray, title: str, names: Sequence[str]) -> None:
-    triangles = TriMesh(Triangulation(*surface.points.T, surface.triangles))
+    triangles = TriMesh(Triangulation(surface.points[:, 0], surface.points[:, 1], surface.triangles))
     triangles.set_facecolor(colours[:, :3] * surface.light[:, None])  # type: ignore[arg-type]
     axes.add_collection(triangles, autolim=False)
     low, high = surface.points.min(0), surface.points.max(0)

@@ -1,12 +1,11 @@
 """neuraloperator's FNO, with the settings of its tutorial "Training an FNO on Darcy-Flow".
 
-On trajectories it learns one step, and is rolled out. Three things that the tutorial lacks help it there: it
-predicts the change, has no grid channels where the equation is the same everywhere, and has more modes on a
-line.
+On trajectories it learns one step, and is rolled out. There it departs from the tutorial where that helps
+it: it predicts the change, and minimises the L2 error. On a line it has more modes, and no grid channel.
 """
 
 import torch
-from neuralop import H1Loss
+from neuralop import H1Loss, LpLoss
 from neuralop.models import FNO
 from neuralop.training import AdamW
 from torch import Tensor
@@ -31,7 +30,8 @@ def learn(inputs: Tensor, outputs: Tensor, epochs: int, stepping: bool):
         found = mean + spread * model(given[:, None] / size)[:, 0]
         return given + found if stepping else found
 
-    optimizer, loss = AdamW(model.parameters(), lr=8e-3, weight_decay=1e-4), H1Loss(d=axes)
+    optimizer = AdamW(model.parameters(), lr=8e-3, weight_decay=1e-4)
+    loss = LpLoss(d=axes) if stepping else H1Loss(d=axes)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=epochs)
     for _ in range(epochs):
         for batch in torch.randperm(len(inputs)).split(BATCH):

@@ -244,7 +244,11 @@ def test_evaluate_gives_the_residual_of_a_run_that_has_no_solved_cases(tmp_path)
     )
     run = train(tmp_path / "run", f"problem={tmp_path / 'jump.yaml'}", "steps=2")
     name, mean, *_ = cli("evaluate", run.path).output.splitlines()[-1].split()
-    assert run.metrics["interpolation"] is None
+    assert run.metrics["interpolation"] is None and "the error is estimated at" in run.metrics["verdict"]
+    x = (np.arange(60) + 0.5) / 60
+    true = x[:, None] - 1.5 * x > 0.3
+    found = opnet.load(run.path).predict({"c": 1.5}, {"x": x, "t": x}, allow_outside=True)["u"]
+    assert 0.5 < run.metrics["estimated"] * np.linalg.norm(true) / np.linalg.norm(found - true) < 2
     assert name == "residual" and float(mean) == pytest.approx(run.metrics["residual"], rel=0.01)
 
 

@@ -66,12 +66,14 @@ ZERO, DRAWS = 1e-9, 16
 class Goal(NamedTuple):
     """From the distances, `allowed` gives the solver's error that will do. `finest` is the last aim.
 
-    A quick solve gives the worst error that a case may have. It is divided by `optimism`.
+    A quick solve gives the worst error that a case may have. It is divided by `optimism`. A case that a rough
+    solver fails on is tried once more only if it is `patient`.
     """
 
     allowed: Callable[[Tensor], Tensor]
     finest: float
     optimism: float = 1.0
+    patient: bool = True
 
 
 class Distances(NamedTuple):
@@ -122,11 +124,15 @@ class Corrector:
         self._source: Source | None = None
         self._solvers: dict[float, tuple[Solver | None, str]] = {}
 
-    def estimates(self, inputs: Mapping[str, Tensor], ordinary: Tensor, enough: float = 0.0) -> Estimates:
+    def estimates(
+        self, inputs: Mapping[str, Tensor], ordinary: Tensor, enough: float = 0.0, patient: bool = True
+    ) -> Estimates:
         """A centered error that is below `enough` is only bounded."""
         sample = self._sample(inputs)
         found = Estimates(*torch.full((3, len(sample)), torch.inf, dtype=torch.float64))
-        goal = Goal(lambda distances: (RESOLVED * distances).clamp(min=enough), self.finest_aim, OPTIMISM)
+        goal = Goal(
+            lambda distances: (RESOLVED * distances).clamp(min=enough), self.finest_aim, OPTIMISM, patient
+        )
 
         def note(attempts: Iterator[tuple[Batch, Distances]]) -> None:
             for batch, distances in attempts:
@@ -151,7 +157,8 @@ class Corrector:
         errors = torch.full((len(order),), torch.nan, dtype=torch.float64)
         for cases in order.split(SCREENED):
             some = {name: own[cases] for name, own in inputs.items()}
-            errors[cases] = self.estimates(some, torch.zeros(len(cases), dtype=torch.bool), limit).centered
+            ordinary = torch.zeros(len(cases), dtype=torch.bool)
+            errors[cases] = self.estimates(some, ordinary, limit, patient=False).centered
             if not (errors[cases] <= limit).any():
                 break
         return errors
@@ -200,7 +207,7 @@ class Corrector:
                     expected = (SURPRISE * own.clamp(min=self.worst_error)).maximum(goal.allowed(0 * own))
                     kept = batch.kept & (largest <= expected)
                     excess[batch.cases[~kept]], batch = 0, batch._replace(kept=kept)
-                elif solver.tolerance <= ROUGH:
+                elif solver.tolerance <= ROUGH or not goal.patient:
                     stalled = own > max(STALLED * solver.tolerance, TIGHTER[0] * solver.error)
                     excess[batch.cases[stalled]] = 0
                 yield batch, distances

@@ -303,7 +303,7 @@ def refused_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> dict[int, Cal
 
     def reason(index: int) -> str:
         found = f"its error is about {percent(float(errors[index]))} (limit {percent(float(limits[index]))})"
-        found = "the equations cannot be solved for it" if errors[index].isinf() else found
+        found = "the solver finds no solution for it" if errors[index].isinf() else found
         if covered[index]:
             return f"it is at the edge of the training inputs, and {found}"
         unlike = run.coverage.explain(_taken(unusual, torch.tensor([index])))

@@ -168,8 +168,10 @@ class Corrector:
         sample, finest = self._sample(inputs), max(TIGHTEST, min(tolerance / DEEPEST, self.finest_aim))
         waiting = torch.ones(len(sample), dtype=torch.bool)
         goal = Goal(partial(torch.full_like, fill_value=tolerance), finest)
-        for cases, quickly in ((ordinary, True), (waiting, False)):
-            for batch, _ in self._ever_finer(sample, cases, tolerance / MARGIN, goal, quickly):
+        # A loose tolerance is no reason for answers that are much worse than the operator's own.
+        need = min(tolerance / MARGIN, max(2 * self.mean_error, self.finest_aim))
+        for cases, first, quickly in ((ordinary, need, True), (waiting, tolerance / MARGIN, False)):
+            for batch, _ in self._ever_finer(sample, cases, first, goal, quickly):
                 kept = batch.kept & (batch.solution.error <= tolerance)
                 waiting[batch.cases[kept]] = False
                 yield batch._replace(kept=kept)

@@ -56,14 +56,14 @@ class ElementMesh(Part):
         """On a fixed mesh the last one is kept, since each output and derivative asks for the same."""
         if len(self.motions) or torch.compiler.is_exporting():
             return locate(self.simplices, self.positions(coefficients), points)
-        if self.remembered is None or not _same(self.remembered[0], points):
+        if self.remembered is None or not _same_in_space(self.remembered[0], points, self.joints.time):
             with torch.inference_mode(False):
                 self.remembered = points, locate(self.simplices, self.rest[None], points)
         return self.remembered[1]
 
 
-def _same(first: Points, second: Points) -> bool:
-    pairs = zip(first.coords, second.coords, strict=True)
+def _same_in_space(first: Points, second: Points, time: int | None) -> bool:
+    pairs = (own for axis, own in enumerate(zip(first.coords, second.coords, strict=True)) if axis != time)
     return first.grid == second.grid and all(a.device == b.device and torch.equal(a, b) for a, b in pairs)
 
 

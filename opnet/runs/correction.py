@@ -224,8 +224,10 @@ class Corrector:
                 return solver.correct(some, None)
             return solver.correct(some, operator.on_mesh(operator.coefficients(some.sensors)))
 
-        affine = self.run.plan["affine"] and self.problem.inputs
-        found = superposed(correct, self.problem, sample, solver.error / 10) if affine else correct(sample)
+        if self.run.plan["affine"] and self.problem.inputs:
+            found = superposed(correct, self.problem, sample, max(solver.error, solver.tolerance / 100) / 10)
+        else:
+            found = correct(sample)
         return replace(found, error=(found.error / optimism).maximum(found.error.clamp(max=solver.error)))
 
     def _finer(self, need: float, last: Solver | None, finest: float) -> Solver | None:

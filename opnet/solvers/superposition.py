@@ -48,7 +48,7 @@ def superposed(
     mesh = few.mesh and replace(few.mesh, values={name: summed(v) for name, v in few.mesh.values.items()})
     # A sum whose terms cancel keeps their errors, which are then a larger share of it.
     outputs = [Field(name, (0,) * len(problem.domain)) for name in problem.outputs]
-    error = few.error.max().expand(len(sample))
+    error = few.error.max().clamp(min=tolerance).expand(len(sample))
     for values in few.fields(few.rule(problem.domain, POINTS)[0], outputs).values():
         values = values.flatten(1).nan_to_num()
         misses = (weights * few.error * values.norm(dim=1)).norm(dim=1)

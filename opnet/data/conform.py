@@ -155,6 +155,12 @@ def conform(reading: FileCases, naming: Naming, signature: Signature) -> None:
         reading.values = {
             name: values.transpose(0, *axes)[left_out] for name, values in reading.values.items()
         }
+    elif not signature.domain:
+        # Every reading is at one place, so a case has one value, and its repeats are averaged.
+        reading.values = {
+            name: np.ma.masked_invalid(own).mean(1).filled(np.nan) for name, own in reading.values.items()
+        }
+        reading.grid = True
     reading.coords = {name: reading.coords[name] for name in signature.domain}
 
 

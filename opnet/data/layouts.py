@@ -232,8 +232,9 @@ def _outputs(
 ) -> dict[str, np.ndarray]:
     """The output, or its components as name.0, name.1 and so on."""
     shape = squeezed(array.shape)
-    vector = shape[:-1] == axes.shape and shape[-1] <= MOST_COMPONENTS and "component" not in roles.values()
-    if shape != axes.shape and not vector:
+    if shape != axes.shape and (
+        shape[:-1] != axes.shape or shape[-1] > MOST_COMPONENTS or "component" in roles.values()
+    ):
         raise UserError(
             f"{array} has shape {array.shape}; expected {axes.shape}, like the other outputs. "
             "Train outputs that lie on different points in runs of their own."

@@ -14,7 +14,7 @@ from opnet.data import copies, files, queries, stored
 from opnet.data.cases import Observations, Signature
 from opnet.errors import UserError
 from opnet.fields import Points
-from opnet.runs.questions import read_inputs
+from opnet.runs.questions import read_coordinates, read_inputs
 
 RANDOM = np.random.default_rng(0)
 X, C = np.linspace(0, 2, 9), RANDOM.normal(size=(20, 3))
@@ -317,3 +317,49 @@ def test_unix_time_is_as_good_as_any_other(tmp_path):
     for step in (1, 60, 600):
         with pytest.raises(UserError, match=r"float32.* steps of 128"):
             load_arrays(tmp_path, arrays | {"t": np.float32(1.7e9 + step * np.arange(61.0))}, coords=["t"])
+
+
+def test_a_load_between_the_sensors_is_refused_and_noise_is_not(tmp_path):
+    sensors, x = np.linspace(0, 2, 33), np.linspace(0, 2, 2001)
+    signature = Signature({"x": [0, 2]}, {"a": {"x": sensors.tolist()}}, ["u"])
+    strip = {"a": np.stack([np.sin(x), abs(x - 1.03) < 0.01]), "x": x}
+    np.savez(tmp_path / "strip.npz", **strip)
+    for read, given in [(read_inputs, strip), (queries.read_inputs, tmp_path / "strip.npz")]:
+        with pytest.raises(UserError, match="miss 100% of it in case 1"):
+            read(given, signature, False)
+    assert read_inputs(strip, signature, True)["a"][1].abs().max() < 1e-9
+
+    noise = np.random.default_rng(0).normal(size=len(x))
+    rough = {"a": np.stack([np.sin(5 * x) + 0.05 * noise, x < 1.01, 0 * x]), "x": x}
+    assert read_inputs(rough, signature, False)["a"].shape == (3, 33)
+    # The jump is read as if midway between 1 and 1.0625, which adds 2% to the load.
+    with pytest.raises(UserError, match=r"miss 2\.\d+% of it in case 1"):
+        read_inputs(rough, signature, False, tolerance=0.01)
+    smooth = read_inputs({"a": np.sin(x)[None], "x": x}, signature, False, tolerance=1e-6)
+    np.testing.assert_allclose(smooth["a"][0], np.sin(sensors), atol=1e-12)
+
+
+def test_scalars_and_points_may_be_data_frames():
+    signature = Signature({"x": [0, 1], "t": [0, 1]}, {"k": {}, "h": {}}, ["u"])
+    inputs = read_inputs(pd.DataFrame({"h": [1.0, 2.0], "k": [3.0, 4.0]}), signature, False)
+    assert {name: own.tolist() for name, own in inputs.items()} == {"k": [3, 4], "h": [1, 2]}
+    coords = read_coordinates(pd.DataFrame({"t": [0.1], "x": [0.7]}), signature, grid=False)
+    assert [own.item() for own in coords] == [0.7, 0.1]
+
+
+def test_a_single_reading_is_a_case(tmp_path):
+    problem = Signature({"t": [0, 10]}, {}, ["u"])
+    (tmp_path / "one.csv").write_text("t,u\n4,0.75\n")
+    cases = stored.read_cases(
+        tmp_path / "one.csv", problem, dict.fromkeys(["inputs", "outputs", "coords", "axes"])
+    )
+    assert (cases.points.coords[0].item(), cases.values["u"].item()) == (4, 0.75)
+
+
+def test_runs_that_are_all_read_at_one_place_have_no_coordinates(tmp_path):
+    a = np.linspace(1, 2, 30)
+    signature, cases = load_arrays(
+        tmp_path, {"a": a, "x": 0 * a, "t": 0 * a + 3, "u": a**2}, coords=["x", "t"]
+    )
+    assert not signature.domain
+    np.testing.assert_allclose(cases.train.values["u"], cases.train.inputs["a"] ** 2)

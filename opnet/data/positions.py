@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any
@@ -22,6 +23,8 @@ AGREEMENT = 1e-5
 MOST_ROUNDING = 1e-3
 #: Measurements are noisy and unevenly spaced, which a higher degree would magnify.
 DEGREE = 3
+#: The sensors may miss this share of an input that is given more finely, unless a tolerance is asked for.
+MOST_MISSED = 0.05
 
 
 def tolerance(positions: np.ndarray, span: float) -> float:
@@ -103,8 +106,18 @@ def measured_shape(name: str, stations: Mapping[str, np.ndarray], signature: Sig
     return tuple(shape)
 
 
+def missed_limit(signature: Signature, allow_outside: bool, tolerance: float | None = None) -> float:
+    """The share of an input that the sensors may miss. An operator for any grid averages that out."""
+    return tolerance or (math.inf if allow_outside or signature.any_grid else MOST_MISSED)
+
+
 def at_sensors(
-    name: str, values: Tensor, stations: Mapping[str, np.ndarray], signature: Signature, allow_outside: bool
+    name: str,
+    values: Tensor,
+    stations: Mapping[str, np.ndarray],
+    signature: Signature,
+    allow_outside: bool,
+    most_missed: float = math.inf,
 ) -> tuple[Tensor, set[str]]:
     """An input, (cases, ...), carried from its `stations` to its sensors; and the coordinates that served.
 
@@ -132,8 +145,37 @@ def at_sensors(
                 values = _take(values, axis, measured.argsort()[wanted.argsort().argsort()])
             else:
                 moved = interpolate(values.movedim(axis, -1), measured.astype(float), wanted, DEGREE)
+                if most_missed < math.inf:
+                    shares = _missed_shares(values.movedim(axis, -1), measured.astype(float), moved, wanted)
+                    _refuse_missed(name, coordinate, len(wanted), shares, most_missed)
                 values = moved.movedim(-1, axis).contiguous()
     return values, used
+
+
+def _missed_shares(given: Tensor, stations: np.ndarray, read: Tensor, sensors: np.ndarray) -> Tensor:
+    """(cases,): the sensors' error in the running integral along the last axis, over that of |given|.
+
+    Noise and jumps hardly move an integral, while a narrow load between two sensors is lost whole.
+    """
+    order = stations.argsort()
+    order = order[(sensors.min() <= stations[order]) & (stations[order] <= sensors.max())]
+    if min(len(order), len(sensors)) < 2 or np.diff(stations[order]).min() >= np.diff(np.sort(sensors)).max():
+        return torch.zeros(len(given))
+    given = _take(given.detach(), -1, order).double()
+    seen = interpolate(read.detach().double(), sensors, stations[order], DEGREE)
+    at = torch.from_numpy(stations[order]).to(given.device)
+    missed = torch.cumulative_trapezoid(given - seen, at).abs().amax(-1).reshape(len(given), -1).sum(1)
+    whole = torch.trapezoid(given.abs(), at).reshape(len(given), -1).sum(1)
+    return torch.where(whole > 0, missed / whole, 0)
+
+
+def _refuse_missed(name: str, coordinate: str, sensors: int, shares: Tensor, limit: float) -> None:
+    if (shares > limit).any():
+        raise UserError(
+            f"'{name}' has detail between its {sensors} sensors along {coordinate}, which miss "
+            f"{100 * shares.max():.3g}% of it in case {int(shares.argmax())} (limit {100 * limit:.3g}%). "
+            "Give the problem more sensors, or average the input onto these."
+        )
 
 
 def _take(values: Tensor, axis: int, index: np.ndarray) -> Tensor:

@@ -23,12 +23,12 @@ from opnet.data.headers import (
 from opnet.data.names import split_parts
 from opnet.data.naming import is_another
 from opnet.data.per_run import gather
-from opnet.data.positions import at_sensors, locators, measured_shape, under_own_names
+from opnet.data.positions import at_sensors, locators, measured_shape, missed_limit, under_own_names
 from opnet.errors import UserError
 
 
 def read_inputs(
-    path: Path, signature: Signature, allow_outside: bool = False
+    path: Path, signature: Signature, allow_outside: bool = False, tolerance: float | None = None
 ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     """The inputs as (cases, *sensors), and each case's label if the file has them.
 
@@ -43,6 +43,7 @@ def read_inputs(
     stored = {name: _input_array(name, found.get(name), arrays, signature) for name in signature.sensors}
     labels, spelled, inputs = None, None, {}
     grid: dict[str, np.ndarray] = {}
+    limit = missed_limit(signature, allow_outside, tolerance)
     for name, array in stored.items():
         if labels is None and array.labels is not None:
             labels = array.labels[np.sort(np.unique(array.labels, return_index=True)[1])]
@@ -52,7 +53,7 @@ def read_inputs(
         if MESH_AXIS in signature.sensors[name] and not signature.mesh and values.ndim == 1:
             values = _sorted_by_point(values, arrays, signature)
         values = _cases_first(name, values, stations, signature)
-        moved, used = at_sensors(name, torch.from_numpy(values), stations, signature, allow_outside)
+        moved, used = at_sensors(name, torch.from_numpy(values), stations, signature, allow_outside, limit)
         inputs[name] = moved.numpy()
         if signature.any_grid and all(np.array_equal(grid.get(k, stations[k]), stations[k]) for k in used):
             inputs[name], grid = values, grid | {axis: stations[axis] for axis in used}

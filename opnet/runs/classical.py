@@ -84,9 +84,8 @@ def solve(
     fields: Sequence[str] | None = None,
 ) -> Classical:
     signature, names = problem.signature, list(problem.domain)
-    values = {
-        name: own.detach().cpu().double() for name, own in read_inputs(inputs, signature, False).items()
-    }
+    values = read_inputs(inputs, signature, False, config["tolerance"])
+    values = {name: own.detach().cpu().double() for name, own in values.items()}
     if grid is not None and points is not None:
         raise UserError("Give either a grid or points, not both.")
     asked, given = even_grid(signature), points if grid is None else grid

@@ -23,7 +23,14 @@ from opnet.runs import classical, paraview
 from opnet.runs.folder import open_cases
 from opnet.runs.other_grids import laid_out_like
 from opnet.runs.predictions import BESIDE, WRITERS, Predictions
-from opnet.runs.questions import as_points, grid_order, quantity_times, read_coordinates, read_inputs
+from opnet.runs.questions import (
+    as_points,
+    grid_order,
+    quantity_times,
+    read_coordinates,
+    read_inputs,
+    read_tolerance,
+)
 from opnet.runs.refusals import SHOWN, Outside, cases_outside
 from opnet.runs.residuals import case_residuals, problem_of, sample_residuals, unseen
 from opnet.runs.surrogate import Surrogate, load
@@ -57,7 +64,7 @@ def predict(
     operator = load(run, trust)
     signature, problem = operator.run.signature, problem_of(operator.run)
     _check_tables(output, residuals=problem, errors=with_errors, quantities=problem and problem.quantities)
-    values, labels = _read_inputs(inputs, signature, allow_outside, f"after {run}")
+    values, labels = _read_inputs(inputs, signature, allow_outside, tolerance, f"after {run}")
     if on_mesh:
         paraview.write_vtu(
             operator,
@@ -154,7 +161,7 @@ def solve(
     config, problem = classical.read_settings([word for word in words if word not in files])
     _check_tables(output, errors=True, quantities=problem.quantities)
     values, labels = _read_inputs(
-        Path(files[0]) if files else None, problem.signature, False, "among the settings"
+        Path(files[0]) if files else None, problem.signature, False, config["tolerance"], "among the settings"
     )
     listed = queries.read_points(points, problem.signature) if points else None
     found = classical.solve(config, problem, values, axes, listed, fields)
@@ -171,13 +178,13 @@ def _check_tables(output: Path, **written: Any) -> None:
 
 
 def _read_inputs(
-    path: Path | None, signature: Signature, allow_outside: bool, where: str
+    path: Path | None, signature: Signature, allow_outside: bool, tolerance: float | None, where: str
 ) -> tuple[Arrays, np.ndarray | None]:
     if not signature.sensors:
         return {}, None
     if not path:
         raise UserError(f"Name a file with the inputs ({', '.join(signature.sensors)}) {where}.")
-    return queries.read_inputs(path, signature, allow_outside)
+    return queries.read_inputs(path, signature, allow_outside, tolerance and read_tolerance(tolerance))
 
 
 def _write(found: Predictions, output: Path) -> None:

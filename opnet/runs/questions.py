@@ -14,7 +14,7 @@ from opnet.data.arrays import squeezed
 from opnet.data.cases import Signature
 from opnet.data.extents import assumed_stations
 from opnet.data.headers import column_order
-from opnet.data.positions import at_sensors, locators, measured_shape, under_own_names
+from opnet.data.positions import at_sensors, locators, measured_shape, missed_limit, under_own_names
 from opnet.data.times import seconds
 from opnet.errors import UserError, suggest
 from opnet.fields import Field, Points
@@ -37,7 +37,7 @@ class Measured(NamedTuple):
 
 def read_measured(given: Mapping[str, Any], signature: Signature) -> dict[str, Measured]:
     """Each input as it is given. An entry named after a coordinate gives the stations that were measured."""
-    if not isinstance(given, Mapping):
+    if not _is_named(given):
         example = ", ".join(f"'{name}': ..." for name in signature.sensors)
         raise UserError(f"Give the inputs by name, as in {{{example}}}.")
     given, stations = under_own_names(given, signature), {}
@@ -59,13 +59,16 @@ def read_measured(given: Mapping[str, Any], signature: Signature) -> dict[str, M
     return measured
 
 
-def read_inputs(given: Mapping[str, Any], signature: Signature, allow_outside: bool) -> dict[str, Tensor]:
-    """Each input at its sensors."""
+def read_inputs(
+    given: Mapping[str, Any], signature: Signature, allow_outside: bool, tolerance: float | None = None
+) -> dict[str, Tensor]:
+    """Each input at its sensors, which may miss no more of it than a `tolerance`."""
+    limit = missed_limit(signature, allow_outside, tolerance)
     measured, inputs = read_measured(given, signature), {}
     stations = {axis: at for own in measured.values() for axis, at in own.stations.items()}
     unused = set(stations)
     for name, sensors in signature.sensors.items():
-        values, used = at_sensors(name, *measured[name], signature, allow_outside)
+        values, used = at_sensors(name, *measured[name], signature, allow_outside, limit)
         _check_input(name, values if sensors else torch.atleast_1d(values), sensors)
         inputs[name], unused = values, unused - used
     if unused:
@@ -84,7 +87,7 @@ def read_coordinates(given: Mapping[str, Any], signature: Signature, grid: bool)
     """One array for each coordinate, in the domain's order, shaped as `Points` holds them."""
     kind = "grid" if grid else "points"
     example = ", ".join(f"'{name}': ..." for name in signature.domain)
-    if not isinstance(given, Mapping):
+    if not _is_named(given):
         raise UserError(f"Give the {kind} by coordinate, as in {kind}={{{example}}}.")
     given = under_own_names(given, signature)
     for name in given:
@@ -174,6 +177,11 @@ def read_times(given: Any, signature: Signature) -> list[float] | None:
     if times.ndim > 1 or not times.size:
         raise UserError(f"t has shape {times.shape}; expected a number or a list of values.")
     return times.reshape(-1).tolist()
+
+
+def _is_named(given: Any) -> bool:
+    """A mapping, or a data frame, which reads as one from its columns' names."""
+    return isinstance(given, Mapping) or (hasattr(given, "columns") and hasattr(given, "items"))
 
 
 def _by_column_names(name: str, given: Any, signature: Signature) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from opnet.data.cases import Signature
 from opnet.data.names import in_parts, with_complex
+from opnet.data.positions import missed_limit
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.model.chunks import basis_of, coefficients_of, count_cases, in_chunks
@@ -119,6 +120,8 @@ class Surrogate:
         With a `tolerance`, the answers to any inputs are corrected by the equations until they are within it.
         """
         if (run := laid_out_like(self.run, inputs)) is not self.run:
+            if tolerance is not None:  # Only here is it still known what the sensors miss.
+                read_inputs(inputs, run.signature, allow_outside, read_tolerance(tolerance))
             ask = partial(
                 Surrogate(run).predict, grid=grid, points=points, fields=fields, tolerance=tolerance
             )
@@ -161,7 +164,8 @@ class Surrogate:
         It is never less than the solver's own error, and is infinite for a case that cannot be solved.
         From data with no equations to solve, it is a bound that 95% of unseen cases keep.
         """
-        values = read_inputs(inputs, self.run.signature, allow_outside=True)
+        signature = self.run.signature
+        values = read_inputs(inputs, signature, True, missed_limit(signature, allow_outside=False))
         try:
             errors = corrector_of(self.run).estimates(values, ~cases_outside(self.run, values)).plain
         except Unsolved as cause:
@@ -182,7 +186,8 @@ class Surrogate:
     ) -> Solved:
         """What `predict` gives for a tolerance, with each case's error, and its `quantities` if wanted."""
         tolerance, (wanted, expressions) = read_tolerance(tolerance), read_fields(fields, self.run)
-        values, place = read_inputs(inputs, self.run.signature, allow_outside), self._place(grid, points)
+        values = read_inputs(inputs, self.run.signature, allow_outside, tolerance)
+        place = self._place(grid, points)
         if any(own.requires_grad for own in values.values()) and torch.is_grad_enabled():
             raise UserError("Corrected answers have no gradients. Detach the inputs, or leave out tolerance.")
         count, asked = count_cases(values), place.points.to("cpu", torch.float64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -241,7 +241,8 @@ def modes_at(stencil: Stencil, modes: Tensor, orders: Orders) -> Tensor:
     weights = stencil.weights(orders)[:, :, 0]
     numbers = stencil.numbers.expand_as(weights)
     if torch.compiler.is_exporting() or weights.requires_grad:
-        return sum(modes.T[numbers[..., i]] * weights[..., i, None] for i in range(weights.shape[-1]))
+        terms = (modes.T[numbers[..., i]] * weights[..., i, None] for i in range(weights.shape[-1]))
+        return reduce(torch.add, terms)
     found = torch.nn.functional.embedding_bag(
         numbers.flatten(0, 1), modes.T.contiguous(), mode="sum", per_sample_weights=weights.flatten(0, 1)
     )

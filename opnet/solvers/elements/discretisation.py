@@ -116,7 +116,8 @@ class Discretisation(Forms):
     def cases(self, sample: Sample) -> Iterator[Case]:
         for chosen in torch.arange(len(sample)).split(BATCH):
             some, domain = sample.take(chosen), self.system.problem.domain
-            displacements, positions = [None] * len(some), self.basis.positions[None]
+            displacements: list[Any] = [None] * len(some)
+            positions = self.basis.positions[None]
             if self.motion:
                 displacements = list(self.motion.displacements(some))
                 positions = positions + np.stack([self.motion.at_nodes(own) for own in displacements])

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from functools import reduce
 from itertools import pairwise
 from threading import Event
 from typing import NamedTuple
@@ -277,7 +278,7 @@ class Radau:
         offsets = (np.array(starts) - self.state[0]) * weights
         products = offsets @ offsets.T + (NEWTON_SHARE * self.tolerance) ** 2 * np.eye(len(starts))
         mix = np.linalg.lstsq(products, np.ones(len(starts)))[0]
-        return sum(share * own for share, own in zip(mix / mix.sum(), stages, strict=True))
+        return reduce(np.add, map(np.multiply, mix / mix.sum(), stages))
 
 
 def _stops(equations: Discretisation, inputs: Sample) -> tuple[np.ndarray, np.ndarray]:

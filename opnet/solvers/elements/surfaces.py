@@ -89,7 +89,7 @@ class Faces:
             # A flat piece may have all its vertices on a round surface too.
             misses = np.array([np.abs(self.rest[i].level(basis.positions[nodes])[0]).max() for i in held])
             held = [i for i, miss in zip(held, misses, strict=True) if miss < 2 * misses.min() + CLOSE]
-            self.on[np.ix_(nodes, held)], self.carriers[own] = True, held[0]
+            self.on[nodes[:, None], held], self.carriers[own] = True, held[0]
         self.vertex_nodes = np.zeros(len(mesh.points), dtype=int)
         self.vertex_nodes[mesh.vertices] = basis.nodes[:, :4]
 

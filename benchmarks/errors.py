@@ -22,6 +22,7 @@ from torch import Tensor
 from benchmarks import measure, problems, serving, textbook
 from opnet.errors import UserError
 from opnet.fields import Field, Points
+from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
 from opnet.report.wording import duration
@@ -83,13 +84,13 @@ class Trial:
         )
         return gather(batches, len(sample), Question(as_expressions(outputs), points)).fields
 
-    def true_errors(self, inputs: Inputs, found: Inputs) -> Tensor:
-        """NaN for a case that has no true solution to go by."""
+    def true_errors(self, inputs: Inputs, found: Inputs, drawn: Sample | None = None) -> Tensor:
+        """NaN for a case that has no true solution to go by. Inputs that were `drawn` are known exactly."""
         count = len(next(iter(found.values())))
         try:
             if self.reference:
                 truth = call_reference(
-                    self.reference, self.problem, self.problem.through(inputs), self.points
+                    self.reference, self.problem, drawn or self.problem.through(inputs), self.points
                 )
             else:
                 truth = self.solved(inputs, self.points)
@@ -106,8 +107,8 @@ class Trial:
     def norm(self, values: Tensor) -> Tensor:
         return (self.roots * values.double()).nan_to_num().flatten(1).norm(dim=1)
 
-    def compared(self, inputs: Inputs) -> Compared:
-        true = self.true_errors(inputs, self.op.predict(inputs, self.grid, allow_outside=True))
+    def compared(self, inputs: Inputs, drawn: Sample | None = None) -> Compared:
+        true = self.true_errors(inputs, self.op.predict(inputs, self.grid, allow_outside=True), drawn)
         found, known = self.corrector.estimates(inputs, ~cases_outside(self.op.run, inputs)), true.isfinite()
         accuracy = (found.solver * found.plain / found.centered).nan_to_num(0)
         return Compared(
@@ -145,8 +146,9 @@ def measured(name: str, op: Surrogate, reference: Callable | None) -> tuple[Comp
     """Prints the problem's row."""
     trial, generator = Trial(op, reference), torch.manual_seed(problems.SEED)
     count = int(min(max(BUDGET / trial.solver.cost, FEWEST_CASES), MOST_CASES))
-    family, fresh = (trial.problem.draw(count, generator).sensors for _ in range(2))
-    inside, beyond = trial.compared(family), trial.compared(outside(trial.problem, family))
+    drawn = trial.problem.draw(count, generator)
+    family, fresh = drawn.sensors, trial.problem.draw(count, generator).sensors
+    inside, beyond = trial.compared(family, drawn), trial.compared(outside(trial.problem, family))
     few = {name: axis[:: len(axis) // 4] for name, axis in trial.grid.items()}
     estimating = seconds(lambda: op.error(fresh))
     solving = seconds(lambda: trial.solved(fresh, Points(tuple(few.values()), grid=True)))
@@ -154,7 +156,8 @@ def measured(name: str, op: Surrogate, reference: Callable | None) -> tuple[Comp
     tolerance = max(CORRECTED * float(inside.true.median()), 10 * trial.solver.error, 10 * problems.FLOOR)
     try:
         missed = (
-            trial.true_errors(family, op.predict(family, trial.grid, tolerance=tolerance)).max() / tolerance
+            trial.true_errors(family, op.predict(family, trial.grid, tolerance=tolerance), drawn).max()
+            / tolerance
         )
         gain = solving / seconds(lambda: op.predict(fresh, few, tolerance=tolerance))
         corrected = f"{tolerance:.0e}", f"{missed:.2g}", f"{gain:.1f}"

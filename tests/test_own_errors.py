@@ -239,3 +239,11 @@ def test_the_solve_command_draws_a_figure_and_replaces_no_file_of_the_users(tmp_
         assert cli(*ask, *mistake).exit_code == 2
     assert "a file with the inputs (a)" in cli("solve", "problem=p.yaml", "-o", "u.npz").output
     assert Path("mine.png").read_text() == "mine" and not Path("mine.npz").exists()
+
+
+def test_between_few_sensors_an_input_is_read_as_its_familys_series(tmp_path):
+    (tmp_path / "p.yaml").write_text(ROD.replace("sensors: 64", "sensors: 7"))
+    weights = np.array([[0.2, -0.5, 1.0]])
+    a = rod(weights, np.linspace(0, 1, 7), [0])[..., 0]
+    found = opnet.solve([f"problem={tmp_path / 'p.yaml'}"], {"a": a}, grid={"x": T, "t": T})
+    assert errors(found["u"], rod(weights)) < 1e-6

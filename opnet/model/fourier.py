@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +56,8 @@ class FourierNetwork(Part):
         self.keep("imaginary", imaginary.float())
         self.keep("turn", torch.tensor([[-1.0], [1.0]]))
         self.lift = nn.Linear(inputs + sum(walled), width)
-        self.layers = nn.ModuleList(Layer(real.shape[1] + imaginary.shape[1], width) for _ in range(depth))
+        layers = nn.ModuleList(Layer(real.shape[1] + imaginary.shape[1], width) for _ in range(depth))
+        self.layers = cast(Sequence[Layer], layers)
         self.read = nn.Linear(width, outputs)
         for weights in self.read.parameters():
             nn.init.zeros_(weights)
@@ -104,7 +106,7 @@ class Transform(nn.Module):
         self, axes: Sequence[Tensor], periods: Sequence[float | None], most: int, channels: int
     ) -> None:
         super().__init__()
-        self.steps = nn.ModuleList()
+        steps = []
         self.numbers: list[Tensor] = []
         parts, walls = 1, 0
         for positions, period in zip(axes, periods, strict=True):
@@ -115,8 +117,9 @@ class Transform(nn.Module):
                 odd, walls = torch.arange(channels) // 2**walls % 2, walls + 1
             else:
                 (numbers, analysis, synthesis), parts = _on_ring(positions.double(), period, most, parts), 2
-            self.steps.append(AlongAxis(analysis.float(), synthesis.float(), blocks, odd))
+            steps.append(AlongAxis(analysis.float(), synthesis.float(), blocks, odd))
             self.numbers.append(numbers)
+        self.steps = cast(Sequence[AlongAxis], nn.ModuleList(steps))
 
     def forward(self, values: Tensor) -> Tensor:
         for step in self.steps:

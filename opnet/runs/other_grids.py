@@ -96,7 +96,7 @@ def _off_the_sensors(given: Mapping[str, Any], signature: Signature) -> dict[str
             axis: stations[axis]
             for (axis, sensors), count in zip(signature.sensors[name].items(), values.shape[1:], strict=False)
             if axis in signature.domain
-            and np.shape(stations.get(axis)) == (count,)
+            and np.shape(stations.get(axis, 0)) == (count,)
             and not same_positions(stations[axis], np.array(sensors))
         }
         if other:

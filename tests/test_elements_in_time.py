@@ -160,3 +160,18 @@ def test_a_single_slow_case_that_is_kept_for_resuming_still_has_its_quantities_t
     assert opnet.load(run.path).quantities({}, t=[0.5])["heat"][0] == pytest.approx(
         [1.25 * math.pi], rel=1e-4
     )
+
+
+@pytest.mark.parametrize("rate", [1, 12])
+def test_a_solution_that_is_uniform_in_space_has_the_error_of_its_steps(rate):
+    true, reported = errors(
+        f"""
+domain: {{x: [0, 1], y: [0, 1], t: [0, 1]}}
+shape: polygon(0, 0, 1, 0, 0, 1)
+inputs: {{q: {{range: [1, 2]}}}}
+outputs: [u]
+equations: ["u_t = u_xx + u_yy + q * cos({rate} * t)", "u(x, y, 0) = 0", {{eq: u_n = 0, boundary: rest}}]
+""",
+        lambda x, y, t, q: {"u": q * (rate * t).sin() / rate},
+    )
+    assert true < min(1e-3, 3 * reported)

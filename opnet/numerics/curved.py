@@ -266,7 +266,11 @@ def in_time(
     if torch.compiler.is_exporting():
         return at(slice(None))
     size = max(1, MOST_VALUES // (len(values) * len(modes) * TIME_TERMS))
-    return torch.cat([at(slice(start, start + size)) for start in range(0, max(1, points.count), size)], 1)
+    # Small results that were kept between the large products would fragment the heap.
+    found = values.new_empty(len(values), points.count)
+    for start in range(0, points.count, size):
+        found[:, start : start + size] = at(slice(start, start + size))
+    return found
 
 
 def fields_of(cases: ElementValues) -> Fields:

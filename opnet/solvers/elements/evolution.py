@@ -73,7 +73,7 @@ class MarchedTrial(Trial):
         self.sample, self.histories, self.cause = sample, dict[int, list[History]](), ""
         self.errors, self.strict = np.full((2, len(sample)), np.inf)
         self.radau = Radau(self.equations, self.scales.of_unknowns, self.tolerance)
-        check = Radau(self.finer, self.scales.of_unknowns, self.tolerance / TIGHTER)
+        check = Radau(self.finer, self.scales.of_unknowns, self.tolerance / TIGHTER, staggered=True)
         for i in range(len(sample)):
             inputs = sample.take(torch.tensor([i]))
             try:

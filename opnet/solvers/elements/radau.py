@@ -33,6 +33,8 @@ LONGEST, SHORTEST, JUMP = 2.0**-2, 2.0**-26, 2.0**-24
 #: A solution may be singular at a kink. Within this share of the span after one, the tolerance is looser,
 #: and a first step that is as short as the second share is always accepted.
 LAYER, FIRST = 2.0**-4, 2.0**-12
+#: A staggered march cuts each span at this share.
+STAGGER = 0.41
 #: A step is doubled if it would still keep within this share of the tolerance.
 SAFETY = 0.6
 #: After Newton's method has failed, so many steps are not doubled.
@@ -73,11 +75,20 @@ class History(NamedTuple):
 
 
 class Radau:
-    """`tolerance` bounds the last term of a step's polynomial, relative to each unknown's variation."""
+    """`tolerance` bounds the last term of a step's polynomial, relative to each unknown's variation.
+
+    Steps are halves, quarters and so on of a span, so two tolerances often give the same ones. A `staggered`
+    march shares none with a plain one, and so can show its error.
+    """
 
     def __init__(
-        self, equations: Discretisation, scales: Callable[[np.ndarray], np.ndarray], tolerance: float
+        self,
+        equations: Discretisation,
+        scales: Callable[[np.ndarray], np.ndarray],
+        tolerance: float,
+        staggered: bool = False,
     ) -> None:
+        self.staggered = staggered
         self.equations, self.scales, self.tolerance = equations, scales, tolerance
         self.method, self.pencil, system = tableau(STAGES), Pencil(equations), equations.system
         self.lengths = [block.stop - block.start for block in equations.blocks]
@@ -108,6 +119,10 @@ class Radau:
         if not (equations.one_matrix and self.pencil.entries):
             self._renew(self.case, self.state)
         stops, kinks = _stops(equations, inputs)
+        if self.staggered:
+            gaps = range(1, len(stops))
+            stops = np.insert(stops, gaps, stops[:-1] + STAGGER * np.diff(stops))
+            kinks = np.insert(kinks, gaps, False)
         try:
             for (start, end), kink in zip(pairwise(stops), kinks, strict=False):
                 self._cross(start, end, kink)

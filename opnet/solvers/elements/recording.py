@@ -20,6 +20,8 @@ from opnet.solvers.elements.radau import History
 
 #: The most modes in space, for each output.
 MOST_MODES = 1000
+#: What is left below this share of a case is rounding, and no longer orthogonal to the modes.
+ROUNDING = 1e-11
 #: States are read so many times at once.
 BATCH = 200
 
@@ -78,13 +80,13 @@ class Recorder:
         for output, values in enumerate(case.values):
             modes, size = self.modes[output], float((values - values.mean()).norm() + 1e-6 * values.norm())
             rest = values - values @ modes.T @ modes
-            if rest.norm() > self.tolerance * size and len(modes) < MOST_MODES:
-                new = leading_modes(rest, 0.0, 1.0, self.tolerance * size / float(rest.norm()) / 2).vectors
+            allowed = max(self.tolerance * size, ROUNDING * float(values.norm()))
+            if rest.norm() > allowed and len(modes) < MOST_MODES:
+                new = leading_modes(rest, 0.0, 1.0, allowed / float(rest.norm()) / 2).vectors
                 new = torch.linalg.qr(new - modes.T @ (modes @ new)).Q[:, : MOST_MODES - len(modes)]
                 modes = self.modes[output] = torch.cat([modes, new.T])
-                rest -= rest @ new @ new.T
             coefficients.append(values @ modes.T)
-            error = max(error, float(rest.norm()) / (size or 1.0))
+            error = max(error, float((values - coefficients[-1] @ modes).norm()) / (size or 1.0))
         return Nodal(coefficients, case.positions, error)
 
     def joined(self, cases: Sequence[Nodal | None]) -> ElementValues:

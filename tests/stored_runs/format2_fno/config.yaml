@@ -1,0 +1,78 @@
+problem:
+  name: dataset
+features:
+  name: auto
+  _target_: null
+  modes: null
+  options: {}
+constraint:
+  name: auto
+loss:
+  name: auto
+  w_data: null
+  w_residual: null
+  w_ic: null
+  w_bc: null
+  weights: {}
+  scaled: null
+  cases: null
+  points: null
+  face_points: null
+  draw: null
+optimizer:
+  name: auto
+  _target_: null
+  lr: null
+  step_size: null
+  gamma: null
+  options: {}
+model:
+  name: fno
+  _target_: null
+  branch: null
+  branch_width: null
+  branch_depth: null
+  width: 4
+  depth: 2
+  modes: null
+  grid: null
+  scaled: null
+solver:
+  name: auto
+  _target_: null
+data:
+  train: field.npz
+  test: null
+  inputs:
+  - f
+  outputs:
+  - u
+  coords: null
+  axes: null
+  cases: null
+  points: null
+  times: null
+  noise: null
+  test_cases: 2
+  train_at: null
+  test_at: null
+  record_end: null
+  seed: 0
+p: null
+w_phys: null
+steps: 20
+tolerance: null
+seed: 0
+device: cpu
+dtype: auto
+overrides:
+- problem=dataset
+- data.train=field.npz
+- data.inputs=[f]
+- data.outputs=[u]
+- model=fno
+- steps=20
+- model.width=4
+- model.depth=2
+- data.test_cases=2
+- device=cpu

@@ -1,6 +1,6 @@
 """Runs that earlier versions wrote still open, give the same answers, evaluate, export and train on.
 
-They are tiny, and so inaccurate. Between them they hold every class that a released run can hold.
+They are tiny, and many are inaccurate. Between them they hold every class that a run can hold.
 """
 
 import importlib
@@ -36,7 +36,7 @@ def question(folder):
 
 
 def assert_same(found, expected):
-    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * abs(expected).max())
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * np.nanmax(abs(expected)))
 
 
 def assert_answers_as_stored(folder):

@@ -45,7 +45,11 @@ def test_training_has_full_precision_and_leaves_the_callers_settings_and_generat
         seen.update([matmul.fp32_precision, convolution.fp32_precision])
         return advance(loop)
 
-    with mock.patch.object(Loop, "advance", watched), mock.patch("torch.cuda.manual_seed_all") as reseed:
+    with (
+        torch.no_grad(),
+        mock.patch.object(Loop, "advance", watched),
+        mock.patch("torch.cuda.manual_seed_all") as reseed,
+    ):
         train(tmp_path / "run", *STRING, "steps=2")
     assert seen == {"ieee"} and matmul.fp32_precision == convolution.fp32_precision == "tf32"
     assert not reseed.called and torch.equal(state, torch.get_rng_state())

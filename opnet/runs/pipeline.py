@@ -91,7 +91,7 @@ def _complete(
     steps: int | None = None,
 ) -> Run:
     """`stored` is the run as its last checkpoint has it, and `steps` a new total of gradient steps."""
-    with _recording_the_end(folder, config), full_precision():
+    with _recording_the_end(folder, config), full_precision(), torch.enable_grad():
         if stored:
             run, cases = stored
         else:

@@ -175,7 +175,7 @@ def until(cases: Observations, axis: int, end: float) -> Observations:
         values = {
             name: own.masked_fill(~early, torch.nan).gather(1, order) for name, own in cases.values.items()
         }
-        return Observations(cases.inputs, Points(tuple(coords), grid=False), values)
+        return replace(cases, points=Points(tuple(coords), grid=False), values=values)
     return _at_times(cases, axis, early)
 
 
@@ -187,4 +187,4 @@ def _at_times(cases: Observations, axis: int, flagged: Tensor) -> Observations:
     cut = [c[..., kept] if other == axis or not points.grid else c for other, c in enumerate(points.coords)]
     index = (*[slice(None)] * (1 + axis if points.grid else 1), kept)
     values = {name: own[index] for name, own in cases.values.items()}
-    return Observations(cases.inputs, Points(tuple(cut), points.grid, points.cells), values)
+    return replace(cases, points=replace(points, coords=tuple(cut)), values=values)

@@ -19,7 +19,7 @@ from opnet.errors import UserError
 from opnet.fit.inverse.misses import Forward, guessed
 from opnet.fit.inverse.readings import Misfit, Readings, unexplained
 from opnet.fit.regression.resampling import joined
-from opnet.planning.facts import Facts, find_solver, nonlinear_part
+from opnet.planning.facts import Facts, nonlinear_part, try_solver
 from opnet.planning.fitted import fit_unknowns, sizes_of
 from opnet.planning.forward import BATCH, Assimilated, Solved, read_off, solved_fields
 from opnet.planning.needs import from_record
@@ -137,10 +137,7 @@ def _generated(choices: Choices, facts: Facts) -> Facts | None:
     on_data = facts.loss and (choices.peek("model.name") or not facts.problem.needs_mesh)
     if on_data or not facts.problem.drawable:
         return None
-    try:
-        solver = find_solver(choices, facts.source)[0]
-    except UserError:
-        solver = None
+    solver = try_solver(choices, facts.source)[0]
     if solver is None:
         return None
     # These two settings have chosen among the readings.

@@ -26,7 +26,7 @@ def find_device(name: str | None) -> tuple[torch.device, str]:
     if name not in (None, "auto", *present):
         raise UserError(f"There is no device '{name}' here. Choose from: auto, {', '.join(present)}.")
     device = torch.device(name if name in present else present[0])
-    if device == CPU or not (cause := failure_of(device, torch.float32)):
+    if device == CPU or not (cause := _failure_of(device, torch.float32)):
         return device, "as set" if name in present else "the best here"
     why = f"this build of PyTorch cannot run on {device} ({cause})"
     if name in present:
@@ -34,7 +34,13 @@ def find_device(name: str | None) -> tuple[torch.device, str]:
     return CPU, why
 
 
-def failure_of(device: torch.device, dtype: torch.dtype) -> str:
+def device_for_steps(name: str | None, dtype: torch.dtype) -> tuple[torch.device, str]:
+    """That of `find_device`, or the CPU if it lacks this type of number."""
+    device, why = find_device(name)
+    return (CPU, f"{device} has no {dtype}") if _failure_of(device, dtype) else (device, why)
+
+
+def _failure_of(device: torch.device, dtype: torch.dtype) -> str:
     """Why a sum fails there, if it does: a wheel may have no kernels for an old GPU, and MPS no float64."""
     try:
         torch.ones(2, dtype=dtype, device=device).sum().item()

@@ -170,6 +170,14 @@ def find_solver(choices: Choices, source: Source, aim: float | None = None) -> t
     return None, "; ".join(causes)
 
 
+def try_solver(choices: Choices, source: Source, aim: float | None = None) -> tuple[Solver | None, str]:
+    """`find_solver`, for a caller that can do without one: a refusal is only another cause."""
+    try:
+        return find_solver(choices, source, aim)
+    except UserError as error:
+        return None, str(error)
+
+
 def _family(source: Source, seed: int) -> dict[str, Tensor]:
     sensors = sum(item.stations(torch.zeros(())).count for item in source.problem.inputs.values())
     count = min(FAMILY_DRAWS, max(FEWEST_FAMILY_DRAWS, MOST_FAMILY_VALUES // max(1, sensors)))

@@ -19,7 +19,7 @@ from opnet.fit.inverse.misses import Forward
 from opnet.fit.inverse.readings import Readings
 from opnet.numerics.chebyshev import Partition
 from opnet.numerics.curved import fields_of, holds
-from opnet.planning.facts import find_solver
+from opnet.planning.facts import try_solver
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
 from opnet.problem.scales import Scales
@@ -155,10 +155,7 @@ class Solved(_Batched):
         return True
 
     def _new_solver(self, choices: Choices, coefficients: np.ndarray) -> Solver | None:
-        try:
-            solver, cause = find_solver(choices, _Near.of(self.problem, self.cases, coefficients), self.aim)
-        except UserError as error:
-            solver, cause = None, str(error)
+        solver, cause = try_solver(choices, _Near.of(self.problem, self.cases, coefficients), self.aim)
         self.cause = self.cause or cause
         return solver
 

@@ -81,7 +81,10 @@ def predict(
         if tolerance is None:
             found = _predicted(operator, values, axes, listed, fields, allow_outside)
         else:
-            found = _corrected(operator, values, axes, listed, fields, allow_outside, tolerance)
+            solved = operator.corrected(
+                values, tolerance, axes, listed, fields, allow_outside, quantities=True
+            )
+            found = solved.predictions(*_asked(operator, axes, listed))
     except Outside as refusal:
         if labels is None or not refusal.cases:
             raise
@@ -115,19 +118,6 @@ def _predicted(
     return Predictions(
         names, asked, answers, None if residuals is None else residuals.numpy(), quantities=quantities
     )
-
-
-def _corrected(
-    operator: Surrogate,
-    inputs: Arrays,
-    axes: Arrays | None,
-    listed: Arrays | None,
-    fields: Sequence[str] | None,
-    allow_outside: bool,
-    tolerance: float,
-) -> Predictions:
-    found = operator.corrected(inputs, tolerance, axes, listed, fields, allow_outside, quantities=True)
-    return found.predictions(*_asked(operator, axes, listed))
 
 
 def _asked(operator: Surrogate, axes: Arrays | None, listed: Arrays | None) -> tuple[list[str], Points]:

@@ -30,7 +30,7 @@ from opnet.runs.folder import CASES, StoredRun, open_cases, read_metrics
 from opnet.runs.quantities import answers_of
 from opnet.runs.residuals import case_residuals, problem_of
 from opnet.runs.solved import Batch, as_expressions, solved_in_batches
-from opnet.runs.status import answers_whole_domain
+from opnet.runs.status import answers_whole_domain, last_answered
 from opnet.solvers.noise import flat_outputs
 from opnet.solvers.solver import Solution, Solver, Unsolved
 from opnet.solvers.superposition import superposed
@@ -116,8 +116,7 @@ class Corrector:
         self.finest_aim = ROUGH if is_unsolved(run) else solver_tolerance(run.config["tolerance"])
         self.spans, figures = dict(problem.domain), ["centered", "interpolation", "estimated"]
         if not answers_whole_domain(run):
-            end = getattr(run.operator, "horizon", run.plan["record_end"])
-            self.spans["t"], figures = [self.spans["t"][0], end], figures[1:]
+            self.spans["t"], figures = [self.spans["t"][0], last_answered(run)], figures[1:]
         spread = read_metrics(run.path).get("spread") or {}
         tested = next(filter(None, map(spread.get, figures)), {"mean": LOOSEST, "worst": 0.0})
         self.mean_error, self.worst_error = tested["mean"], tested["worst"]

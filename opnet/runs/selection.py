@@ -12,7 +12,7 @@ from opnet.data.split import thinned
 from opnet.errors import RunFailed, UserError
 from opnet.fit.loop import GradientDescent
 from opnet.model.operator import Operator
-from opnet.planning.devices import CPU, failure_of, find_device
+from opnet.planning.devices import device_for_steps
 from opnet.planning.model import Candidate, Contest, Model
 from opnet.report.metrics import errors, largest_error
 from opnet.report.wording import percent
@@ -100,9 +100,8 @@ def _trial_error(model: Model, candidate: Candidate, contest: Contest) -> float:
     assert recipe
     recipe = recipe.shortened(TRIAL)
     plan, steps = replace(candidate.plan, recipe=recipe), recipe.steps
-    device = find_device(choices.given("device"))[0]
     operator = deepcopy(candidate.operator)
-    operator.to(CPU if failure_of(device, operator.like.dtype) else device)
+    operator.to(device_for_steps(choices.given("device"), operator.like.dtype)[0])
     fitter = GradientDescent(plan, model.facts.problem, candidate.train, choices.config["seed"], trust=True)
     try:
         list(fitter.fit(operator, {"steps": steps}))

@@ -16,7 +16,7 @@ from opnet.data.split import observed
 from opnet.errors import UserError
 from opnet.files import fingerprint
 from opnet.fit import distributed
-from opnet.planning.facts import Facts, analyse, find_solver, read_stored
+from opnet.planning.facts import Facts, analyse, read_stored, try_solver
 from opnet.planning.model import Candidate, Contest, choose
 from opnet.planning.needs import MOST_EXAMPLES, share_outside
 from opnet.planning.supply import Supply
@@ -115,10 +115,7 @@ def _supply_for_few_cases(choices: Choices, facts: Facts) -> tuple[Supply | None
     few = "there are too few cases to hold any out; give data.test"
     if facts.source is None:
         return None, few
-    try:
-        solver = find_solver(choices, facts.source)[0]
-    except UserError:
-        solver = None
+    solver = try_solver(choices, facts.source)[0]
     return Supply(solver) if solver else None, f"the equations cannot be solved by themselves, and {few}"
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,21 +29,20 @@ JUDGED_CASES, MEAN_CASES = 64, 12
 CLEARLY_BETTER = 0.01
 
 
-def _last_answered(run: StoredRun) -> Any:
+def last_answered(run: StoredRun) -> Any:
     return getattr(run.operator, "horizon", run.plan["record_end"])
 
 
 def answers_whole_domain(run: StoredRun) -> bool:
     """Data alone says nothing of times beyond its record, unless the operator steps on to a `horizon`."""
-    end = _last_answered(run)
+    end = last_answered(run)
     return run.plan["physics"] or end is None or end >= run.signature.domain["t"][1]
 
 
 def answered_part(run: StoredRun, cases: Observations) -> Observations:
     if answers_whole_domain(run):
         return cases
-    early = until(cases, list(run.signature.domain).index("t"), _last_answered(run))
-    return replace(early, sizes=cases.sizes)
+    return until(cases, list(run.signature.domain).index("t"), last_answered(run))
 
 
 def status_of(

@@ -16,7 +16,7 @@ from opnet.data.cases import Cases
 from opnet.fit import distributed
 from opnet.fit.loop import STRIDE, GradientDescent
 from opnet.fit.plan import Plan, Recipe
-from opnet.planning.devices import CPU, devices, failure_of, find_device
+from opnet.planning.devices import CPU, device_for_steps, devices
 from opnet.report.board import Board
 from opnet.report.metrics import errors
 from opnet.report.progress import ProgressDisplay
@@ -128,9 +128,8 @@ def _longer_recipe(run: StoredRun, cases: Cases) -> Recipe | None:
 @contextmanager
 def _on_device(run: StoredRun) -> Iterator[None]:
     # A run that has come to a machine without its device carries on with the best one there.
-    device, why = find_device(run.config["device"] if run.config["device"] in devices() else None)
-    if failure_of(device, dtype := run.operator.like.dtype):
-        device, why = CPU, f"{device} has no {dtype}"
+    name = run.config["device"] if run.config["device"] in devices() else None
+    device, why = device_for_steps(name, run.operator.like.dtype)
     if device == CPU and run.config["device"] != "cpu" and len(devices()) > 1:
         print(f"Training on the CPU: {why}.", flush=True)
     run.operator.to(device)

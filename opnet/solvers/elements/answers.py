@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -57,6 +57,12 @@ class Answers:
         """A case's values, (outputs, nodes), and its nodes' positions."""
         equations.load(case)
         return self.averaged(equations, state), self.positions(case)
+
+    def on_mesh(self, equations: Discretisation, solved: Iterable[tuple[Case, np.ndarray]]) -> ElementValues:
+        found = [self.of(equations, case, state) for case, state in solved]
+        values, positions = (torch.from_numpy(np.stack(own)) for own in zip(*found, strict=True))
+        outputs = dict(zip(equations.system.problem.outputs, values.unbind(1), strict=True))
+        return ElementValues(self.simplices, positions[: None if equations.motion else 1], outputs)
 
     def averaged(self, equations: Discretisation, state: np.ndarray) -> np.ndarray:
         values = equations.values(state, equations.nodes)

@@ -84,15 +84,8 @@ class Trial:
 
     def meshes(self) -> tuple[Sample, list[ElementValues], list[float] | None]:
         """The solved cases' inputs, their values at both degrees, and the times at which to compare those."""
-        meshes, pairs = [], zip(*self.solved.values(), strict=True)
-        for equations, solved in zip((self.equations, self.finer), pairs, strict=True):
-            nodal, names = Answers(equations), equations.system.problem.outputs
-            values, positions = map(
-                np.stack, zip(*(nodal.of(equations, *own) for own in solved), strict=True)
-            )
-            outputs = dict(zip(names, torch.from_numpy(values).unbind(1), strict=True))
-            places = torch.from_numpy(positions[: None if equations.motion else 1])
-            meshes.append(ElementValues(nodal.simplices, places, outputs))
+        degrees = zip((self.equations, self.finer), zip(*self.solved.values(), strict=True), strict=True)
+        meshes = [Answers(equations).on_mesh(equations, solved) for equations, solved in degrees]
         return self.sample.take(torch.tensor(list(self.solved))), meshes, None
 
     def _improved(self, state: np.ndarray, case: Case) -> np.ndarray | None:

@@ -132,11 +132,8 @@ class WeakResidual:
 
     def _on_mesh(self, cases: list[Case], states: list[np.ndarray | None]) -> Solution:
         answers, missing = self.family.answers, np.full(self.equations.size, np.nan)
-        pairs = zip(cases, states, strict=True)
-        found = [answers.of(self.equations, case, missing if own is None else own) for case, own in pairs]
-        values, positions = (torch.from_numpy(np.stack(own)) for own in zip(*found, strict=True))
-        outputs = dict(zip(self.family.problem.outputs, values.unbind(1), strict=True))
-        mesh = ElementValues(answers.simplices, positions[: None if self.equations.motion else 1], outputs)
-        converged = values.isfinite().flatten(1).all(1)
+        filled = [missing if own is None else own for own in states]
+        mesh = answers.on_mesh(self.equations, zip(cases, filled, strict=True))
+        converged = torch.stack([own.isfinite().all(1) for own in mesh.values.values()]).all(0)
         errors = torch.full((len(cases),), self.family.error, dtype=torch.float64).where(converged, torch.inf)
         return Solution(answers.fields(mesh), converged, errors, answers.axes, mesh)

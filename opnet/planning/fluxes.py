@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import cast
 
 from opnet.fields import Field
-from opnet.numerics.simplices import ElementValues
+from opnet.problem.answers import Answers
 from opnet.problem.expression import Call, Node, Reading, call, leaves, partial, substitute
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
@@ -29,7 +29,7 @@ class Mixed(Solver):
     def solve(self, sample: Sample) -> Solution:
         return self.inner.solve(sample)
 
-    def correct(self, sample: Sample, start: ElementValues | None) -> Solution:
+    def correct(self, sample: Sample, start: Answers | None) -> Solution:
         return self.inner.correct(sample, None)
 
 

@@ -20,14 +20,13 @@ from opnet.config.choices import Choices
 from opnet.errors import UserError
 from opnet.fields import Field, Points, midpoints
 from opnet.model.chunks import count_cases
-from opnet.model.elements import MeshOperator
 from opnet.planning.facts import find_solver, solver_tolerance
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source, seeded
 from opnet.report.metrics import answer
 from opnet.runs.folder import CASES, StoredRun, open_cases, read_metrics
-from opnet.runs.quantities import answers_of
+from opnet.runs.quantities import answers_of, answers_on_mesh
 from opnet.runs.residuals import case_residuals, problem_of
 from opnet.runs.solved import Batch, as_expressions, solved_in_batches
 from opnet.runs.status import answers_whole_domain, last_answered
@@ -218,10 +217,8 @@ class Corrector:
     @torch.no_grad()
     def _quick_solve(self, solver: Solver, optimism: float, sample: Sample) -> Solution:
         def correct(some: Sample) -> Solution:
-            operator = self.run.operator
-            if not (isinstance(operator, MeshOperator) and operator.like.is_cpu):
-                return solver.correct(some, None)
-            return solver.correct(some, operator.on_mesh(operator.coefficients(some.sensors)))
+            on_cpu = self.run.operator.like.is_cpu
+            return solver.correct(some, answers_on_mesh(self.run, some.sensors) if on_cpu else None)
 
         if self.run.plan["affine"] and self.problem.inputs:
             found = superposed(correct, self.problem, sample, max(solver.error, solver.tolerance / 100) / 10)

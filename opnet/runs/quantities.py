@@ -37,7 +37,7 @@ def names_of(run: StoredRun) -> Problem:
 
 
 def answers_of(run: StoredRun, inputs: Mapping[str, Tensor], guard: Guard | None = None) -> Answers:
-    """Their mesh, if any, is at rest and has no values, which only quantities need."""
+    """Their mesh, if any, is at rest and has no values."""
     operator, problem = run.operator, names_of(run)
     inputs = {name: values.to(operator.like) for name, values in inputs.items()}
 
@@ -54,14 +54,20 @@ def answers_of(run: StoredRun, inputs: Mapping[str, Tensor], guard: Guard | None
     return Answers(problem, problem.through(inputs), fields, like, mesh)
 
 
+def answers_on_mesh(run: StoredRun, inputs: Mapping[str, Tensor], guard: Guard | None = None) -> Answers:
+    """The same, with each case's own mesh and its values there, if the operator has one."""
+    answers, operator = answers_of(run, inputs, guard), run.operator
+    if not isinstance(operator, MeshOperator):
+        return answers
+    inputs = {name: values.to(operator.like) for name, values in inputs.items()}
+    return replace(answers, mesh=operator.on_mesh(operator.coefficients(inputs)))
+
+
 def quantities_of(
     run: StoredRun, inputs: Mapping[str, Tensor], times: Sequence[float] | None, guard: Guard | None = None
 ) -> dict[str, Tensor]:
-    operator, partitions, parts = run.operator, Plan.read(run.plan).resolution, []
+    partitions, parts = Plan.read(run.plan).resolution, []
     for start in range(0, count_cases(inputs), CASES_AT_ONCE):
-        some = {
-            name: values[start : start + CASES_AT_ONCE].to(operator.like) for name, values in inputs.items()
-        }
-        mesh = operator.on_mesh(operator.coefficients(some)) if isinstance(operator, MeshOperator) else None
-        parts.append(measure(replace(answers_of(run, some, guard), mesh=mesh, partitions=partitions), times))
+        some = {name: values[start : start + CASES_AT_ONCE] for name, values in inputs.items()}
+        parts.append(measure(replace(answers_on_mesh(run, some, guard), partitions=partitions), times))
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

@@ -13,6 +13,7 @@ from torch import Tensor
 from opnet.fields import Field, Fields, Points, shrunk
 from opnet.numerics.simplices import ElementValues
 from opnet.numerics.subsample import subsample
+from opnet.problem.answers import Answers
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
@@ -86,11 +87,11 @@ class Solver(ABC):
     def solve(self, sample: Sample) -> Solution:
         """Up to a few hundred cases. One that fails is marked as that, and stops no other."""
 
-    def correct(self, sample: Sample, start: ElementValues | None) -> Solution:
+    def correct(self, sample: Sample, start: Answers | None) -> Solution:
         """The same, as quickly as it can, for cases of the family that an operator has answered nearly right.
 
         It may leave out its checks, and infer each error from the draws on which it was set up. `start` has
-        the operator's answers if they lie on a mesh.
+        the operator's answers.
         """
         return self.solve(sample)
 

@@ -8,7 +8,7 @@ from itertools import permutations
 
 from opnet.fields import Field
 from opnet.geometry.domain import spatial_axes
-from opnet.numerics.simplices import ElementValues
+from opnet.problem.answers import Answers
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
@@ -49,15 +49,16 @@ class Elements(Solver):
     def solve(self, sample: Sample) -> Solution:
         return self.family.solve(sample)
 
-    def correct(self, sample: Sample, start: ElementValues | None) -> Solution:
+    def correct(self, sample: Sample, start: Answers | None) -> Solution:
         """Steady answers on this very mesh are finished by a step or two of Newton's method."""
         from opnet.solvers.elements.weak_residual import WeakResidual
 
-        if not start or start.time or self.family.equations.one_matrix:
+        mesh = start.mesh if start else None
+        if not mesh or mesh.time or self.family.equations.one_matrix:
             return self.solve(sample)
-        if not start.simplices.elements.equal(self.family.answers.simplices.elements):
+        if not mesh.simplices.elements.equal(self.family.answers.simplices.elements):
             return self.solve(sample)
-        return WeakResidual(self.family).corrected(sample, start)
+        return WeakResidual(self.family).corrected(sample, mesh)
 
 
 def _beyond_polynomials(problem: Problem) -> bool:

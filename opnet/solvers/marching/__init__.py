@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opnet.fields import Field, Points
-from opnet.numerics.simplices import ElementValues
+from opnet.problem.answers import Answers
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source, seeded
 from opnet.solvers.marching.adaptation import (
@@ -116,7 +116,7 @@ class Marching(Solver):
                 parts = [part for cases in groups for part in self._solved(sample, cases)]
         return self._solution(parts, len(sample), self.accepted)
 
-    def correct(self, sample: Sample, start: ElementValues | None) -> Solution:
+    def correct(self, sample: Sample, start: Answers | None) -> Solution:
         """One march in the probe's space. A case has the probe's error, unless its last terms show more."""
         if self.own_meshes or not self.problem.inputs:
             return self.solve(sample)

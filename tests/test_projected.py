@@ -9,8 +9,8 @@ from serving_runs import cli, selected, train
 import opnet
 from opnet.errors import UserError
 from opnet.fields import Field, Points
-from opnet.fit.projected import branch_of
-from opnet.fit.projected_branch import ProjectedBranch
+from opnet.fit.projected.branch import ProjectedBranch
+from opnet.fit.projected.projection import branch_of
 
 LAYERS = 8
 CONDUCTIVITY = " + ".join(

@@ -14,7 +14,7 @@ from opnet.architectures.stepper import Stepper
 from opnet.config.choices import Choices
 from opnet.config.compose import compose
 from opnet.errors import UserError
-from opnet.fit.stepper_forcing import Forcing, read_dynamics
+from opnet.fit.stepper.forcing import Forcing, read_dynamics
 from opnet.planning.facts import analyse
 from opnet.planning.supply import Supply
 from opnet.problem.expression import to_plain

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from opnet.architectures.network import Network
-from opnet.architectures.pod import Pod
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations, Signature
 from opnet.data.positions import DEGREE, covers, same_positions
@@ -35,7 +34,7 @@ from opnet.numerics.subsample import subsample
 from opnet.planning import axes
 from opnet.planning.facts import Facts
 from opnet.planning.grids import MOST_CHANNELS, obstacle, spanned, worth_a_grid
-from opnet.planning.model import Candidate, Contest
+from opnet.planning.model import Candidate, Contest, stored_cases_suffice
 from opnet.planning.needs import record_survey
 from opnet.planning.physics import Shape
 from opnet.planning.recipes import Schedule
@@ -94,7 +93,7 @@ class Fno(Network):
 
     @classmethod
     def suits(cls, choices: Choices, facts: Facts) -> str | None:
-        if Pod.suits(choices, facts) and worth_a_grid(choices, facts):
+        if stored_cases_suffice(choices, facts) and worth_a_grid(choices, facts):
             return "there are many cases, and their inputs lie on the outputs' grid"
         return None
 

@@ -8,8 +8,8 @@ from functools import partial
 
 from opnet.config.choices import Choices
 from opnet.errors import UserError
-from opnet.fit import reduced_basis
-from opnet.fit.on_mesh import MeshAdaptive
+from opnet.fit.mesh import reduced_basis
+from opnet.fit.mesh.snapshots import MeshAdaptive
 from opnet.fit.plan import Plan
 from opnet.fit.regression.adaptive import SAFETY
 from opnet.model.operator import Operator
@@ -17,7 +17,7 @@ from opnet.planning.facts import Facts
 from opnet.planning.model import NETWORK_SETTINGS, Candidate, Contest, Model
 from opnet.planning.supply import Supply
 from opnet.problem.inputs import Sample
-from opnet.report.metrics import errors, largest_error
+from opnet.report.metrics import worst_error
 from opnet.solvers.elements import Elements
 from opnet.solvers.solver import Solution
 
@@ -61,7 +61,7 @@ class MeshPod(Model):
         self.choices.pick("p", "all that the cases hold", "POD modes above the error that is aimed for")
 
     def candidates(self, contest: Contest) -> Iterator[Candidate]:
-        from opnet.fit.mesh_physics import answered  # it imports NGSolve
+        from opnet.fit.mesh.physics import answered  # it imports NGSolve
 
         supply, choices = contest.supply, self.choices
         assert supply and isinstance(supply.solver, Elements)
@@ -88,19 +88,19 @@ class MeshPod(Model):
             yield min(found, key=lambda own: own.plan.residual or 0.0)
 
     def _search(self, solver: Elements, supply: Supply) -> MeshAdaptive:
-        from opnet.fit import mesh_physics
+        from opnet.fit.mesh import physics
 
         aims = not self.facts.nonlinear, self.choices.peek("tolerance"), self.modes
         if self.loss == "physics":
-            return mesh_physics.MeshPhysics(solver, *aims)
+            return physics.MeshPhysics(solver, *aims)
         if self.weight:
-            return mesh_physics.MeshHybrid(solver, supply.solve, *aims, self.weight)
+            return physics.MeshHybrid(solver, supply.solve, *aims, self.weight)
         return MeshAdaptive(solver, supply.solve, *aims)
 
     def _candidate(
         self, contest: Contest, solver: Elements, branch: str, operator: Operator, curve: Curve
     ) -> Candidate:
-        from opnet.fit.mesh_physics import unseen_residual
+        from opnet.fit.mesh.physics import unseen_residual
 
         name, steady = f"mesh/{branch}", "t" not in solver.problem.domain
         residual = unseen_residual(solver, operator) if steady else None
@@ -122,8 +122,7 @@ class MeshPod(Model):
             if self.modes or not contest.validation:
                 best = operator
                 continue
-            found = errors(operator, self.facts.signature, contest.validation, None)
-            if (error := largest_error(found["outputs"])[1] or 0.0) < least:
+            if (error := worst_error(operator, self.facts.signature, contest.validation)) < least:
                 best, least = operator, error
             if least <= goal:
                 break

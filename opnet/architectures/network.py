@@ -8,7 +8,6 @@ from dataclasses import asdict, replace
 from typing import ClassVar
 
 from opnet import plugins
-from opnet.architectures.pod import Pod
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations
 from opnet.errors import UserError
@@ -24,7 +23,7 @@ from opnet.planning import axes, encoders, recipes
 from opnet.planning.facts import Facts
 from opnet.planning.losses import choose_loss, choose_weights
 from opnet.planning.lstsq import refuse_inexact, wants_lstsq
-from opnet.planning.model import Candidate, Contest, Model
+from opnet.planning.model import Candidate, Contest, Model, stored_cases_suffice
 from opnet.planning.needs import Needs, find_needs, points_in_shape, record_survey
 from opnet.planning.physics import Shape, with_equations
 from opnet.planning.recipes import Schedule
@@ -58,8 +57,8 @@ class Network(Model):
 
     @classmethod
     def suits(cls, choices: Choices, facts: Facts) -> str | None:
-        # On stored data, POD has network branches of its own.
-        if cls is not Network or (facts.stored and Pod.suits(choices, facts)):
+        # On stored cases alone, a network does better as the branch of a trunk that is not trained.
+        if cls is not Network or stored_cases_suffice(choices, facts):
             return None
         return "it takes any problem and any loss"
 
@@ -95,7 +94,7 @@ class Network(Model):
             refuse_inexact(needs, train)
         network = self._preferred(needs) if type(self) is Network else self
         network.needs = network.adapted(needs)
-        return network._designed(train, sample, pilot)
+        return network._designed(train, sample)
 
     def record_points(self) -> Points | None:
         if not (self.facts.recording and self.facts.solver) or self.facts.loss == "physics":
@@ -113,7 +112,7 @@ class Network(Model):
         self.choices.note("model", kind.name, why)
         return kind(self.choices, self.facts)
 
-    def _designed(self, train: Observations | None, sample: Sample | None, pilot: bool) -> Candidate:
+    def _designed(self, train: Observations | None, sample: Sample | None) -> Candidate:
         choices, facts, needs = self.choices, self.facts, self.needs
         operator, shape = self.build_operator()
         plan = Plan(

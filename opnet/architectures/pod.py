@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -26,7 +25,7 @@ from opnet.planning import recipes
 from opnet.planning.facts import Facts
 from opnet.planning.grids import worth_a_grid
 from opnet.planning.losses import choose_weights
-from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do
+from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do, stored_cases_suffice
 from opnet.planning.physics import with_residual
 from opnet.planning.supply import Supply
 
@@ -65,18 +64,9 @@ class Pod(Model):
     def suits(cls, choices: Choices, facts: Facts) -> str | None:
         if any_fit_will_do(choices, facts) and facts.solver and not facts.solver.takes_shapes:
             return "a closed-form fit to well-placed solved cases costs the least"
-        train = facts.stored.train if facts.stored else None
-        if not (train and facts.signature.sensors) or choices.peek("features.name"):
-            return None
-        if len(train) < 3 or set(train.values) != set(facts.signature.outputs):
-            return None
-        if facts.problem:
-            physics = facts.loss != "data" and choices.peek("w_phys") != 0
-            if physics or choices.peek("optimizer.name") == "lstsq":
-                return None
-        elif facts.loss not in (None, "data"):
-            return None
-        return "classical fits on the data's own modes are the ones to beat"
+        if stored_cases_suffice(choices, facts):
+            return "classical fits on the data's own modes are the ones to beat"
+        return None
 
     def describe(self, supply: Supply | None) -> None:
         if self._picks_its_cases():
@@ -218,11 +208,8 @@ class Pod(Model):
 
     def _network(self, name: str, train: Observations, encoding: Encoding, basis: Basis) -> Candidate:
         operator, own = NETWORKS[name](self.facts.signature, train, encoding, basis, self.choices)
-        single = all(
-            level <= recipes.MOST_OFFSET * spread and abs(math.log10(spread)) <= recipes.MOST_DECADES
-            for level, spread in networks.magnitudes(self.facts.signature, train, basis)
-        )
-        operator.to(getattr(torch, self.choices.peek("dtype") or ("float32" if single else "float64")))
+        least = recipes.least_dtype(networks.magnitudes(self.facts.signature, train, basis))
+        operator.to(getattr(torch, self.choices.peek("dtype") or least))
         self._note(operator, name)
         relative = train.points.count >= networks.FEWEST_FOR_RELATIVE
         data = recipes.data_fit(self.weight, operator.scales, train, "gauss", own.batch, relative)

@@ -12,20 +12,19 @@ import torch
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations
 from opnet.errors import UserError
+from opnet.fields import Points
 from opnet.fit.plan import Plan
-from opnet.fit.projected import branch_of, hardest, project, scheduled
+from opnet.fit.projected.projection import branch_of, hardest, project, scheduled
 from opnet.fit.regression.adaptive import MORE_EFFORT, SAFETY
-from opnet.fit.regression.solved import Snapshots
+from opnet.fit.regression.solved import Snapshots, cut_at_kinks
 from opnet.model.operator import Operator
-from opnet.numerics.resolution import unsplit
 from opnet.planning.facts import Facts
 from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do
 from opnet.planning.physics import with_residual
 from opnet.planning.supply import Supply
 from opnet.problem.inputs import Sample
 from opnet.problem.source import seeded
-from opnet.problem.structure import kinks
-from opnet.report.metrics import errors, largest_error
+from opnet.report.metrics import worst_error
 from opnet.solvers.noise import Denoised
 
 #: The error to aim for.
@@ -92,8 +91,7 @@ class Projected(Model):
         spans = dict(self.problem.domain)
         if facts.record_end is not None:
             spans["t"] = [spans["t"][0], facts.record_end]
-        residuals = [equation.residual for equation in self.problem.equations]
-        start = [unsplit(ends, sorted(kinks(residuals, name, *ends))) for name, ends in spans.items()]
+        start = cut_at_kinks(self.problem, spans)
         order = max(2, *(sum(own.field.orders) for e in self.problem.equations for own in e.readings))
         accuracy = max(self.goal / A_DERIVATIVE**order, facts.solver.error / BELOW_SOLVER)
         self.snapshots = Snapshots(self.problem.outputs, start, accuracy, larger * MOST_NODES)
@@ -142,13 +140,8 @@ class Projected(Model):
             each = DRAWS_WITH_FEW_MODES if fit.size < FEW_MODES else DRAWS_A_CASE
             draws = supply.draw(f"basis {attempted}", each * count)
             hard = draws.take(hardest(fit.operator, draws.sensors, count))
-            if fit.error <= self.goal:
-                _, cases = supply.observe(hard.take(torch.arange(count)[:HARD_CASES]), validation.points)
-                if (
-                    not cases
-                    or self._error(fit.operator, self.solve.observed(cases)) <= HARD_FACTOR * self.goal
-                ):
-                    break
+            if fit.error <= self.goal and self._answers_well(fit, hard, supply, validation.points):
+                break
             self._add(hard)
             attempted += count
             before, fit = fit, self._fit(self.most_modes, validation)
@@ -156,6 +149,13 @@ class Projected(Model):
             if not self._goes_on(before, fit, math.log2(self.most_cases / attempted), contest.best):
                 break
         return fit
+
+    def _answers_well(self, fit: Fit, hard: Sample, supply: Supply, points: Points) -> bool:
+        _, cases = supply.observe(hard.take(torch.arange(len(hard))[:HARD_CASES]), points)
+        if cases is None:
+            return True
+        error = worst_error(fit.operator, self.facts.signature, self.solve.observed(cases))
+        return error <= HARD_FACTOR * self.goal
 
     def _goes_on(self, before: Fit, fit: Fit, rounds_left: float, to_beat: float) -> bool:
         if fit.error <= self.goal or (self.insisted and fit.error > HOPELESS):
@@ -177,11 +177,7 @@ class Projected(Model):
         inputs = Sample.join(self.samples).sensors
         tolerance = max(self.goal, STEP_SHARE * min([HOPELESS, *(error for _, error in self.curve)]))
         operator = project(self.problem, self.snapshots, inputs, size, tolerance, oversampled)
-        return Fit(operator, self._error(operator, validation), oversampled)
-
-    def _error(self, operator: Operator, validation: Observations) -> float:
-        error = largest_error(errors(operator, self.facts.signature, validation, None)["outputs"])[1]
-        return error if error is not None and math.isfinite(error) else math.inf
+        return Fit(operator, worst_error(operator, self.facts.signature, validation), oversampled)
 
     def _resized(self, fit: Fit, validation: Observations) -> Fit:
         """With more tests if those help, and with as few modes as cost no accuracy."""

@@ -94,7 +94,7 @@ class Objective:
         self.plan, self.problem, self.train, self.operator = plan, problem, train, operator
         self.parts: list[Callable[[torch.Generator], Losses]] = []
         if plan.data and train and plan.data.stretch:
-            from opnet.fit.stepper_term import StretchTerm  # few runs need it
+            from opnet.fit.stepper.loss import StretchTerm  # few runs need it
 
             self.parts.append(StretchTerm(plan.data, train, operator))
         elif plan.data and train:

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from opnet.fields import Orders, Points
-from opnet.model.nodes import HIGHEST_DERIVATIVE, CubicAxis, Nodes, Stencil, _can_look_at, _solve, _too_high
+from opnet.model.nodes import (
+    HIGHEST_DERIVATIVE,
+    CubicAxis,
+    Nodes,
+    Stencil,
+    can_look_at,
+    solve_small,
+    too_high,
+)
 from opnet.numerics import curved
 from opnet.numerics.simplices import Simplices
 
@@ -106,10 +114,10 @@ class CellMesh(Nodes):
     def _in_space(self, places: Tensor, along: list[int]) -> Stencil:
         """For the derivative `along` these of the mesh's own axes."""
         if len(along) > HIGHEST_DERIVATIVE:
-            raise _too_high(len(along))
+            raise too_high(len(along))
         if torch.compiler.is_exporting():
             return self._recovered(places, along)
-        if not along and _can_look_at(places) and (nodes := self._at_nodes(places)) is not None:
+        if not along and can_look_at(places) and (nodes := self._at_nodes(places)) is not None:
             return Stencil(nodes[:, None], torch.ones_like(places[:, :1]))
         # Places that are near each other share the search for their cells.
         order = places[:, 0].argsort()
@@ -154,7 +162,7 @@ class CellMesh(Nodes):
             quadratic = quadratic + torch.stack(
                 [a[..., k] * b[..., m] + a[..., m] * b[..., k] for k, m in pairs], -1
             )
-        weights = (weighted * _solve(normal, torch.cat([linear, quadratic], -1))[:, :, None]).sum(-1)
+        weights = (weighted * solve_small(normal, torch.cat([linear, quadratic], -1))[:, :, None]).sum(-1)
         if not along:
             weights = weights / (weights.abs().sum(-1, keepdim=True) / MOST_CORRECTION).clamp(min=1)
         weights = torch.cat([float(not along) - weights.sum(-1, keepdim=True), weights], dim=-1)

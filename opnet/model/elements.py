@@ -138,11 +138,17 @@ class MeshOperator(Operator):
 
     def fields(self, coefficients: Mapping[str, Tensor]) -> Fields:
         """Where the mesh moves, the outputs share one search for the points."""
-        return (
-            fields_of(self.on_mesh(coefficients)) if len(self.mesh.motions) else super().fields(coefficients)
-        )
+        if len(self.mesh.motions):
+            return fields_of(self._at_nodes(coefficients))
+        return super().fields(coefficients)
 
-    def on_mesh(self, coefficients: Mapping[str, Tensor]) -> ElementValues:
+    def on_mesh(self, inputs: Mapping[str, Tensor]) -> ElementValues:
+        return self._at_nodes(self.coefficients(inputs))
+
+    def mesh_at_rest(self) -> ElementValues:
+        return ElementValues(self.mesh.simplices, self.mesh.rest[None], {})
+
+    def _at_nodes(self, coefficients: Mapping[str, Tensor]) -> ElementValues:
         values = {
             name: self.offsets[name] + self.scales[name] * trunk.at_nodes(coefficients[name])
             for name, trunk in self.element_trunks.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opnet.fields import Orders, Points
 from opnet.model.nodes import CubicAxis, Nodes, Stencil
@@ -193,7 +193,7 @@ class Channels(Part):
     ) -> None:
         super().__init__()
         self.scalings, self.nodes = [(name, scalings[name]) for name in orders], nodes
-        self.others = nn.ModuleList([others] if others else [])
+        self.others = others
         self.names = [*orders, *(others.names if others else [])]  # type: ignore[misc]
         for number, order in enumerate(orders.values()):
             self.keep(f"order{number}", order)
@@ -203,7 +203,8 @@ class Channels(Part):
             (inputs[name][..., None].flatten(1)[:, getattr(self, f"order{number}")] - mean) / spread
             for number, (name, (mean, spread)) in enumerate(self.scalings)
         ]
-        fields += [own(inputs)[..., None].expand(-1, -1, self.nodes).flatten(1) for own in self.others]
+        if self.others:
+            fields.append(self.others(inputs)[..., None].expand(-1, -1, self.nodes).flatten(1))
         return torch.cat(fields, dim=1)
 
 

@@ -85,11 +85,11 @@ class CubicAxis(Part):
 
     def forward(self, x: Tensor, order: int) -> Stencil:
         if order > self.highest:
-            raise _too_high(order)
+            raise too_high(order)
         cell = interval_of(self.positions, x)
         # More than a spacing past either end, the value stays as it is there.
         offset = ((x - self.positions[cell]) / self.spacing[cell]).clamp(-1, 1)
-        if not order and _can_look_at(x) and not offset.any():
+        if not order and can_look_at(x) and not offset.any():
             return Stencil(cell[..., None], torch.ones_like(x)[..., None])
         polynomial = self.polynomials[cell]
         weights = polynomial[..., -1, :] * math.perm(self.slots - 1, order)
@@ -121,7 +121,7 @@ class Lattice(Nodes):
             return super().interpolate(table, points, orders)
         values = table.reshape(*self.shape, -1)
         for index, (axis, x, order) in enumerate(zip(self.axes, points.coords, orders, strict=True)):
-            if order or not _can_look_at(x) or not torch.equal(x, axis.get_buffer("positions")):
+            if order or not can_look_at(x) or not torch.equal(x, axis.get_buffer("positions")):
                 values = axis(x, order).of_rows(values, index)
         return values.reshape(-1, table.shape[1])
 
@@ -141,7 +141,7 @@ class Mesh(Nodes):
     def stencil(self, coords: Sequence[Tensor], orders: Orders) -> Stencil:
         points = torch.stack(list(coords), dim=-1)
         nodes, flat = self.positions[None], points.flatten(0, 1)[None]
-        if not any(orders) and _can_look_at(points):
+        if not any(orders) and can_look_at(points):
             nearest = _nearest(nodes / self.units, flat / self.units, 1, self.trees).view(points.shape[:2])
             if torch.equal(self.positions[nearest], points):
                 return Stencil(nearest[..., None], torch.ones_like(points[..., :1]))
@@ -163,7 +163,7 @@ def local_fit(
     search tree of nodes that never change. `near` lists each point's neighbours, if distance does not tell.
     """
     if sum(orders) > HIGHEST_DERIVATIVE:
-        raise _too_high(sum(orders))
+        raise too_high(sum(orders))
     axes, eps = range(nodes.shape[-1]), torch.finfo(nodes.dtype).eps
     terms = [term for degree in (1, 2) for term in itertools.combinations_with_replacement(axes, degree)]
     slots = min(2 * len(terms) + 5, nodes.shape[1])
@@ -188,13 +188,14 @@ def local_fit(
     identity = torch.eye(len(terms), dtype=nodes.dtype, device=nodes.device)
     normal = normal + damping[..., None, None] * identity
     if not any(orders):
-        return Stencil(near, shares - (weighted * _solve(normal, mean)[..., None, :]).sum(-1))
+        return Stencil(near, shares - (weighted * solve_small(normal, mean)[..., None, :]).sum(-1))
     term = tuple(axis for axis in axes for _ in range(orders[axis]))
-    slope = (weighted * _solve(normal, identity[terms.index(term)].expand_as(mean))[..., None, :]).sum(-1)
+    picked = identity[terms.index(term)].expand_as(mean)
+    slope = (weighted * solve_small(normal, picked)[..., None, :]).sum(-1)
     return Stencil(near, slope * max(orders) / math.prod(units[axis] * reach.sqrt() for axis in term))
 
 
-def _can_look_at(values: Tensor) -> bool:
+def can_look_at(values: Tensor) -> bool:
     """Whether a shortcut may depend on these values: a GPU would stall, and a graph would lose them."""
     return values.is_cpu and not values.requires_grad and not torch.compiler.is_exporting()
 
@@ -221,7 +222,7 @@ def _nearest(nodes: Tensor, points: Tensor, count: int, trees: dict | None) -> T
     return torch.stack(found)
 
 
-def _solve(matrix: Tensor, right: Tensor) -> Tensor:
+def solve_small(matrix: Tensor, right: Tensor) -> Tensor:
     """Gauss-Jordan elimination on small positive definite systems, because linalg.solve does not export."""
     rows = torch.cat([matrix, right[..., None]], dim=-1)
     identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
@@ -231,7 +232,7 @@ def _solve(matrix: Tensor, right: Tensor) -> Tensor:
     return rows[..., -1]
 
 
-def _too_high(order: int) -> UserError:
+def too_high(order: int) -> UserError:
     return UserError(
         f"This operator interpolates between stored points, which give no derivative of order {order}. "
         "For higher derivatives, train with model=separable."

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from opnet.fields import Field, Fields, Orders, Points
 from opnet.model.part import Part
+from opnet.numerics.simplices import ElementValues
 
 
 class Trunk(Part):
@@ -68,6 +69,14 @@ class Operator(Part):
             return dict.fromkeys(self.trunk_of, joined)
         parts = joined.split([trunk.size for trunk in self.trunk_of.values()], dim=1)
         return dict(zip(self.trunk_of, parts, strict=True))
+
+    def on_mesh(self, inputs: Mapping[str, Tensor]) -> ElementValues | None:
+        """Each case's own mesh and its outputs at the nodes, if the trunks lie on finite elements."""
+        return None
+
+    def mesh_at_rest(self) -> ElementValues | None:
+        """The same mesh before any input has moved it, without values."""
+        return None
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Fields:
         """Run the branch once; the result answers for these cases at any points."""

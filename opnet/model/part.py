@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -39,6 +39,10 @@ class Part(nn.Module):
             self.arguments = dict(list(bound.arguments.items())[1:])
 
         cls.__init__ = construct_and_remember  # type: ignore[assignment]
+
+    def replaced(self, **changes: Any) -> Self:
+        """A new part from the same arguments, but for these. The two share their other parts."""
+        return type(self)(**self.arguments | changes)
 
     def keep(self, name: str, tensor: Tensor) -> None:
         """Hold a fixed tensor that follows the module's device and dtype.

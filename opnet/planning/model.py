@@ -152,6 +152,19 @@ def any_fit_will_do(choices: Choices, facts: Facts) -> bool:
     return not set(choices.changed(NETWORK_SETTINGS)) - {"loss.name"}
 
 
+def stored_cases_suffice(choices: Choices, facts: Facts) -> bool:
+    """Whether a model may learn from stored cases alone, since nothing asks for equations or features."""
+    train = facts.stored.train if facts.stored else None
+    if not (train and facts.signature.sensors) or choices.peek("features.name"):
+        return False
+    if len(train) < 3 or set(train.values) != set(facts.signature.outputs):
+        return False
+    if not facts.problem:
+        return facts.loss in (None, "data")
+    physics = facts.loss != "data" and choices.peek("w_phys") != 0
+    return not physics and choices.peek("optimizer.name") != "lstsq"
+
+
 def choose(choices: Choices, facts: Facts) -> list[Model]:
     """The models to try, in order. Each notes its decisions apart from the others'."""
     kinds = plugins.implementations("opnet.architectures", Model)

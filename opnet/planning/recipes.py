@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,6 +88,14 @@ def choose_dtype(choices: Choices, signature: Signature, needs: Needs) -> torch.
             "device=mps has no float64, which this run needs or asks for. Use device=cpu or dtype=float32."
         )
     return getattr(torch, name)
+
+
+def least_dtype(magnitudes: Iterable[tuple[float, float]]) -> str:
+    """The precision that keeps the variation of quantities with these levels and spreads."""
+    for level, spread in magnitudes:
+        if level > MOST_OFFSET * spread or abs(math.log10(spread)) > MOST_DECADES:
+            return "float64"
+    return "float32"
 
 
 def network_data_fit(choices: Choices, needs: Needs, train: Observations, layout: str) -> DataFit:

@@ -14,15 +14,14 @@ from torch import Tensor
 from opnet.data.cases import Observations
 from opnet.errors import UserError
 from opnet.fields import Field, Points
-from opnet.fit.regression.solved import Snapshots
+from opnet.fit.regression.solved import Snapshots, cut_at_kinks
 from opnet.model.part import Part
 from opnet.numerics.curved import fields_of
-from opnet.numerics.resolution import MOST_NODES, unsplit
+from opnet.numerics.resolution import MOST_NODES
 from opnet.problem.answers import Answers
 from opnet.problem.inputs import Sample
 from opnet.problem.reductions import measure
 from opnet.problem.source import seeded
-from opnet.problem.structure import kinks
 from opnet.solvers.noise import flat_outputs
 from opnet.solvers.solver import Solution, Solver
 
@@ -159,8 +158,7 @@ class Supply:
             values = {name: own[solved] for name, own in mesh.values.items()}
             mesh = replace(mesh, positions=positions, values=values)
             return Answers(self.problem, sample, fields_of(mesh), like, mesh=mesh)
-        residuals = [equation.residual for equation in self.problem.equations]
-        start = [unsplit(ends, kinks(residuals, name, *ends)) for name, ends in self.problem.domain.items()]
+        start = cut_at_kinks(self.problem, self.problem.domain)
         snapshots = Snapshots(
             self.problem.outputs, start, max(self.solver.error, SERIES_ERROR), MOST_NODES // 4
         )

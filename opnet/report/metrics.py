@@ -120,6 +120,11 @@ def largest_error(
     return name, error
 
 
+def worst_error(operator: Operator, signature: Signature, cases: Observations) -> float:
+    """The figure that a verdict judges, or 0 if these cases have nothing to measure."""
+    return largest_error(errors(operator, signature, cases, None)["outputs"])[1] or 0.0
+
+
 def _range(values: Tensor) -> list[float]:
     array = values.numpy(force=True)
     return [float(np.nanmin(array)), float(np.nanmax(array))]

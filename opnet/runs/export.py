@@ -24,7 +24,6 @@ from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.files import check_output, write_output
 from opnet.geometry.solids import Solids
-from opnet.model.elements import MeshOperator
 from opnet.numerics.curved import holds
 from opnet.problem.expression import Leaf, Symbol, evaluate
 from opnet.problem.shape import Shape, primitives
@@ -73,10 +72,9 @@ class _Standalone(nn.Module):
             cases = run.coverage.covers(inputs)[:, None]
             if mesh:
                 cases = cases & mesh.covers(inputs, given["points"][None])
-            if shape and shape.file and isinstance(self.operator, MeshOperator):
-                own = self.operator.mesh
+            if shape and shape.file and (own := self.operator.mesh_at_rest()):
                 asked = Points(given["points"].T[:, None].unbind(), grid=False)
-                cases = cases & holds(own.simplices, own.rest[None], asked)
+                cases = cases & holds(own.simplices, own.positions, asked)
             elif shape:
                 cases = cases & _in_shape(shape, inputs, given["points"])
             for name, values in answers.items():

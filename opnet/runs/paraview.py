@@ -13,7 +13,6 @@ from torch import Tensor
 from opnet.errors import UserError
 from opnet.files import write_output
 from opnet.model.chunks import count_cases
-from opnet.model.elements import MeshOperator
 from opnet.numerics.simplices import subdivision
 from opnet.runs.refusals import refuse_unfinished, refuse_unlike_cases
 from opnet.runs.surrogate import Surrogate
@@ -33,18 +32,17 @@ def write_vtu(
     import meshio
 
     run, operator, cases = surrogate.run, surrogate.run.operator, count_cases(inputs)
-    if not isinstance(operator, MeshOperator):
+    given = {name: own.double() for name, own in inputs.items()}
+    if not (mesh := operator.on_mesh({name: own[:2] for name, own in given.items()})):
         raise UserError(
             "A .vtu file holds the mesh of model=mesh, and this run has none. Write .csv or .npz."
         )
-    if len(operator.mesh.motions) and cases > 1:
+    if len(mesh.positions) > 1:
         raise UserError(f"A .vtu file holds one shape, and these {cases} cases each have their own.")
     if not allow_outside:
         refuse_unfinished(run)
         refuse_unlike_cases(run, inputs)
-    given = {name: own.double() for name, own in inputs.items()}
-    simplices = operator.mesh.simplices
-    nodes = operator.mesh.positions(next(iter(operator.coefficients(given).values())))[0].numpy()
+    simplices, nodes = mesh.simplices, mesh.positions[0].numpy()
     space = dict(zip([name for name in surrogate.domain if name != "t"], nodes.T, strict=True))
     arrays: dict[str, np.ndarray] = {}
     for suffix, moment in _moments(surrogate.domain.get("t"), times, allow_outside).items():

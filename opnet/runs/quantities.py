@@ -12,8 +12,6 @@ from torch import Tensor
 from opnet.fields import Field, Points
 from opnet.fit.plan import Plan
 from opnet.model.chunks import count_cases, in_chunks
-from opnet.model.elements import MeshOperator
-from opnet.numerics.simplices import ElementValues
 from opnet.problem.answers import Answers
 from opnet.problem.parser import Scope
 from opnet.problem.problem import Problem
@@ -48,19 +46,13 @@ def answers_of(run: StoredRun, inputs: Mapping[str, Tensor], guard: Guard | None
         return {named[key]: values for key, values in in_chunks(operator, inputs, points, named).items()}
 
     like = operator.like.expand(count_cases(inputs))
-    mesh = None
-    if isinstance(operator, MeshOperator):
-        mesh = ElementValues(operator.mesh.simplices, operator.mesh.rest[None], {})
-    return Answers(problem, problem.through(inputs), fields, like, mesh)
+    return Answers(problem, problem.through(inputs), fields, like, operator.mesh_at_rest())
 
 
 def answers_on_mesh(run: StoredRun, inputs: Mapping[str, Tensor], guard: Guard | None = None) -> Answers:
     """The same, with each case's own mesh and its values there, if the operator has one."""
-    answers, operator = answers_of(run, inputs, guard), run.operator
-    if not isinstance(operator, MeshOperator):
-        return answers
-    inputs = {name: values.to(operator.like) for name, values in inputs.items()}
-    return replace(answers, mesh=operator.on_mesh(operator.coefficients(inputs)))
+    inputs = {name: values.to(run.operator.like) for name, values in inputs.items()}
+    return replace(answers_of(run, inputs, guard), mesh=run.operator.on_mesh(inputs))
 
 
 def quantities_of(

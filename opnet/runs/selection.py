@@ -14,7 +14,7 @@ from opnet.fit.loop import GradientDescent
 from opnet.model.operator import Operator
 from opnet.planning.devices import device_for_steps
 from opnet.planning.model import Candidate, Contest, Model
-from opnet.report.metrics import errors, largest_error
+from opnet.report.metrics import errors, worst_error
 from opnet.report.wording import percent
 from opnet.runs.cross_validation import FEW, Folds
 
@@ -118,8 +118,9 @@ def validation_error(operator: Operator, signature: Signature, cases: Observatio
     Stored data may be on any offset, and one of its outputs may be noise that no model can tell. So there it
     is the centered error, averaged over the outputs.
     """
-    found = errors(operator, signature, cases if generated else thinned(cases), None)
-    return (largest_error(found["outputs"])[1] if generated else found["centered"]) or 0.0
+    if generated:
+        return worst_error(operator, signature, cases)
+    return errors(operator, signature, thinned(cases), None)["centered"] or 0.0
 
 
 def _candidates(model: Model, contest: Contest, optional: bool) -> Iterator[Candidate]:

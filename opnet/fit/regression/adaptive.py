@@ -17,15 +17,14 @@ from opnet.fit.regression.polynomial import Cell, Regression, branch_of
 from opnet.fit.regression.ridge import MOST_CENTRES, RidgePath, Targets, fit_linear
 from opnet.fit.regression.screening import DRAWS, suspects
 from opnet.fit.regression.snapshots import Basis
-from opnet.fit.regression.solved import Snapshots
+from opnet.fit.regression.solved import Snapshots, cut_at_kinks
 from opnet.model.branches import Encoder
 from opnet.model.operator import Operator
 from opnet.model.regressors import LinearBranch
-from opnet.numerics.resolution import MOST_NODES, unsplit
+from opnet.numerics.resolution import MOST_NODES
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import seeded
-from opnet.problem.structure import kinks
 from opnet.solvers.noise import Denoised
 from opnet.solvers.solver import Solution, Solver
 
@@ -85,8 +84,7 @@ class Adaptive:
         self.attempted, self.work_left = 0, effort * FIT_BUDGET
         #: After each round, the solved cases and their mean leave-one-out error.
         self.history: list[tuple[int, float]] = []
-        residuals = [equation.residual for equation in self.problem.equations]
-        start = [unsplit(ends, kinks(residuals, name, *ends)) for name, ends in self.problem.domain.items()]
+        start = cut_at_kinks(self.problem, self.problem.domain)
         most_nodes = MOST_NODES // 4 if self.problem.inputs else MOST_NODES
         self.snapshots = Snapshots(
             self.problem.outputs, start, max(self.goal, solver.error) / FINER, most_nodes

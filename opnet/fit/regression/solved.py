@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,8 +13,16 @@ from opnet.model.operator import Trunk
 from opnet.model.series import series_trunk
 from opnet.numerics.chebyshev import Partition
 from opnet.numerics.pca import leading_modes
-from opnet.numerics.resolution import Resolution, case_sizes, resolve, values_on
+from opnet.numerics.resolution import Resolution, case_sizes, resolve, unsplit, values_on
+from opnet.problem.problem import Problem
+from opnet.problem.structure import kinks
 from opnet.solvers.solver import Solution
+
+
+def cut_at_kinks(problem: Problem, spans: Mapping[str, Sequence[float]]) -> list[Partition]:
+    """For each of these coordinates, the coarsest partition with a break wherever the equations switch."""
+    residuals = [equation.residual for equation in problem.equations]
+    return [unsplit(ends, kinks(residuals, name, *ends)) for name, ends in spans.items()]
 
 
 class Snapshots:
@@ -58,7 +66,7 @@ class Snapshots:
             relative = table.weights * strengths
             left_out = relative.flip(1).square().cumsum(1).sqrt().amax(0)
             count = int((left_out > error).sum())
-            modes = (table.functions.movedim(0, -1) / strengths).movedim(-1, 0)[:count]
+            modes = (table.functions.flatten(1) / strengths[:, None]).view_as(table.functions)[:count]
             # The first mode is the constant.
             modes = torch.cat([torch.ones_like(table.functions[:1]), modes])
             columns = [table.means[:, None] - offset, relative[:, :count] * table.sizes[:, None]]

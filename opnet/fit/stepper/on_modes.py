@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from opnet.fit.frame_modes import MOST_STATES, Modes
 from opnet.fit.regression.polynomial import fit_polynomial
 from opnet.fit.regression.ridge import Targets, fit_linear
 from opnet.fit.regression.snapshots import CUT
 from opnet.fit.soap import Soap
-from opnet.fit.stepper import changed, encoded, regression, telling_rows
-from opnet.fit.stepper_forcing import WindowEncoder, by_window
+from opnet.fit.stepper.forcing import WindowEncoder, by_window
+from opnet.fit.stepper.modes import MOST_STATES, Modes
+from opnet.fit.stepper.windows import encoded, regression, telling_rows
 from opnet.model.branches import Encoder, Gated
 from opnet.model.frames import FrameOperator, Increment, Leading, Step, Then
 from opnet.model.part import Part
@@ -131,7 +131,7 @@ class Fit:
 
     def operator(self) -> FrameOperator:
         states, rank, linear = self.states, self.rank, isinstance(self.advance, LinearBranch)
-        encoder = changed(states.encoder, first=Then(states.encoder.first, self.begin))
+        encoder = states.encoder.replaced(first=Then(states.encoder.first, self.begin))
         join = LinearBranch(states.join.weights[:, :rank].clone(), states.join.bias[:rank].clone())
         between = self._between() if linear and not states.modes.forced else None
         step = Step(self.advance, between or Then(Leading(rank), self.read), join, rank, states.delays)

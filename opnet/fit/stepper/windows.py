@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ from opnet.fields import Field, Points, midpoints
 from opnet.fit.regression.encoding import Encoding, encode, over_decades
 from opnet.fit.regression.polynomial import DEPENDENT, MOST_CASES, Regression, branch_of
 from opnet.fit.regression.ridge import Targets
-from opnet.fit.stepper_forcing import NODES, Dynamics, Forcing, WindowEncoder, by_window
+from opnet.fit.regression.solved import cut_at_kinks
+from opnet.fit.stepper.forcing import NODES, Dynamics, Forcing, WindowEncoder, by_window
 from opnet.model.branches import Encoder
 from opnet.model.part import Part
 from opnet.model.regressors import LinearBranch
@@ -24,12 +25,11 @@ from opnet.model.series import SeriesAxis, series_trunk
 from opnet.model.stepper import Rollout, SteppedOperator, WindowTrunk
 from opnet.numerics.chebyshev import Partition, chebyshev_points, interpolation_matrix
 from opnet.numerics.pca import leading_modes
-from opnet.numerics.resolution import resolve, unsplit, values_on
+from opnet.numerics.resolution import resolve, values_on
 from opnet.numerics.subsample import subsample
 from opnet.problem.expression import name_of, to_plain
 from opnet.problem.problem import Problem
 from opnet.problem.source import seeded
-from opnet.problem.structure import kinks
 from opnet.solvers.solver import Solution
 
 Stepped = TypeVar("Stepped", bound=SteppedOperator)
@@ -108,12 +108,11 @@ class Trajectories:
         varying = {*axes, *(name for name, item in self.problem.inputs.items() if item.axes)}
         shares = torch.tensor(SNAPSHOTS if initial & varying else SNAPSHOTS[1:], dtype=torch.float64)
         times = self.start + (self.end - self.start) * shares
-        terms = [equation.residual for equation in self.problem.equations]
 
         def snapshots(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
             return dict(zip(wanted, self.read(times, points.coords).flatten(0, 1).unbind(1), strict=True))
 
-        start = [unsplit(ends, list(kinks(terms, name, *ends))) for name, ends in axes.items()]
+        start = cut_at_kinks(self.problem, axes)
         seeds = [own for axis, own in enumerate(self.solutions[0].nodes) if axis != self.dynamics.time]
         found = resolve(snapshots, self.problem.outputs, start, seeds, tolerance, MOST_NODES)
         return replace(self, space=found.partitions)
@@ -166,22 +165,18 @@ def fit_stepper(cases: Trajectories, windows: int, cut: float, noise: float) -> 
 
 def until(operator: Stepped, horizon: float) -> Stepped:
     """The same steps, for as many windows as reach this time."""
-    windows, encoder = changed(operator, horizon=horizon).windows, operator.encoder
+    windows, encoder = operator.replaced(horizon=horizon).windows, operator.encoder
     starts = operator.start + operator.width * torch.arange(windows, dtype=torch.float64)
-    forcing = changed(encoder.arguments["forcing"], starts=starts)
-    trunks = {name: changed(trunk, windows=windows) for name, trunk in operator.trunk_of.items()}
-    return changed(
-        operator, encoder=changed(encoder, forcing=forcing), trunks=trunks, horizon=horizon
+    forcing = encoder.arguments["forcing"].replaced(starts=starts)
+    trunks = {name: trunk.replaced(windows=windows) for name, trunk in operator.trunk_of.items()}
+    return operator.replaced(
+        encoder=encoder.replaced(forcing=forcing), trunks=trunks, horizon=horizon
     ).double()
 
 
 def later_limit(error: float, tolerance: float | None) -> float:
     """The error up to which times past the domain are answered, given that on validation cases."""
     return tolerance or min(max(LATER_GROWTH * error, LATER_LIMITS[0]), LATER_LIMITS[1])
-
-
-def changed(part: Part, **arguments: Any) -> Any:
-    return type(part)(**part.arguments | arguments)
 
 
 def _starts(cases: Trajectories, windows: int) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from opnet.fit.projected_branch import least_squares
+from opnet.fit.projected.branch import least_squares
 from opnet.fit.regression.adaptive import FAMILY_DRAWS
 from opnet.fit.regression.encoding import encode
 from opnet.model.elements import ElementMesh, MeshOperator

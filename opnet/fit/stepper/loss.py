@@ -7,8 +7,8 @@ from torch import Tensor
 
 from opnet.data.cases import Observations
 from opnet.fit.data_terms import Losses
-from opnet.fit.frames import read_frames
 from opnet.fit.plan import DataFit
+from opnet.fit.stepper.frames import read_frames
 from opnet.model.frames import FrameOperator, Step
 from opnet.model.operator import Operator
 

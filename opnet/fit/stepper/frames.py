@@ -102,6 +102,21 @@ class Frames:
         return max(shares)
 
 
+def frames_of(signature: Signature, cases: Observations) -> Frames:
+    """Raises `UserError` with the cause, unless a step can be learned from these cases."""
+    if "t" not in signature.domain:
+        raise UserError("it has no coordinate called t")
+    if missing := set(signature.outputs) - set(cases.values):
+        raise UserError(f"it has no values of {min(missing)}")
+    frames = with_starts(read_frames(cases, list(signature.domain).index("t")), signature)
+    if frames.start > (start := signature.domain["t"][0]) + 0.01 * frames.width:
+        raise UserError(f"it begins at t = {frames.start:g}, and the domain at {start:g}")
+    for name, sensors in signature.sensors.items():
+        if "t" in sensors and (len(sensors["t"]) < 2 or sensors["t"] != sorted(sensors["t"])):
+            raise UserError(f"the times of the input {name} do not rise")
+    return frames
+
+
 def read_frames(cases: Observations, time: int, width: float | None = None) -> Frames:
     """Raises `UserError` unless the cases are frames. They may be as few as one if their `width` is known."""
     points = cases.points

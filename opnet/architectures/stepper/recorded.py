@@ -15,13 +15,12 @@ from opnet.config.choices import Choices
 from opnet.data import split
 from opnet.data.cases import Observations
 from opnet.errors import RunFailed, UserError
-from opnet.fit import stepper_fourier
-from opnet.fit.frame_modes import Modes
-from opnet.fit.frames import Frames, read_frames, with_starts
 from opnet.fit.loop import GradientDescent
 from opnet.fit.plan import DataFit, Plan
-from opnet.fit.stepper import later_limit, until
-from opnet.fit.stepper_modes import (
+from opnet.fit.stepper import fourier
+from opnet.fit.stepper.frames import Frames, read_frames
+from opnet.fit.stepper.modes import Modes
+from opnet.fit.stepper.on_modes import (
     EXACT,
     MOST_FOR_POLYNOMIAL,
     Fit,
@@ -32,14 +31,14 @@ from opnet.fit.stepper_modes import (
     refined,
     stabilised,
 )
+from opnet.fit.stepper.windows import later_limit, until
 from opnet.model.frames import FrameOperator
 from opnet.planning import recipes
 from opnet.planning.facts import Facts
 from opnet.planning.model import Candidate, Contest
-from opnet.report.metrics import errors, largest_error
+from opnet.report.metrics import worst_error
 from opnet.report.wording import percent
 
-STEPS = ("linear", "polynomial", "network", "fourier")
 #: The frames that a state may join. A window's forcing is one polynomial, so a forced state spans few steps.
 DELAYS, MOST_FORCED_DELAYS = (1, 2, 4, 8, 16, 32), 4
 #: More delays are tried while they leave this share of the error. A nonlinear step takes two for half of it.
@@ -75,31 +74,14 @@ class Tried:
     fitting: Fitting
 
 
-def frames_of(facts: Facts, cases: Observations) -> Frames:
-    """Raises `UserError` with the cause, unless a step can be learned from these cases."""
-    signature = facts.signature
-    if "t" not in signature.domain:
-        raise UserError("it has no coordinate called t")
-    if missing := set(signature.outputs) - set(cases.values):
-        raise UserError(f"it has no values of {min(missing)}")
-    frames = with_starts(read_frames(cases, list(signature.domain).index("t")), signature)
-    if frames.start > (start := signature.domain["t"][0]) + 0.01 * frames.width:
-        raise UserError(f"it begins at t = {frames.start:g}, and the domain at {start:g}")
-    for name, sensors in signature.sensors.items():
-        if "t" in sensors and (len(sensors["t"]) < 2 or sensors["t"] != sorted(sensors["t"])):
-            raise UserError(f"the times of the input {name} do not rise")
-    return frames
-
-
 class Steps:
     """`checks` are the validation cases. Those of one long run are its last times, which `train` has too."""
 
-    def __init__(
-        self, choices: Choices, facts: Facts, train: Observations, checks: Observations | None
-    ) -> None:
+    def __init__(self, choices: Choices, facts: Facts, frames: Frames, checks: Observations | None) -> None:
+        train = frames.cases
         self.choices, self.facts, self.train, self.whole = choices, facts, train, train
         self.checks = (checks or train).take(slice(CHECKED))
-        self.modes = Modes(frames := frames_of(facts, train), facts.signature)
+        self.modes = Modes(frames, facts.signature)
         checked = read_frames(self.checks, frames.time, frames.width)
         self.inputs = {name: own.double() for name, own in self.checks.inputs.items()}
         self.wanted: Tensor = self.modes.of(checked.like(frames.start))
@@ -134,13 +116,13 @@ class Steps:
         if asked == "network" or (not asked and len(single.before) >= FEWEST_FOR_NETWORK):
             two = len(tried) > 1 and tried[1].error < CLEAR_GAIN * tried[0].error
             yield replace(self._network(self.states(2) if two else single), floor=floor, gain=gain)
-        if asked in (None, "fourier") and stepper_fourier.on_a_grid(self.modes):
+        if asked in (None, "fourier") and fourier.on_a_grid(self.modes):
             if asked or len(single.before) >= FEWEST_FOR_FOURIER:
                 yield replace(self._fourier(single), floor=floor, gain=gain)
         elif asked == "fourier":
             raise UserError(
                 "model.branch=fourier needs values without gaps on a grid of one to three axes in space, "
-                f"each {stepper_fourier.SHORTEST_AXIS} or more long."
+                f"each {fourier.SHORTEST_AXIS} or more long."
             )
 
     def _try(self, fitting: Fitting, delays: int) -> Tried:
@@ -237,11 +219,9 @@ class Steps:
             early, end = until(learned_from(kept), frames.end), frames.start + (kept - 0.5) * frames.width
         except RunFailed:
             return tested, []
-        parts = (part(self.checks, frames.time, end) for part in (split.until, split.after))
-        error, missed = (
-            largest_error(errors(early, self.facts.signature, own, None)["outputs"])[1] for own in parts
-        )
-        if missed is None or not missed <= later_limit(error or 0.0, self.choices.peek("tolerance")):
+        error = worst_error(early, self.facts.signature, split.until(self.checks, frames.time, end))
+        missed = worst_error(early, self.facts.signature, split.after(self.checks, frames.time, end))
+        if not 0 < missed <= later_limit(error, self.choices.peek("tolerance")):
             return tested, []
         return later, [
             f"It also answers past the record, up to t = {later:g}. Learned without the record's last {held} "
@@ -259,7 +239,7 @@ class Steps:
         nodes = self.modes.frames.space.count
         batch = min(16, max(1, BATCH_NODES // nodes))
         steps = min(2500, max(1500, int(TRAINED_NODES / (batch * nodes))))
-        operator = stepper_fourier.fourier_step(states, width, depth)
+        operator = fourier.fourier_step(states, width, depth)
         return self._untrained("fourier", operator, steps, batch, batch * nodes >= BATCH_NODES)
 
     def _untrained(
@@ -271,11 +251,7 @@ class Steps:
         ends = [*self.facts.signature.domain.values()]
         levels = [(abs(operator.offsets[output]), spread) for output, spread in operator.scales.items()]
         levels += [(max(abs(low), abs(high)), high - low) for low, high in ends]
-        single = all(
-            level <= recipes.MOST_OFFSET * spread and abs(math.log10(spread)) <= recipes.MOST_DECADES
-            for level, spread in levels
-        )
-        dtype = choices.pick("dtype", "float32" if single else "float64", "what this step needs")
+        dtype = choices.pick("dtype", recipes.least_dtype(levels), "what this step needs")
         operator = deepcopy(operator).to(getattr(torch, dtype))  # its parts are other candidates' too
         stretch = min(STRETCH, len(frames) // 3) if self.modes.noise > NOISY else 1
         data = DataFit(1.0, dict(operator.scales), max(1, batch // stretch), None, True, stretch=stretch)

@@ -6,21 +6,20 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from opnet.fields import Points
-from opnet.fit.projected_branch import EquationAtPoints, InputAtPoints, ProjectedBranch, TestedEquation
+from opnet.fit.projected.branch import EquationAtPoints, InputAtPoints, ProjectedBranch, TestedEquation
 from opnet.fit.regression.encoding import encode, over_decades
 from opnet.fit.regression.ridge import Targets, fit_linear
 from opnet.fit.regression.snapshots import Basis
 from opnet.fit.regression.solved import Snapshots
 from opnet.model.branches import Identity
 from opnet.model.operator import Operator
-from opnet.model.part import Part
 from opnet.model.pod import PodTrunk
 from opnet.model.waves import Spline
 from opnet.numerics.chebyshev import Partition
@@ -51,8 +50,6 @@ SERVED = 0.9
 MOST_JACOBIANS, FIRST_JACOBIAN, MOST_STALE_STEPS = 5, (0, 2), 5
 #: An answer whose last step is so many times the tolerance is no answer.
 UNCONVERGED = 100
-
-AnyPart = TypeVar("AnyPart", bound=Part)
 
 
 class _Cases(NamedTuple):
@@ -117,13 +114,9 @@ def scheduled(operator: Operator, inputs: Mapping[str, Tensor], tolerance: float
             break
     else:
         schedule = [True] * MOST_JACOBIANS
-    branch = _rebuilt(plain, schedule=schedule, tolerance=tolerance)
-    branch = _rebuilt(branch, exported=branch.solve(inputs)[2], limit=UNCONVERGED * tolerance)
-    return _rebuilt(operator, branch=branch).double()
-
-
-def _rebuilt(part: AnyPart, **changes: Any) -> AnyPart:
-    return type(part)(**part.arguments | changes)
+    branch = plain.replaced(schedule=schedule, tolerance=tolerance)
+    branch = branch.replaced(exported=branch.solve(inputs)[2], limit=UNCONVERGED * tolerance)
+    return operator.replaced(branch=branch).double()
 
 
 def branch_of(operator: Operator) -> ProjectedBranch:
@@ -194,7 +187,7 @@ def _tests(
 def _tested(found: _Tests, turn: Tensor) -> TestedEquation:
     """In the turned basis, and with an affine decomposition if the slopes have a short one."""
     tables, slopes = found.equation.tables @ turn, found.slopes
-    equation = _rebuilt(found.equation, tables=tables)
+    equation = found.equation.replaced(tables=tables)
     weights = tables.norm(dim=(1, 2)).clamp(min=1e-30).repeat_interleave(slopes.shape[2])
     rows = normalize(slopes.flatten(1) * weights, eps=1e-300)
     # Half of the cases find the patterns, and all of them check.

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from opnet.data.cases import Observations, Signature
 from opnet.fields import Field
-from opnet.fit.frames import BLOCK, Frames
 from opnet.fit.regression.encoding import Encoding, encode
 from opnet.fit.regression.snapshots import fixed_basis
-from opnet.fit.stepper import until
-from opnet.fit.stepper_forcing import Forcing, WindowEncoder
+from opnet.fit.stepper.forcing import Forcing, WindowEncoder
+from opnet.fit.stepper.frames import BLOCK, Frames
+from opnet.fit.stepper.windows import until
 from opnet.model.frames import SLOTS, Channels, FrameOperator, FrameTrunk, Step
 from opnet.model.nodes import Lattice
 from opnet.model.stepper import Rollout

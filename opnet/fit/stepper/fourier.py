@@ -7,11 +7,11 @@ import math
 import torch
 from torch import Tensor
 
-from opnet.fit.frame_modes import Modes
-from opnet.fit.frames import on_nodes
-from opnet.fit.stepper import changed, encoded
-from opnet.fit.stepper_forcing import NODES, WindowEncoder, by_window
-from opnet.fit.stepper_modes import REACH, States
+from opnet.fit.stepper.forcing import NODES, WindowEncoder, by_window
+from opnet.fit.stepper.frames import on_nodes
+from opnet.fit.stepper.modes import Modes
+from opnet.fit.stepper.on_modes import REACH, States
+from opnet.fit.stepper.windows import encoded
 from opnet.model.branches import Encoder, Identity
 from opnet.model.fourier import FourierNetwork
 from opnet.model.frames import Channels, FrameOperator, Increment, Leading, OnGrid, Step, Then
@@ -105,12 +105,12 @@ def _encoder(states: States) -> WindowEncoder:
     }
     rest = {key: own for key, own in terms.items() if key not in fields}
     constants = encoded(rest, ["t", "place"], 1e-3).for_network(MOST_CONSTANTS) if rest else None
-    encoder = changed(states.encoder, steady=steady, varying=channels(terms, fields, constants))
+    encoder = states.encoder.replaced(steady=steady, varying=channels(terms, fields, constants))
     if modes.frames.starts:
-        return changed(encoder, first=Identity())
+        return encoder.replaced(first=Identity())
     # The first state comes as principal components of the modes' coefficients.
     expand = torch.block_diag(*modes.vectors.values()) @ states.join.weights
     middle = torch.block_diag(*modes.vectors.values()) @ (
         states.first - states.before @ states.join.weights.T
     ).mean(0)
-    return changed(encoder, first=Then(encoder.first, LinearBranch(expand.T.contiguous(), middle)))
+    return encoder.replaced(first=Then(encoder.first, LinearBranch(expand.T.contiguous(), middle)))

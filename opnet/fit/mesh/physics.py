@@ -13,13 +13,12 @@ from itertools import combinations_with_replacement
 import torch
 from torch import Tensor
 
-from opnet.fit.on_mesh import MeshAdaptive, MeshSnapshots
+from opnet.fit.mesh.snapshots import MeshAdaptive, MeshSnapshots
 from opnet.fit.regression.adaptive import FAMILY_DRAWS, FINER, MOST_ROUNDS, WORTHWHILE, Fit
 from opnet.fit.regression.encoding import encode
 from opnet.fit.regression.polynomial import fit_polynomial
 from opnet.fit.regression.ridge import RidgePath, Targets, fit_linear
 from opnet.fit.regression.snapshots import Basis
-from opnet.model.elements import MeshOperator
 from opnet.model.operator import Operator
 from opnet.numerics.chebyshev import chebyshev_table
 from opnet.numerics.curved import fields_of
@@ -41,8 +40,9 @@ MOST_UNKNOWNS = 2e6
 
 
 def on_mesh(operator: Operator, sample: Sample) -> ElementValues:
-    assert isinstance(operator, MeshOperator)
-    return operator.on_mesh(operator.coefficients(sample.sensors))
+    values = operator.on_mesh(sample.sensors)
+    assert values
+    return values
 
 
 def answered(operator: Operator, sample: Sample) -> Solution:

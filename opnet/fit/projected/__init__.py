@@ -1,0 +1,1 @@
+"""The fit of model=projected: a basis from solved cases, and the equations in that basis."""

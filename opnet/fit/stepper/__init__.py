@@ -1,0 +1,1 @@
+"""The fits of model=stepper: to windows of solved cases, and to the frames of a record."""

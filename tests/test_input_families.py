@@ -7,6 +7,7 @@ import torch
 
 from opnet.fields import Points
 from opnet.problem.problem import read_problem
+from opnet.problem.recognition import recognised
 from opnet.problem.source import Source, seeded
 
 DRAWS = 20_000
@@ -164,3 +165,21 @@ def test_values_given_at_the_sensors_come_back_exactly():
     values = torch.randn(2, 300, dtype=torch.float64, generator=seeded(0, "test"))
     sample = problem_with({"over": "x", "sensors": 300}).through({"a": values})
     assert torch.equal(sample.sensors["a"], values)
+
+
+WAVE = {"over": ["x"], "formula": "p * cos(3 * x) + q * sin(5 * x)", "draw": {"p": [-1, 1], "q": [0, 2]}}
+
+
+@pytest.mark.parametrize("entry", [SINE, BUMP, WAVE], ids=["series", "bump", "waves"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_a_member_is_known_between_few_sensors_and_a_stranger_is_a_spline(entry, dtype):
+    problem, between = problem_with({**entry, "sensors": 7}), Points((even(1, 3, 50), even(0, 0, 1)), True)
+    drawn = problem.draw(40, seeded(0, "test"))
+    splines = problem.through({"a": drawn.sensors["a"].to(dtype).double()})
+    true, spline, found = (
+        own.functions["a"].at(between, (0, 0)) for own in (drawn, splines, recognised(problem, splines))
+    )
+    assert (spline - true).abs().max() > 1e-3
+    assert (found - true).abs().max() < 1e4 * torch.finfo(dtype).eps
+    strangers = problem.through({"a": drawn.sensors["a"] + 1e-4 * (torch.arange(7) == 3)})
+    assert recognised(problem, strangers).functions["a"] is strangers.functions["a"]

@@ -9,19 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opnet.fields import Field, Points, contract
+from opnet.fields import Field, Points
 from opnet.numerics.curved import fields_of
 from opnet.planning.supply import BATCH, Supply
 from opnet.problem.answers import Answers
 from opnet.problem.expression import Node, Reading
-from opnet.problem.inputs import Functions, Input, Sample
+from opnet.problem.inputs import Sample
+from opnet.problem.recognition import recognised
 from opnet.problem.reductions import measure
 from opnet.runs.predictions import Predictions
 from opnet.runs.questions import quantity_times
 from opnet.solvers.solver import Solution, Solver, anywhere
-
-#: Sensors determine a series up to this condition number, and it gives their values to this share.
-MOST_CONDITION, ROUNDING = 100, 1e-12
 
 
 class Batch(NamedTuple):
@@ -86,28 +84,9 @@ def solved_in_batches(
     solver: Solver, sample: Sample, chosen: Tensor, solve: Callable[[Sample], Solution]
 ) -> Iterator[Batch]:
     for cases in filter(len, chosen.nonzero()[:, 0].split(BATCH)):
-        given = sample.take(cases).functions
-        some = Sample({name: _in_family(solver.problem.inputs[name], own) for name, own in given.items()})
+        some = recognised(solver.problem, sample.take(cases))
         solution = solve(some)
         yield Batch(solver, cases, some, solution, solution.converged)
-
-
-def _in_family(item: Input, splines: Functions) -> Functions:
-    """The family's own series, if it gives all these values at the sensors. Between few, a spline is off."""
-    if not item.bases or item.ranges or item.untransformed is not None:
-        return splines
-    values, placed = splines.at_sensors(), item.placed(splines.like)
-    tables = [
-        basis.at(placed.stations.coords[a], 0) for a, basis in zip(item.axes, placed.bases, strict=True)
-    ]
-    if any(len(own) <= own.shape[1] or not torch.linalg.cond(own) < MOST_CONDITION for own in tables):
-        return splines
-    zero = values.new_zeros(1, *(own.shape[1] for own in tables))
-    mean = Functions(item, 1, splines.like, {}, zero).at_sensors()
-    series = contract(values - mean, [torch.linalg.pinv(own) for own in tables], grid=True)
-    found = Functions(item, len(values), splines.like, {}, series)
-    misses, sizes = (own.flatten(1).norm(dim=1) for own in (found.at_sensors() - values, values))
-    return found if (misses <= ROUNDING * sizes).all() else splines
 
 
 def gather(batches: Iterable[Batch], count: int, question: Question) -> Solved:

@@ -8,6 +8,7 @@ from scipy.optimize import brentq
 from scipy.special import ellipj, ellipk, erf
 
 from opnet.fields import Field, Points
+from opnet.problem.answers import Answers
 from opnet.problem.problem import read_problem
 from opnet.problem.source import Source
 from opnet.solvers.boundary_value import BoundaryValue
@@ -127,7 +128,7 @@ def test_the_error_at_the_points_falls_at_the_order_of_the_polynomials():
     for elements in (6, 12):
         mesh = Mesh.between(torch.linspace(0, 1, elements + 1, dtype=torch.float64)[None], 0)
         spline = newton.converge(Spline.fit(mesh, (1,), lambda _, d, at, on=mesh: 0 * on.at(at)), 1e-12)
-        errors.append(float((spline.at(0, 0, *mesh.locate(x)) - torch.sin(20 * x)).norm()))
+        errors.append(float((spline.at(0, 0, x) - torch.sin(20 * x)).norm()))
     assert np.log2(errors[0] / errors[1]) == pytest.approx(POINTS + 1, abs=0.5)
 
 
@@ -180,3 +181,32 @@ def test_units_and_offsets_change_nothing(unit, offset, start):
 def test_a_problem_without_an_isolated_solution_is_unsolved(equations):
     with pytest.raises(Unsolved):
         solved(equations, [1, 2])
+
+
+def corrected(equations, a, near):
+    problem, u = problem_of(equations, a[:2]), Field("u", (0,))
+    sample = problem.through({"a": torch.tensor(a, dtype=torch.float64)})
+    start = Answers(
+        problem, sample, problem_of("u = a", a, guess={"u": near}).guessed(sample), torch.zeros(3)
+    )
+    solution = BoundaryValue(Source(problem, {}), 0, 1e-7).correct(sample, start)
+    return solution.fields(Points((torch.tensor(X),), grid=True), [u])[u].numpy(), solution
+
+
+def test_a_correction_takes_a_near_answer_to_the_solution():
+    a = [1, 3, 2]
+    u, solution = corrected(
+        "u_xx + a * exp(u) = 0; u(0) = 0; u(1) = 0", a, "(a + a**3 / 16) * x * (1 - x) / 1.9"
+    )
+    assert worst(u, [bratu(own) for own in a]) <= solution.error.max() < 1e-7
+
+
+def test_a_correction_follows_each_cases_own_kink():
+    a = [0.2, 0.8, 0.4321]
+    u, _ = corrected("u_xx = 2 * step(x - a); u(0) = 0; u_x(0) = 0", a, "0")
+    assert worst(u, [np.maximum(X - own, 0) ** 2 for own in a]) < 1e-12
+
+
+def test_a_correction_leaves_a_case_that_the_draws_mesh_cannot_hold():
+    _, solution = corrected("u_xx = -a**2 * u; u(0) = 0; u_x(0) = a", [1, 2, 80], "0")
+    assert solution.converged.tolist() == [True, True, False]

@@ -9,6 +9,7 @@ from opnet.data.cases import Observations
 from opnet.fields import Points
 from opnet.numerics.chebyshev import Partition
 from opnet.numerics.resolution import values_on
+from opnet.problem.answers import Answers
 from opnet.problem.problem import read_problem
 from opnet.problem.source import Source, seeded
 from opnet.solvers.collocation import Collocation
@@ -148,3 +149,25 @@ def test_thinning_keeps_values_with_their_points():
     few = thinned(Observations({}, Points((x,), grid=False), {"u": x**2}), 5)
     np.testing.assert_allclose(few.points.coords[0], [[0, 0.25, 0.5, 0.75, 1]], atol=1e-6)
     assert_close(few.values["u"], few.points.coords[0] ** 2)
+
+
+@pytest.mark.parametrize(
+    "equation",
+    [
+        "u_xx + u_yy = a * q",
+        "(1 + a * x) * (u_xx + u_yy - a * q) = 0",
+        "u_xx + u_yy - a * q = u**2 - (a * w)**2",
+    ],
+    ids=["one matrix", "linear", "nonlinear"],
+)
+def test_a_correction_takes_a_near_answer_to_the_solution(equation):
+    define = {"w": "x * (1 - x) * sin(pi * y)", "q": "w_xx + w_yy"}
+    near = {"u": "a * x * (1 - x) * sin(pi * y) + 1e-3 * cos(5 * x * y)"}
+    problem = problem_of("xy", f"{equation}; {WALLS}", define=define)
+    sample, x = problem.draw(5, seeded(1, "cases")), torch.linspace(0, 1, 30, dtype=torch.float64)
+    start = Answers(problem, sample, problem_of("xy", "u = a", guess=near).guessed(sample), torch.zeros(5))
+    solution = Collocation(Source(problem, {}), 0, 1e-7).correct(sample, start)
+    u = values_on(solution.fields, ["u"], Points((x, x), grid=True))[0]
+    truth = sample.sensors["a"][:, None, None] * torch.outer(x * (1 - x), torch.sin(np.pi * x))
+    assert error(u, truth) < 1e-7
+    assert solution.error.max() < 1e-6

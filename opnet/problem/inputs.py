@@ -13,7 +13,17 @@ from torch import Tensor
 
 from opnet.fields import Field, Orders, Points, contract
 from opnet.model.waves import Features, Spline
-from opnet.problem.expression import Leaf, Node, Pins, Reading, Symbol, differentiate, evaluate, leaves
+from opnet.problem.expression import (
+    Leaf,
+    Node,
+    Pins,
+    Reading,
+    Symbol,
+    differentiate,
+    evaluate,
+    leaves,
+    partial,
+)
 from opnet.problem.ranges import Range
 
 # These are not valid names, so they cannot meet one of the user's.
@@ -91,6 +101,11 @@ class Input:
     @cached_property
     def _before_transform(self) -> Input | None:
         return None if self.untransformed is None else replace(self, expression=self.untransformed)
+
+    @cached_property
+    def slopes(self) -> list[Input]:
+        """The derivatives with respect to each of the numbers in `ranges`."""
+        return [replace(self, expression=partial(self.expression, Symbol(name))) for name in self.ranges]
 
     def on(self, bases: tuple[Features, ...]) -> Input:
         """The same input as a plain series of other functions."""

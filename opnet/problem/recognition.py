@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opnet.fields import contract
-from opnet.problem.expression import Symbol, partial
+from opnet.problem.expression import Symbol
 from opnet.problem.inputs import Functions, Input, Sample
 from opnet.problem.problem import Problem
 
@@ -57,12 +57,11 @@ def _formula(item: Input, values: Tensor) -> Functions | None:
         return None
     draws = item.draw(DRAWS, torch.Generator().manual_seed(0), values.new_zeros(()))
     found = draws.take(torch.cdist(values.flatten(1), draws.at_sensors().flatten(1)).argmin(1))
-    slopes = [replace(item, expression=partial(item.expression, symbol)) for symbol in symbols]
     for _ in range(STEPS):
         misses = (values - found.at_sensors()).flatten(1)
         if _is_rounding(misses, values):
             return found
-        rows = torch.stack([replace(found, input=own).at_sensors().flatten(1) for own in slopes], dim=1)
+        rows = torch.stack([replace(found, input=own).at_sensors().flatten(1) for own in item.slopes], dim=1)
         steps = torch.linalg.solve_ex(rows @ rows.mT, rows @ misses[..., None]).result[..., 0]
         numbers = {symbol: found.numbers[symbol] + steps[:, n] for n, symbol in enumerate(symbols)}
         found = replace(found, numbers=numbers)

@@ -30,23 +30,34 @@ def landmarks(problem: Problem, sample: Sample, axis: int) -> tuple[Tensor, Tens
 
     A case with fewer than others is padded with the low end.
     """
-    coordinate, (low, high) = list(problem.domain.items())[axis]
+    searches, count = list(_searches(problem, sample, axis)), len(sample)
+    if all(name_of(leaf) in problem.domain for _, node, _ in searches for leaf in leaves(node)):
+        sample = sample.take(torch.arange(1))  # All cases have the same ones.
+    low, high = list(problem.domain.values())[axis]
     even = torch.linspace(low, high, CELLS + 1, dtype=torch.float64)[None]
     found, kinks = even.new_full((len(sample), 1), low), [False]
-    formulas: list[tuple[Node, Functions | None]] = [(e.residual, None) for e in problem.equations]
-    formulas += [(batch.input.expression, batch) for batch in sample.functions.values()]
-    for formula, batch in formulas:
+    for name, node, kink in searches:
+        batch = sample.functions[name] if name else None
+        new = _crossings(partial(_side, problem, sample, batch, node), even, found)
+        found, kinks = torch.cat([found, new], dim=1), kinks + [kink] * new.shape[1]
+    return found.expand(count, -1), torch.tensor(kinks)
+
+
+def _searches(problem: Problem, sample: Sample, axis: int) -> Iterator[tuple[str | None, Node, bool]]:
+    """Each expression whose zeros count, with the input that it is part of, and whether they are kinks."""
+    coordinate = Symbol(list(problem.domain)[axis])
+    formulas: list[tuple[str | None, Node]] = [(None, e.residual) for e in problem.equations]
+    formulas += [(name, batch.input.expression) for name, batch in sample.functions.items()]
+    for name, formula in formulas:
         for argument, switch in dict.fromkeys(_arguments(formula)):
-            if _axes(problem, argument, batch) != {axis}:
+            if _axes(problem, argument, sample.functions[name] if name else None) != {axis}:
                 continue
             # A function that is drawn is no narrower than its family, but a switch can cut it anywhere.
-            searches = [(argument, True)] if switch else []
-            if not any(isinstance(leaf, Reading) for leaf in leaves(argument)):
-                searches = [(expression.partial(argument, Symbol(coordinate)), False), (argument, switch)]
-            for node, kink in searches:
-                new = _crossings(partial(_side, problem, sample, batch, node), even, found)
-                found, kinks = torch.cat([found, new], dim=1), kinks + [kink] * new.shape[1]
-    return found, torch.tensor(kinks)
+            drawn = any(isinstance(leaf, Reading) for leaf in leaves(argument))
+            if not drawn and leaves(slope := expression.partial(argument, coordinate)):
+                yield name, slope, False
+            if switch or not drawn:
+                yield name, argument, switch
 
 
 def _arguments(formula: Node) -> Iterator[tuple[Node, bool]]:

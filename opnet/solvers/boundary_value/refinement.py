@@ -86,5 +86,12 @@ def defects(equations: Equations, spline: Spline, scales: Tensor) -> Tensor:
     return (unseen.abs() / sizes).nan_to_num(0).flatten(1).amax(1)
 
 
+def truncation(spline: Spline, scales: Tensor) -> Tensor:
+    """Each case's root mean square of its last two Chebyshev terms, in its worst output."""
+    outputs = range(len(spline.orders))
+    squares = torch.stack([spline.series(output, 0)[-2:].square().mean(0) for output in outputs], dim=1)
+    return (spline.mesh.integral(squares).sqrt() / scales).amax(1)
+
+
 def unresolved(mesh: Mesh, defect: Tensor, tolerance: Tensor) -> Tensor:
     return defect > tolerance.maximum(SPILL * mesh.largest(defect))[mesh.case]

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from opnet.fields import Field, Points
 from opnet.numerics.subsample import subsample
+from opnet.problem.answers import Answers
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source, seeded
 from opnet.solvers.boundary_value.continuation import rough_solutions
-from opnet.solvers.boundary_value.newton import THINNEST, Newton, distance
+from opnet.solvers.boundary_value.newton import NEAR_STEPS, THINNEST, Newton, distance
+from opnet.solvers.boundary_value.refinement import truncation
 from opnet.solvers.boundary_value.spline import GAUSS, POINTS, Mesh, Spline
 from opnet.solvers.boundary_value.system import System
 from opnet.solvers.landmarks import landmarks
@@ -70,6 +72,10 @@ class BoundaryValue(Solver):
         self.cost = float(newton.spent[solved].double().mean()) * (size**3 + ASSEMBLY * size)
         self.floor = NEGLIGIBLE * newton.scales(spline)[solved].median(0).values
         self.batch = max(1, int(BATCH_ENTRIES / size**2 / spline.mesh.sizes[solved].double().mean()))
+        # The check has halved every element.
+        cuts = spline.mesh.low[::2].unique()
+        cuts = cuts[subsample(len(cuts), int(spline.mesh.sizes.max()))]
+        self.usual_cuts = torch.cat([cuts, cuts.new_ones(1)])
         self.most_elements = min(self.most_elements, HEADROOM * int(spline.mesh.sizes.max()))
         self.budget = min(
             self.budget, HEADROOM * int(newton.spent[solved].max()) + STEPS * self.most_elements
@@ -83,33 +89,72 @@ class BoundaryValue(Solver):
                 replace(part, mesh=replace(part.mesh, count=len(sample), case=cases[part.mesh.case]))
             )
             errors.append(error)
-        spline, system = Spline.join(parts), self.system
+        return self._solution(Spline.join(parts), torch.cat(errors))
+
+    def correct(self, sample: Sample, start: Answers | None) -> Solution:
+        """Newton steps with one Jacobian, from the operator's answers, on the draws' mesh.
+
+        The error is the last step, or the size of the last Chebyshev terms if that is larger.
+        """
+        system, count = self.system, len(sample)
+        if (start is None and not system.linear) or count > self.batch:
+            return self.solve(sample)
+        newton = self._newton(sample)
+        mesh = self._mesh(self.usual_cuts, newton)
+        if start is None or system.linear:
+            values = [GAUSS.new_zeros(len(mesh), POINTS)] * len(system.orders)
+        else:
+            values = self._answered(start, mesh)
+        spline = Spline.through(mesh, system.orders, values)
+        jacobian = newton.linearised(spline, GAUSS.new_ones(count), None)
+        for _ in range(NEAR_STEPS):
+            step = jacobian.correction(spline)
+            spline = spline + step
+            scales = newton.scales(spline)
+            left = GAUSS.new_zeros(count) if system.linear else distance(step, scales)
+            if not (left > self.tolerance).any():
+                break
+        errors = left.maximum(truncation(spline, scales)).clamp(min=self.error).nan_to_num(math.inf, math.inf)
+        return self._solution(spline.only(errors <= max(ACCEPTED, self.tolerance)), errors)
+
+    def _answered(self, answers: Answers, mesh: Mesh) -> list[Tensor]:
+        """Each output at the Gauss points of each element."""
+        x = self.system.low + self.system.length * mesh.at(GAUSS)
+        wanted = [Field(name, (0,)) for name in self.problem.outputs]
+        positions, places = x.unique(return_inverse=True)
+        found = answers.fields(Points((positions,), grid=True), wanted)
+        return [found[field][mesh.case[:, None], places].double().nan_to_num(0, 0, 0) for field in wanted]
+
+    def _solution(self, spline: Spline, errors: Tensor) -> Solution:
+        system = self.system
 
         def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
-            x = system.unit(points.coords[0]).expand(len(sample), -1)
-            if not len(spline.mesh):
-                return dict.fromkeys(wanted, torch.full_like(x, math.nan))
-            place, found = spline.mesh.locate(x), {}
+            x, found = system.unit(points.coords[0]), {}
             for field in wanted:
                 (derivative,), output = field.orders, self.problem.outputs.index(field.name)
-                values = spline.at(output, derivative, *place) / system.length**derivative
-                found[field] = values.where(spline.present[:, None], math.nan)
+                found[field] = spline.at(output, derivative, x) / system.length**derivative
             return found
 
         nodes = torch.cat([spline.mesh.at(GAUSS[1::3]).flatten(), GAUSS]).unique()
         nodes = system.low + system.length * nodes[subsample(len(nodes), MOST_NODES)]
-        return Solution(fields, spline.present, torch.cat(errors), [nodes])
+        return Solution(fields, spline.present, errors, [nodes])
+
+    def _newton(self, sample: Sample) -> Newton:
+        system = self.system
+        fixed = torch.cat([system.spans.flatten(), system.pins]).expand(len(sample), -1)
+        breaks = torch.cat([fixed, system.unit(landmarks(self.problem, sample, 0)[0])], dim=1)
+        return Newton(system, sample, self.floor, breaks, self.most_elements, self.budget)
+
+    def _mesh(self, cuts: Tensor, newton: Newton) -> Mesh:
+        """Cut at these places, and at each case's own breaks."""
+        cuts = torch.cat([cuts.expand(len(newton.sample), -1), newton.breaks], dim=1)
+        return Mesh.between(cuts, THINNEST * self.system.shortest)
 
     def _solve_batch(self, sample: Sample) -> tuple[Newton, Spline, Tensor]:
-        system, count = self.system, len(sample)
-        fixed = torch.cat([system.spans.flatten(), system.pins]).expand(count, -1)
-        breaks = torch.cat([fixed, system.unit(landmarks(self.problem, sample, 0)[0])], dim=1)
         sensors = [values[0].numel() // SENSORS_AN_ELEMENT for values in sample.sensors.values()]
         elements = max([GUESS_ELEMENTS if self.problem.guess else FIRST_ELEMENTS, *sensors])
-        even = torch.linspace(0, 1, elements + 1, dtype=torch.float64).expand(count, -1)
-        mesh = Mesh.between(torch.cat([even, breaks], dim=1), THINNEST * system.shortest)
-
-        newton = Newton(system, sample, self.floor, breaks, self.most_elements, self.budget)
+        newton = self._newton(sample)
+        mesh = self._mesh(torch.linspace(0, 1, elements + 1, dtype=torch.float64), newton)
         return newton, *self._verified(newton, rough_solutions(newton, mesh))
 
     def _verified(self, newton: Newton, spline: Spline) -> tuple[Spline, Tensor]:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.polynomial import Chebyshev, Legendre, Polynomial
 from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
 
 from opnet.numerics.chebyshev import chebyshev_table, gauss
 
@@ -53,6 +54,13 @@ class Mesh:
     @cached_property
     def sizes(self) -> Tensor:
         return self.case.bincount(minlength=self.count)
+
+    @cached_property
+    def is_shared(self) -> bool:
+        """Whether all cases have the same elements."""
+        return (
+            bool((self.sizes == self.sizes[0]).all()) and not self.low.view(self.count, -1).diff(dim=0).any()
+        )
 
     def stretch(self, order: int, derivative: int) -> Tensor:
         """(elements, functions): what takes a derivative of the basis on [0, 1] to each element."""
@@ -115,6 +123,13 @@ def table(order: int, derivative: int, local: Tensor) -> Tensor:
 
 
 @cache
+def _interpolation(order: int) -> Tensor:
+    """Takes values at the Gauss points to the coefficients, on [0, 1], of the polynomial through them."""
+    series = torch.linalg.inv(chebyshev_table(2 * GAUSS - 1, POINTS))
+    return torch.linalg.solve(_series(order, 0), pad(series, (0, 0, 0, order))).T
+
+
+@cache
 def columns(orders: tuple[int, ...]) -> list[Tensor]:
     """Where each output's coefficients are. The values at the left end come first, for all outputs."""
     starts = [0, *accumulate(orders)]
@@ -150,6 +165,14 @@ class Spline:
         starts = [values(output, d, left) for output, order in enumerate(orders) for d in range(order)]
         series = [values(output, order, GAUSS) @ to_legendre for output, order in enumerate(orders)]
         return cls(mesh, orders, torch.cat([*starts, *series], dim=1))
+
+    @classmethod
+    def through(cls, mesh: Mesh, orders: tuple[int, ...], values: Sequence[Tensor]) -> Spline:
+        """From each output's values, (elements, Gauss points). They need not join up."""
+        coefficients = values[0].new_zeros(len(mesh), sum(orders) + POINTS * len(orders))
+        for order, own, where in zip(orders, values, columns(orders), strict=True):
+            coefficients[:, where] = own @ _interpolation(order) / mesh.stretch(order, 0)
+        return cls(mesh, orders, coefficients)
 
     @staticmethod
     def join(parts: Sequence[Spline]) -> Spline:
@@ -187,14 +210,32 @@ class Spline:
         """(elements, places), at places that all elements share."""
         return self._stretched(output, derivative) @ table(self.orders[output], derivative, local).T
 
-    def at(self, output: int, derivative: int, element: Tensor, local: Tensor) -> Tensor:
-        """The values at a place in each of these elements, by Clenshaw's recurrence."""
-        first, *others = _series(self.orders[output], derivative) @ self._stretched(output, derivative).T
-        x = 2 * local - 1
-        later = latest = torch.zeros_like(x)
-        for coefficient in reversed(others):
-            later, latest = coefficient[element] + 2 * x * later - latest, later
-        return first[element] + x * later - latest
+    def series(self, output: int, derivative: int) -> Tensor:
+        """(terms, elements): the Chebyshev coefficients."""
+        return _series(self.orders[output], derivative) @ self._stretched(output, derivative).T
+
+    def at(self, output: int, derivative: int, x: Tensor) -> Tensor:
+        """(cases, positions), or NaN for an absent case."""
+        mesh, series = self.mesh, self.series(output, derivative)
+        if not len(mesh):
+            return x.new_full((mesh.count, x.shape[-1]), math.nan)
+        if mesh.is_shared and x.dim() == 1:
+            # One sparse table then serves all cases.
+            size, terms = len(mesh) // mesh.count, len(series)
+            element, local = replace(mesh.take(torch.arange(size)), count=1).locate(x[None])
+            rows = series.view(terms, mesh.count, size).permute(2, 0, 1).reshape(-1, mesh.count)
+            chosen, weights = (
+                terms * element.T + torch.arange(terms),
+                chebyshev_table(2 * local[0] - 1, terms),
+            )
+            return embedding_bag(chosen, rows, per_sample_weights=weights, mode="sum").T
+        # Clenshaw's recurrence.
+        element, local = mesh.locate(x.expand(mesh.count, -1))
+        unit = 2 * local - 1
+        later = latest = torch.zeros_like(unit)
+        for coefficient in series[1:].flip(0):
+            later, latest = coefficient[element] + 2 * unit * later - latest, later
+        return (series[0, element] + unit * later - latest).where(self.present[:, None], math.nan)
 
     @cached_property
     def values(self) -> Tensor:

@@ -44,10 +44,10 @@ def _vectors(sample: Sample, typical: Sample) -> Tensor:
 
 def iterate(trial: Trial, sample: Sample, start: Tensor, tolerance: float) -> Tensor:
     """Other cases on a trial's mesh and with its weights; NaN for those that do not come to rest."""
-    rows = trial.solution.state.rows
+    rows, kept = trial.solution.state.rows, trial.inverse if trial.system.one_matrix else None
     answers, waiting = torch.full_like(start, math.nan), torch.arange(len(start))
     for limit in SPELLS:
-        found = trial.system.solve(rows, sample.take(waiting), start, tolerance, limit)
+        found = trial.system.solve(rows, sample.take(waiting), start, tolerance, limit, kept)
         answers[waiting[found.stationary]] = found.coefficients[found.stationary]
         waiting, start = waiting[~found.stationary], found.coefficients[~found.stationary]
         if not len(waiting):

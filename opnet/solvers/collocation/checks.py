@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +13,6 @@ from opnet.numerics.subsample import subsample
 from opnet.problem import structure
 from opnet.problem.problem import DOUBLE
 from opnet.problem.quadrature import Residual, grid_rules
-from opnet.solvers.collocation.levenberg_marquardt import damped_product
 from opnet.solvers.collocation.refinement import rescaled
 from opnet.solvers.collocation.space import Linearised
 from opnet.solvers.collocation.trial import Trial
@@ -80,8 +78,9 @@ def stable(trial: Trial, state: Linearised) -> Tensor:
             if max(reading.field.orders) == 2 and not row.equation.pinned:
                 source -= term.slope * row.root
         sources.append(source)
-    product = partial(damped_product, state, torch.zeros_like(state.cost))
-    response, _ = conjugate_gradients(product, inverse(state.normal_matrix()), state.vjp(sources))
+    response, _ = conjugate_gradients(
+        state.normal_product, inverse(state.normal_matrix()), state.vjp(sources)
+    )
     (name,) = problem.outputs
     values = (space.outputs(response, space.nodes.free)[name] - space.offsets[name]).flatten(1)
     return values.amin(1) > -0.1 * values.amax(1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -18,7 +18,7 @@ from opnet.model.polynomials import polynomials
 from opnet.numerics.chebyshev import Partition
 from opnet.problem import structure
 from opnet.problem.equations import Equation
-from opnet.problem.expression import Reading
+from opnet.problem.expression import Reading, leaves, name_of
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
 from opnet.problem.quadrature import Residual, gauss_rules
@@ -34,6 +34,8 @@ TILT, TILTED_GAIN = 3.0, 10.0
 MOST_PIECES, MOST_UNKNOWNS = 40, 5000
 #: Gauss points for each term. A few more than terms keep the residual small between them.
 DENSITY = 1.15
+#: Of Levenberg-Marquardt steps on nonlinear equations.
+FIRST_DAMPING = 1e-5
 #: Polynomials start to converge on a wave at half a term a radian.
 TERMS_A_RADIAN = 0.7
 #: For each number of coordinates, the points an axis at which solutions are compared.
@@ -110,6 +112,12 @@ class Discretisation:
         return not structure.nonlinear_term(self.problem.equations, self.problem.outputs)
 
     @cached_property
+    def one_matrix(self) -> bool:
+        """Whether all cases have the same Jacobian, since no slope depends on an input or an output."""
+        slopes = (slope for equation in self.problem.equations for slope in equation.slopes.values())
+        return all(name_of(leaf) in self.problem.domain for slope in slopes for leaf in leaves(slope))
+
+    @cached_property
     def space(self) -> Space:
         equations, scales = self.problem.equations, self.scales
         periodic = periodic_axes(equations, self.problem)
@@ -155,9 +163,16 @@ class Discretisation:
         return rows
 
     def solve(
-        self, rows: Sequence[Rows], sample: Sample, start: Tensor, tolerance: float, limit: int = 400
+        self,
+        rows: Sequence[Rows],
+        sample: Sample,
+        start: Tensor,
+        tolerance: float,
+        limit: int = 400,
+        precondition: Callable[[Tensor], Tensor] | None = None,
     ) -> Iterate:
-        return solve(self.space, rows, sample, start, 0.0 if self.linear else 1e-5, tolerance, limit)
+        damping = 0.0 if self.linear else FIRST_DAMPING
+        return solve(self.space, rows, sample, start, damping, tolerance, limit, precondition)
 
     def measure(self, coefficients: Tensor) -> Scales:
         """The scales of these solutions. An output that is only rounding keeps the scale that it had."""

@@ -7,7 +7,7 @@ case at once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -46,15 +46,17 @@ def solve(
     damping: float,
     tolerance: float,
     limit: int = 400,
+    precondition: Callable[[Tensor], Tensor] | None = None,
 ) -> Iterate:
     """Iterate from `start` until no step moves an output by `tolerance` of its scale.
 
     `damping` is zero for linear equations. `limit` bounds the inner iterations, all counted together.
+    `precondition` takes the place of the first factorisation.
     """
     coefficients, state = start, Linearised(space, rows, sample, start)
     dampings = start.new_full((len(start),), damping)
     stationary = torch.zeros(len(start), dtype=torch.bool)
-    spent, since_factor, precondition = 0, 0, None
+    spent = since_factor = 0
     while spent < limit and not stationary.all():
         # A fresh factor is worth its cost once the old one has caused as much work as it.
         if precondition is None or (damping and since_factor > 8 + space.size / (10 + len(start))):
@@ -62,7 +64,7 @@ def solve(
             matrix.diagonal().add_(dampings.median() * space.mass)
             precondition, since_factor = inverse(matrix), 0
         gradient = state.vjp(state.residuals) * ~stationary[:, None]
-        step, count = conjugate_gradients(partial(damped_product, state, dampings), precondition, -gradient)
+        step, count = conjugate_gradients(partial(_damped_product, state, dampings), precondition, -gradient)
         spent, since_factor = spent + count + 1, since_factor + count
 
         stepped = Linearised(space, rows, sample, coefficients + step)
@@ -82,5 +84,5 @@ def solve(
     return Iterate(coefficients, state, stationary, spent)
 
 
-def damped_product(state: Linearised, dampings: Tensor, change: Tensor) -> Tensor:
-    return state.vjp(state.jvp(change)) + dampings[:, None] * state.space.mass * change
+def _damped_product(state: Linearised, dampings: Tensor, change: Tensor) -> Tensor:
+    return state.normal_product(change) + dampings[:, None] * state.space.mass * change

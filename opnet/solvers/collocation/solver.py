@@ -10,6 +10,8 @@ import math
 import torch
 from torch import Tensor
 
+from opnet.numerics.linear import conjugate_gradients
+from opnet.problem.answers import Answers
 from opnet.problem.inputs import Sample
 from opnet.problem.source import Source
 from opnet.solvers import counting
@@ -39,6 +41,8 @@ STAYS, LARGE_MISFIT = 0.8, 100.0
 DIRECT_ITERATIONS, ITERATIONS = 2, 15
 #: Under a loose tolerance, an error of this many times that is accepted.
 ACCEPTED_SLACK = 10.0
+#: A correction takes so many steps at most. Each leaves about this share of its length still to go.
+CORRECTIONS, LEFT_BY_A_STEP = 4, 0.02
 #: Misfits and errors below this are rounding.
 ROUNDING = 1e-9
 
@@ -113,9 +117,38 @@ class Collocation(Solver):
         errors = torch.full_like(rough[:, 0], math.inf)
         for batch in filter(len, rough[:, 0].isfinite().nonzero()[:, 0].split(BATCH)):
             coefficients[batch], errors[batch] = self._finished(sample.take(batch), rough[batch])
-        converged = errors <= self.accepted
-        coefficients[~converged] = math.nan
-        return Solution(space.fields(coefficients), converged, errors, list(space.nodes.free.coords))
+        return self._solution(coefficients, errors)
+
+    def correct(self, sample: Sample, start: Answers | None) -> Solution:
+        """Gauss-Newton steps from the operator's answers, with the draws' factorisation.
+
+        A case has the draws' error, unless it is left with a larger misfit than any of them.
+        """
+        if start is None:
+            return self.solve(sample)
+        trial, space, rows = self.trial, self.trial.system.space, self.trial.solution.state.rows
+        coefficients = space.project(start.fields).nan_to_num(0, 0, 0)
+        state = Linearised(space, rows, sample, coefficients)
+        for _ in range(CORRECTIONS):
+            gradient = state.vjp(state.residuals)
+            if trial.system.one_matrix:
+                step = trial.inverse(gradient)
+            else:
+                step, _ = conjugate_gradients(state.normal_product, trial.inverse, gradient)
+            coefficients = coefficients - step
+            state = Linearised(space, rows, sample, coefficients)
+            moved = (step.square() @ space.mass).sqrt()
+            left = moved * (LEFT_BY_A_STEP + moved)
+            if not (left > max(self.tolerance, self.error)).any():
+                break
+        usual = trial.solution.state.cost.max().sqrt().clamp(min=ROUNDING)
+        errors = left.maximum(self.error * (state.cost.sqrt() / usual).clamp(min=1))
+        return self._solution(coefficients, errors)
+
+    def _solution(self, coefficients: Tensor, errors: Tensor) -> Solution:
+        space, converged = self.trial.system.space, errors <= self.accepted
+        fields = space.fields(coefficients.where(converged[:, None], math.nan))
+        return Solution(fields, converged, errors, list(space.nodes.free.coords))
 
     def _finished(self, sample: Sample, rough: Tensor) -> tuple[Tensor, Tensor]:
         """The cases on the finer mesh. Each one's error is in proportion to how far that moves it."""

@@ -72,7 +72,7 @@ class Space:
         """The coefficients nearest to some outputs."""
         found, parts = fields(self.nodes.free, list(self.values.values())), []
         for name, value in self.values.items():
-            scaled = (found[value] - self.offsets[name]) / self.scales[name]
+            scaled = (found[value].double() - self.offsets[name]) / self.scales[name]
             fits = [
                 torch.linalg.solve(weighted @ table, weighted)
                 for table, weighted in self._weighted_tables(name)
@@ -173,6 +173,10 @@ class Linearised:
             for term in terms:
                 parts[term.output] += term.vjp(weighted)
         return total
+
+    def normal_product(self, change: Tensor) -> Tensor:
+        """Each case's own J'J times a change."""
+        return self.vjp(self.jvp(change))
 
     def normal_matrix(self) -> Tensor:
         """J'J, averaged over the cases."""

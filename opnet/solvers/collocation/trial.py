@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from opnet.fields import Fields
 from opnet.numerics.chebyshev import Partition
+from opnet.numerics.linear import inverse
 from opnet.problem.equations import Equation
 from opnet.problem.inputs import Sample
 from opnet.solvers.collocation.discretisation import Discretisation
@@ -59,6 +61,11 @@ class Trial:
     @cached_property
     def fields(self) -> Fields:
         return self.system.space.fields(self.solution.coefficients)
+
+    @cached_property
+    def inverse(self) -> Callable[[Tensor], Tensor]:
+        """That of these cases' mean normal matrix, kept for other cases."""
+        return inverse(self.solution.state.normal_matrix())
 
     @property
     def work(self) -> float:

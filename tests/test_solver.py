@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from opnet.data.cases import Observations
-from opnet.fields import Points
+from opnet.fields import Points, midpoints
 from opnet.numerics.chebyshev import Partition
 from opnet.numerics.resolution import values_on
 from opnet.problem.answers import Answers
@@ -171,3 +171,19 @@ def test_a_correction_takes_a_near_answer_to_the_solution(equation):
     truth = sample.sensors["a"][:, None, None] * torch.outer(x * (1 - x), torch.sin(np.pi * x))
     assert error(u, truth) < 1e-7
     assert solution.error.max() < 1e-6
+
+
+def test_an_input_too_rough_for_the_mesh_has_an_error_to_match():
+    family = {"a": {"over": ["x"], "sensors": 65, "family": "sine", "modes": 2}}
+    problem = problem_of("xy", f"u_xx + u_yy = 0; {WALLS}".replace("1) = 0", "1) = a(x)"), inputs=family)
+    x, waves = torch.linspace(0, 1, 65, dtype=torch.float64), np.pi * torch.arange(1.0, 17).double()
+    weights = torch.stack([100 * waves**-3, waves**-1])
+    solution = Collocation(Source(problem, {}), 0, 1e-2).solve(
+        problem.through({"a": weights @ torch.outer(waves, x).sin()})
+    )
+    at = midpoints([0, 1], 200)
+    rises = torch.outer(waves, at).sinh() / waves.sinh()[:, None]
+    truths = torch.einsum("ck,kx,ky->cxy", weights, torch.outer(waves, at).sin(), rises)
+    found = values_on(solution.fields, ["u"], Points((at, at), grid=True))[0]
+    for u, truth, claimed in zip(found, truths, solution.error, strict=True):
+        assert 1e-5 < float((u - truth).std() / max(truth.std(), 0.3)) / 3 < claimed < 10 * error(u, truth)

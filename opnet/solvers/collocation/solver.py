@@ -36,11 +36,11 @@ CHEAP_FINER_SIZE, LARGEST_FINER_SIZE = 3000, 6000
 #: The first of these that fits is taken. Small steps are worth their cost only where there is no other.
 LARGE_STEPS, SMALL_STEPS = (1.5, 1.4, 1.3), (1.2, 1.1, 1.01)
 #: A case has no solution if the finer mesh leaves this share of a misfit so many times the least one seen.
-STAYS, LARGE_MISFIT = 0.8, 100.0
+STAYS, LARGE_MISFIT = 0.95, 100.0
 #: What a case takes on each mesh, where one factorisation solves all and where it does not.
 DIRECT_ITERATIONS, ITERATIONS = 2, 15
-#: Under a loose tolerance, an error of this many times that is accepted.
-ACCEPTED_SLACK = 10.0
+#: Under a loose tolerance, an error of so many times that is accepted: of the draws, and of any one case.
+SLACK, CASE_SLACK = 10.0, 100.0
 #: A correction takes so many steps at most. Each leaves about this share of its length still to go.
 CORRECTIONS, LEFT_BY_A_STEP = 4, 0.02
 #: Misfits and errors below this are rounding.
@@ -55,12 +55,12 @@ class Collocation(Solver):
         if free := counting.short_output(self.problem):
             raise undetermined_error(self.problem, free)
         found = self.survey = survey(source, seed)
-        self.accepted = max(AGREEMENT, ACCEPTED_SLACK * tolerance)
+        accepted = max(AGREEMENT, SLACK * tolerance)
         refuse_contradiction(found)
         refuse_undetermined(found)
         if found.too_large:
             raise Unsolved(f"the problem is too large for {self.title}")
-        if not found.uncertainty <= self.accepted:
+        if not found.uncertainty <= accepted:
             apart = f" (two resolutions differ by {found.uncertainty:.2%})"
             raise Unsolved(f"{self.title} did not converge{apart if found.uncertainty < math.inf else ''}")
         if found.loose:
@@ -73,13 +73,13 @@ class Collocation(Solver):
         if checks.stable(trial, trial.solution.state).double().mean() < 0.75:
             raise Unsolved(f"{self.title} found only an unstable solution; a guess picks the one to take")
         self.error = float(trial.distances(checks.reweighted(trial, tolerance).fields)[solved].mean())
-        if not self.error <= self.accepted:
+        if not self.error <= accepted:
             raise Unsolved(
                 f"the answer of {self.title} moves by {self.error:.2%} with the equations' weights"
             )
-        self.usual_move = max(ROUNDING, float(trial.distances(found.trial.fields)[solved].mean()))
         if not found.converged:
-            self.error = max(self.error, self.usual_move, found.uncertainty)
+            moved = float(trial.distances(found.trial.fields)[solved].mean())
+            self.error = max(self.error, moved, found.uncertainty)
         sizes = (found.trial.size, trial.size)
         self.cost = (DIRECT_ITERATIONS if trial.direct else ITERATIONS) * sum(
             4 * size**2 + 3000 * size for size in sizes
@@ -137,7 +137,7 @@ class Collocation(Solver):
                 step, _ = conjugate_gradients(state.normal_product, trial.inverse, gradient)
             coefficients = coefficients - step
             state = Linearised(space, rows, sample, coefficients)
-            moved = (step.square() @ space.mass).sqrt()
+            moved = space.relative(step, coefficients)
             left = moved * (LEFT_BY_A_STEP + moved)
             if not (left > max(self.tolerance, self.error)).any():
                 break
@@ -146,20 +146,23 @@ class Collocation(Solver):
         return self._solution(coefficients, errors)
 
     def _solution(self, coefficients: Tensor, errors: Tensor) -> Solution:
-        space, converged = self.trial.system.space, errors <= self.accepted
+        space, converged = self.trial.system.space, errors <= max(AGREEMENT, CASE_SLACK * self.tolerance)
         fields = space.fields(coefficients.where(converged[:, None], math.nan))
         return Solution(fields, converged, errors, list(space.nodes.free.coords))
 
     def _finished(self, sample: Sample, rough: Tensor) -> tuple[Tensor, Tensor]:
-        """The cases on the finer mesh. Each one's error is in proportion to how far that moves it."""
+        """The cases on the finer mesh, and their errors.
+
+        Further refinements would each move a case less, by about the ratio by which its misfit has fallen.
+        Its error is the sum of that series (Aitken, 1926).
+        """
         trial, space = self.trial, self.trial.system.space
-        before = self.survey.trial.system.space.fields(rough)
-        start = space.project(before)
+        start = space.project(self.survey.trial.system.space.fields(rough))
         finer = iterate(trial, sample, start, max(self.tolerance, self.error / 10))
         rows = trial.solution.state.rows
         old, new = (Linearised(space, rows, sample, own.nan_to_num()) for own in (start, finer))
+        ratio = (new.cost / old.cost).sqrt().nan_to_num(0).clamp(max=STAYS)
         least = max(ROUNDING, float(trial.solution.state.cost.min().sqrt()))
-        unmet = new.cost.sqrt() > (STAYS * old.cost.sqrt()).clamp(min=LARGE_MISFIT * least)
-        moved = trial.system.distances(space.fields(finer), before)
-        errors = self.error * (moved / self.usual_move).clamp(min=1)
-        return finer, errors.masked_fill(unmet | ~checks.stable(trial, new), math.inf)
+        unmet = (ratio == STAYS) & (new.cost.sqrt() > LARGE_MISFIT * least)
+        errors = (space.relative(finer - start, finer) * ratio / (1 - ratio)).clamp(min=self.error)
+        return finer, errors.where(errors.isfinite() & ~unmet & checks.stable(trial, new), math.inf)

@@ -68,6 +68,14 @@ class Space:
         )
         return torch.cat([reduce(torch.kron, by_axis) for by_axis in squares])
 
+    def relative(self, change: Tensor, coefficients: Tensor) -> Tensor:
+        """Each case's change in its worst output, over that one's scale, or over its size if larger."""
+        moved, sizes = (
+            torch.stack([part.sum(1) for part in (own.square() * self.mass).split(self.sizes, dim=1)])
+            for own in (change, coefficients)
+        )
+        return (moved / sizes.clamp(min=1)).amax(0).sqrt()
+
     def project(self, fields: Fields) -> Tensor:
         """The coefficients nearest to some outputs."""
         found, parts = fields(self.nodes.free, list(self.values.values())), []

@@ -150,8 +150,10 @@ def measured(name: str, op: Surrogate, reference: Callable | None) -> tuple[Comp
     family, fresh = drawn.sensors, trial.problem.draw(count, generator).sensors
     inside, beyond = trial.compared(family, drawn), trial.compared(outside(trial.problem, family))
     few = {name: axis[:: len(axis) // 4] for name, axis in trial.grid.items()}
+    points = Points(tuple(few.values()), grid=True)
+    trial.solved(taken(family, slice(1)), points)  # A solver may keep a factorisation from its first case.
     estimating = seconds(lambda: op.error(fresh))
-    solving = seconds(lambda: trial.solved(fresh, Points(tuple(few.values()), grid=True)))
+    solving = seconds(lambda: trial.solved(fresh, points))
 
     tolerance = max(CORRECTED * float(inside.true.median()), 10 * trial.solver.error, 10 * problems.FLOOR)
     try:

@@ -41,8 +41,8 @@ STAYS, LARGE_MISFIT = 0.95, 100.0
 DIRECT_ITERATIONS, ITERATIONS = 2, 15
 #: Under a loose tolerance, an error of so many times that is accepted: of the draws, and of any one case.
 SLACK, CASE_SLACK = 10.0, 100.0
-#: A correction takes so many steps at most. Each leaves about this share of its length still to go.
-CORRECTIONS, LEFT_BY_A_STEP = 4, 0.02
+#: A correction takes so many steps at most. Each is right to a share, by one factorisation or by iterating.
+CORRECTIONS, DIRECT_STEP, ROUGH_STEP = 5, 0.01, 0.1
 #: Misfits and errors below this are rounding.
 ROUNDING = 1e-9
 
@@ -128,22 +128,25 @@ class Collocation(Solver):
             return self.solve(sample)
         trial, space, rows = self.trial, self.trial.system.space, self.trial.solution.state.rows
         coefficients = space.project(start.fields).nan_to_num(0, 0, 0)
-        state = Linearised(space, rows, sample, coefficients)
+        left, waiting = torch.zeros_like(coefficients[:, 0]), torch.arange(len(sample))
         for _ in range(CORRECTIONS):
-            gradient = state.vjp(state.residuals)
-            if trial.system.one_matrix:
-                step = trial.inverse(gradient)
-            else:
-                step, _ = conjugate_gradients(state.normal_product, trial.inverse, gradient)
-            coefficients = coefficients - step
-            state = Linearised(space, rows, sample, coefficients)
-            moved = space.relative(step, coefficients)
-            left = moved * (LEFT_BY_A_STEP + moved)
-            if not (left > max(self.tolerance, self.error)).any():
+            step, share = self._step(Linearised(space, rows, sample.take(waiting), coefficients[waiting]))
+            coefficients[waiting] += step
+            moved = space.relative(step, coefficients[waiting])
+            left[waiting] = moved * (share + moved)
+            if not len(waiting := waiting[left[waiting] > max(self.tolerance, self.error)]):
                 break
+        misfits = Linearised(space, rows, sample, coefficients).cost.sqrt()
         usual = trial.solution.state.cost.max().sqrt().clamp(min=ROUNDING)
-        errors = left.maximum(self.error * (state.cost.sqrt() / usual).clamp(min=1))
+        errors = left.maximum(self.error * (misfits / usual).clamp(min=1))
         return self._solution(coefficients, errors)
+
+    def _step(self, state: Linearised) -> tuple[Tensor, float]:
+        """A Gauss-Newton step, and about the share of it by which it is itself off."""
+        descent, inverse = -state.vjp(state.residuals), self.trial.inverse
+        if self.trial.system.one_matrix:
+            return inverse(descent), DIRECT_STEP
+        return conjugate_gradients(state.normal_product, inverse, descent, ROUGH_STEP)[0], ROUGH_STEP
 
     def _solution(self, coefficients: Tensor, errors: Tensor) -> Solution:
         space, converged = self.trial.system.space, errors <= max(AGREEMENT, CASE_SLACK * self.tolerance)

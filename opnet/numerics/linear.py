@@ -31,12 +31,9 @@ def inverse(matrix: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def conjugate_gradients(
-    multiply: Callable[[Tensor], Tensor],
-    precondition: Callable[[Tensor], Tensor],
-    target: Tensor,
-    share: float = 0.01,
+    multiply: Callable[[Tensor], Tensor], precondition: Callable[[Tensor], Tensor], target: Tensor
 ) -> tuple[Tensor, int]:
-    """Each row's solution, to this share of it, and the number of iterations."""
+    """Each row's solution, to a hundredth, and the number of iterations."""
     solution, remainder = torch.zeros_like(target), target
     direction = precondition(remainder)
     size = first = (remainder * direction).sum(1, keepdim=True)
@@ -46,7 +43,7 @@ def conjugate_gradients(
         solution, remainder = solution + length * direction, remainder - length * image
         preconditioned = precondition(remainder)
         size, previous = (remainder * preconditioned).sum(1, keepdim=True), size
-        if not (size > share**2 * first).any():
+        if not (size > 1e-4 * first).any():
             break
         direction = preconditioned + (size / previous).nan_to_num(0, 0, 0) * direction
     return solution, iteration

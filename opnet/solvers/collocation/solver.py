@@ -41,8 +41,8 @@ STAYS, LARGE_MISFIT = 0.95, 100.0
 DIRECT_ITERATIONS, ITERATIONS = 2, 15
 #: Under a loose tolerance, an error of so many times that is accepted: of the draws, and of any one case.
 SLACK, CASE_SLACK = 10.0, 100.0
-#: A correction takes so many steps at most. Each is right to a share, by one factorisation or by iterating.
-CORRECTIONS, DIRECT_STEP, ROUGH_STEP = 5, 0.01, 0.1
+#: A correction takes so many steps at most. Each leaves about this share of its length still to go.
+CORRECTIONS, LEFT_BY_A_STEP = 4, 0.02
 #: Misfits and errors below this are rounding.
 ROUNDING = 1e-9
 
@@ -130,10 +130,10 @@ class Collocation(Solver):
         coefficients = space.project(start.fields).nan_to_num(0, 0, 0)
         left, waiting = torch.zeros_like(coefficients[:, 0]), torch.arange(len(sample))
         for _ in range(CORRECTIONS):
-            step, share = self._step(Linearised(space, rows, sample.take(waiting), coefficients[waiting]))
+            step = self._step(Linearised(space, rows, sample.take(waiting), coefficients[waiting]))
             coefficients[waiting] += step
             moved = space.relative(step, coefficients[waiting])
-            left[waiting] = moved * (share + moved)
+            left[waiting] = moved * (LEFT_BY_A_STEP + moved)
             if not len(waiting := waiting[left[waiting] > max(self.tolerance, self.error)]):
                 break
         misfits = Linearised(space, rows, sample, coefficients).cost.sqrt()
@@ -141,12 +141,11 @@ class Collocation(Solver):
         errors = left.maximum(self.error * (misfits / usual).clamp(min=1))
         return self._solution(coefficients, errors)
 
-    def _step(self, state: Linearised) -> tuple[Tensor, float]:
-        """A Gauss-Newton step, and about the share of it by which it is itself off."""
+    def _step(self, state: Linearised) -> Tensor:
         descent, inverse = -state.vjp(state.residuals), self.trial.inverse
         if self.trial.system.one_matrix:
-            return inverse(descent), DIRECT_STEP
-        return conjugate_gradients(state.normal_product, inverse, descent, ROUGH_STEP)[0], ROUGH_STEP
+            return inverse(descent)
+        return conjugate_gradients(state.normal_product, inverse, descent)[0]
 
     def _solution(self, coefficients: Tensor, errors: Tensor) -> Solution:
         space, converged = self.trial.system.space, errors <= max(AGREEMENT, CASE_SLACK * self.tolerance)

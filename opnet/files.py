@@ -19,7 +19,7 @@ LEDGER = ".opnet-written"
 HEAD_BYTES = 2**14
 #: Seconds to wait after each refusal to rename a file.
 RENAME_PAUSES = (0.05, 0.2, 0.5, 1, 2, 4)
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 def open_text(path: Path) -> TextIO:
@@ -27,9 +27,10 @@ def open_text(path: Path) -> TextIO:
     import chardet
 
     opened: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opened(path, "rb") as raw:
-        detected = chardet.detect(raw.read(chardet.DEFAULT_MAX_BYTES), include_encodings=ENCODINGS)
-    return opened(path, "rt", encoding=detected["encoding"], errors="backslashreplace")
+    with opened(path, "rb") as stream:
+        content = stream.read()
+    encoding = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=ENCODINGS)["encoding"]
+    return opened(path, "rt", encoding=encoding)
 
 
 def data_files(folder: Path) -> list[Path]:

@@ -74,8 +74,24 @@ def test_dates_are_unix_time_and_refused_if_the_day_is_in_doubt(tmp_path):
     assert times("1970-01-02T01:00:00+01:00", "1970-01-02 00:00:30.5") == [86400, 86430.5]
     assert times("02/01/1970", "13/01/1970") == times("01/02/1970", "01/13/1970") == [86400, 12 * 86400]
     assert times("00:01:30", "01:00:00") == [90, 3600]
+    assert times("0:30", "13:05") == times("12:30 AM", "1:05 pm") == [1800, 13 * 3600 + 300]
+    with pytest.raises(UserError, match="'45:10' in column t"):
+        times("23:50", "45:10")
     with pytest.raises(UserError, match="day or the month"):
         times("02/01/1970", "03/01/1970")
+
+
+def test_a_run_says_how_it_read_a_clock_time_without_seconds(tmp_path):
+    pd.DataFrame({"a": A.repeat(2), "t": ["00:30", "01:00"] * 12, "u": 1}).to_csv(tmp_path / "f.csv")
+    signature, cases = load(tmp_path / "f.csv", coords=["t"])
+    assert signature.domain == {"t": [1800, 3600]} and "hours and minutes" in cases.guesses[0]
+
+
+def test_text_is_decoded_by_all_of_it(tmp_path):
+    text = "case,u\n" + "plain,1\n" * 30_000 + "Düse,\N{MINUS SIGN}2\n"
+    (tmp_path / "t.csv").write_text(text, encoding="utf-8")
+    column = files.read(tmp_path / "t.csv").find("u")
+    assert (column.labels[-1], column.read()[-1]) == ("Düse", -2)
 
 
 @pytest.mark.parametrize("suffix", ["xlsx", "parquet"])
@@ -222,6 +238,23 @@ def test_each_file_of_a_folder_is_a_case(tmp_path, layout):
     (tmp_path / "README.txt").write_text("Runs of the rod.")
     signature, cases = load(tmp_path, coords=["x", "t"])
     require_truth(cases, U.size - 66 * ("own" in layout))
+    np.testing.assert_allclose(np.sort(queries.read_inputs(tmp_path, signature)[0]["a"]), A)
+
+
+@pytest.mark.parametrize("name", ["a{a}_t{t}.csv", "t{t}_a{a}.npz", "a={a}/t{t}.npz", "run{run}/t={t}.csv"])
+def test_each_run_may_have_a_file_for_each_time(tmp_path, name):
+    for run, a in enumerate(A.tolist()):
+        for t in T.tolist():
+            path = tmp_path / name.format(a=a, t=t, run=run)
+            path.parent.mkdir(exist_ok=True)
+            if path.suffix == ".npz":
+                np.savez(path, x=X, u=truth(a, X, t))
+            else:
+                write_table(path, {"x": X, "u": truth(a, X, t)})
+    if name.startswith("run"):
+        write_table(tmp_path / "inputs.csv", {"run": np.arange(12), "a": A})
+    signature, cases = load(tmp_path, coords=["x", "t"])
+    require_truth(cases, U.size)
     np.testing.assert_allclose(np.sort(queries.read_inputs(tmp_path, signature)[0]["a"]), A)
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,8 @@ class Stored:
     positions: np.ndarray | None = None
     #: For a column: gives its cells, which may be text.
     as_typed: Callable[[], list] | None = None
+    #: What a run that uses it has to tell its user, since it could be read in another way.
+    guess: str = ""
 
     @classmethod
     def of(cls, name: str, file: Path, values: np.ndarray, **others: Any) -> Stored:
@@ -60,6 +63,15 @@ class Stored:
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * max(self.itemsize, 4)
+
+    @property
+    def length(self) -> int:
+        """Of its first axis that is longer than 1."""
+        return (squeezed(self.shape) or (1,))[0]
+
+    @property
+    def is_column(self) -> bool:
+        return self.lines is not None and not self.is_table
 
     @property
     def is_table(self) -> bool:
@@ -105,20 +117,20 @@ class Stored:
         narrow = values.itemsize <= (4 if values.dtype.kind == "f" else 2)
         return np.require(values, np.float32 if narrow else np.float64, "W")
 
-    def read_finite(self, role: str, missing: bool = False) -> np.ndarray:
-        """The values, refused if any is infinite or, unless they may be `missing`, NaN."""
-        values = self.read()
-        ends = [np.fmin.reduce(values, None), np.fmax.reduce(values, None)]
-        if not np.isinf(ends).any() and (missing or not np.isnan(values.min())):
+    def read_finite(self, role: str) -> np.ndarray:
+        """The values, refused if any is infinite or, unless the `role` is that of an output, NaN."""
+        values, may_have_gaps = self.read(), role == "output"
+        # These reductions need no table of flags as large as the data.
+        is_infinite = np.isinf([np.fmin.reduce(values, None), np.fmax.reduce(values, None)]).any()
+        if not is_infinite and (may_have_gaps or not np.isnan(values.min())):
             return values
-        at = np.unravel_index((np.isinf(values) if missing else ~np.isfinite(values)).argmax(), values.shape)
+        wrong = np.isinf(values) if may_have_gaps else ~np.isfinite(values)
+        at = np.unravel_index(wrong.argmax(), values.shape)
         place = f"at index {list(map(int, at))}" if self.lines is None else f"on line {self.lines[at[0]]}"
         if self.labels is not None and self.file.is_dir():
             place += f" of {self.spellings[self.labels[at[0]]]}"
         found = "infinite" if np.isinf(values[at]) else "missing (NaN or empty)"
-        fix = (
-            "Write NaN for a missing value." if missing else "Only outputs may have gaps: mend or remove it."
-        )
+        fix = "Write NaN for a missing value." if may_have_gaps else "Only outputs may have gaps. Mend it."
         raise UserError(f"The {role} {self} is {found} {place}. {fix}")
 
     def read_coordinate(self) -> np.ndarray:
@@ -170,25 +182,31 @@ class Arrays(Mapping[str, np.ndarray]):
     def __init__(self, path: Path, stored: Iterable[Stored], guesses: Sequence[str] = ()) -> None:
         self.path, self.stored, self.guesses = path, list(stored), guesses
 
+    @cached_property
+    def spelled(self) -> list[tuple[Stored, tuple[str, ...]]]:
+        return [(array, spellings(array.name)) for array in self.stored]
+
     def matches(self, name: str) -> list[Stored]:
         """The arrays that `name` can mean: in full or by its last part.
 
         Failing that it may leave out a unit, be in another letter case, or name a part of an array.
         """
         for level, asked in enumerate(spellings(name, asked=True)):
-            whole = [array for array in self.stored if spellings(array.name)[level] == asked]
-            parts = [array for array in self.stored if spellings(array.name)[level].endswith(f".{asked}")]
-            # A table u.csv with a column u means the column.
-            files = {array.file for array in whole}
-            inside = [array for array in self.stored if array.file in files]
-            if own := [array for array in inside if spellings(array.name)[level | 1].endswith(f".{asked}")]:
-                return own if own[0].lines is not None else whole
-            if whole or parts:
-                return whole or parts
+            whole = [array for array, spelled in self.spelled if spelled[level] == asked]
+            if not whole and (parts := self._ending(asked, level)):
+                return parts
+            if whole:
+                # A table u.csv with a column u, in whatever unit, means the column.
+                files, unitless = {array.file for array in whole}, level | 1
+                inside = [array for array in self._ending(asked, unitless) if array.file in files]
+                return inside if inside and inside[0].lines is not None else whole
         if not split_parts(name)[1]:
             return []
         rest, _, last = name.rpartition(".")
         return [part for array in self.matches(rest) if (part := array.part(last))]
+
+    def _ending(self, part: str, level: int) -> list[Stored]:
+        return [array for array, spelled in self.spelled if spelled[level].endswith(f".{part}")]
 
     def find(self, name: str, beside: Stored | None = None) -> Stored:
         """The array called `name`; among several, the one in the same group or file as `beside`."""

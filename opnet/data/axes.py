@@ -63,8 +63,7 @@ def case_axis(shape: Shape, cases: int, labels: list[str], last: bool) -> int | 
 
 def readings(naming: Naming, single: bool, last: bool) -> list[Axes]:
     """Every reading that fits all the shapes, the most usual first."""
-    name, output = min(naming.outputs.items(), key=lambda item: len(squeezed(item[1].shape)))
-    shape, labels = squeezed(output.shape), stated(naming.axes, name, output)
+    output, shape, labels = _plainest_output(naming)
     if labels and not single and labels.count("case") != 1:
         raise UserError(f"data.axes must call exactly one axis of {output} 'case', but it gives {labels}.")
     ends = [len(shape) - 1, 0] if last else [0, len(shape) - 1]
@@ -88,8 +87,7 @@ def readings(naming: Naming, single: bool, last: bool) -> list[Axes]:
 
 def is_one_run(naming: Naming) -> bool:
     """Whether the coordinates account for every axis of the outputs, but for a vector's components."""
-    name, output = min(naming.outputs.items(), key=lambda item: len(squeezed(item[1].shape)))
-    shape, labels = squeezed(output.shape), stated(naming.axes, name, output)
+    _, shape, labels = _plainest_output(naming)
     if labels or not naming.coords:
         return bool(labels) and "case" not in labels
     for axes in _place(naming, shape, None, labels):
@@ -100,6 +98,12 @@ def is_one_run(naming: Naming) -> bool:
         if (is_vector or not axes.uncovered) and not is_own:
             return True
     return False
+
+
+def _plainest_output(naming: Naming) -> tuple[Stored, Shape, list[str]]:
+    """The one with the fewest axes, as others may have components; its long axes, and their stated labels."""
+    name, output = min(naming.outputs.items(), key=lambda item: len(squeezed(item[1].shape)))
+    return output, squeezed(output.shape), stated(naming.axes, name, output)
 
 
 def _strain(axes: Axes) -> tuple[bool, int]:
@@ -145,8 +149,8 @@ def _placements(
     options: list[list[int | None]] = []
     for index, size in enumerate(own):
         axes: list[int | None] = [axis for axis, length in enumerate(shape) if length == size]
-        label = own_labels[index] if own_labels else name if len(own) == 1 else None
-        if label in labels:
+        label = own_labels[index] if own_labels else name
+        if label in labels and (own_labels or len(own) == 1):
             options.append([axis for axis in axes if axis == labels.index(label)])
         else:
             options.append([*axes, None] if size <= MOST_COORDINATES else axes)

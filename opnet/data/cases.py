@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
 from opnet.data.names import split_parts
 from opnet.fields import Points
+from opnet.numerics.subsample import subsample
 
 #: An input of up to this many numbers, which lie along no coordinate, is a list of separate parameters.
 MOST_PARAMETERS = 16
@@ -51,6 +52,14 @@ class Observations:
             {name: values[cases] for name, values in self.values.items()},
             self.sizes,
         )
+
+    def at_fewer_points(self, most: int) -> Observations:
+        """With at most so many of a list of points. A grid is cheap to answer on, and stays whole."""
+        if self.points.grid or self.points.count <= most:
+            return self
+        some = subsample(self.points.count, most)
+        points = Points(tuple(own[:, some] for own in self.points.coords), grid=False)
+        return replace(self, points=points, values={name: own[:, some] for name, own in self.values.items()})
 
     def to(self, *where: Any) -> Observations:
         return Observations(

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from opnet.data.arrays import Stored
 from opnet.data.dialect import COMPLEX, DECIMAL_COMMA, NUMBER, decimal_mark
-from opnet.data.times import is_time, parse_times, seconds
+from opnet.data.times import HOURS_MINUTES, is_time, parse_times, seconds
 from opnet.errors import UserError
 
 #: Other ways to write a number, each with the plain one: signs, then Fortran's exponents, then thousands.
 REWRITES = {
     "[\N{MINUS SIGN}\N{EN DASH}]": "-",
-    r"^\(([\d.,]+)\)$|^([\d.,]+)-$": r"-\1\2",
-    r"(?<=[\d.])[dq](?=[-+]?\d+$)|(?<=\.\d)(\d*)(?=[-+]\d{3}$)": r"\1e",
-    r"(?<=\d)[ '\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}([ '\N{RIGHT SINGLE QUOTATION MARK}.,]|$))": "",
+    r"^(?:\(([\d.,]+)\)|([\d.,]+)-)$": r"-\1\2",
+    r"[dq](?=[-+]?\d+$)": "e",
+    r"(\.\d+)(?=[-+]\d{3}$)": r"\1e",
+    r"[ '\N{RIGHT SINGLE QUOTATION MARK}](?<=\d.)(?=\d{3}(\D|$))": "",
 }
 #: By the decimal mark: a number with the other mark between its thousands.
 THOUSANDS = {".": r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(\.\d*)?", ",": r"[-+]?[1-9]\d{0,2}(?:\.\d{3})+(,\d*)?"}
@@ -46,36 +46,46 @@ def arrays_of(
         frame, headers = _by_settings(frame, headers[-1])
     names = [(key, name) for row in headers for key, name in enumerate(row) if any(map(str.isalnum, name))]
     header = dict(reversed(names))
-    frame = frame[[key for key in frame if key in header or frame[key].notna().any()]]
-    rows, case = frame.index.to_numpy(), case_column(headers)
-    labels, spellings = (None, {}) if case is None else _labels(frame[case], file)
-    complex_columns = {key for key in frame if _is_complex(frame[key])}
+    columns = {key: own for key, own in frame.items() if key in header or pd.notna(own.array).any()}
+    lines, case = frame.index.to_numpy(), case_column(headers)
+    labels, spellings = (None, {}) if case is None else _labels(columns[case], file)
+    complex_keys = {key for key, column in columns.items() if _is_complex(column)}
 
-    def fetch(keys: list[int]) -> np.ndarray:
-        columns = [
-            _numbers(frame[key], header.get(key, f"{key + 1}"), decimal, key in complex_columns, file)
-            for key in keys
-        ]
-        return np.stack(columns, axis=1) if len(keys) > 1 else columns[0]
+    def numbers(key: int) -> np.ndarray:
+        return _numbers(columns[key], header.get(key, str(key + 1)), decimal, key in complex_keys, file)
 
-    def stored(name: str, keys: list[int], shape: tuple[int, ...], **others: Any) -> Stored:
-        others |= {"lines": rows, "labels": labels, "spellings": spellings}
-        return Stored(name, file, shape, 8, partial(fetch, keys), bool(complex_columns & {*keys}), **others)
+    def table(keys: list[int]) -> np.ndarray:
+        return np.stack(list(map(numbers, keys)), axis=1)
 
+    stored = partial(Stored, file=file, itemsize=8, lines=lines, labels=labels, spellings=spellings)
     for key, name in dict.fromkeys(names):
         if not NUMBER.fullmatch(name):
-            yield stored(name.lstrip("."), [key], (len(frame),), as_typed=frame[key].tolist)
-    # A first column without a name numbers the rows.
-    whole = [key for key in frame if key != case and (key or key in header or not names)]
-    first_line = positions
+            yield stored(
+                name.lstrip("."),
+                shape=lines.shape,
+                fetch=partial(numbers, key),
+                is_complex=key in complex_keys,
+                as_typed=columns[key].tolist,
+                guess=_guess(columns[key], name),
+            )
+    whole = [key for key in columns if key != case]
+    if names and 0 not in header and 0 in whole:
+        whole.remove(0)  # A first column without a name numbers the rows.
     if not names and len(whole) > 2:
-        first_line = pd.to_numeric(frame[whole].iloc[0], errors="coerce").to_numpy(dtype=float)
-    if first_line is not None:
+        first_line = pd.to_numeric(frame.iloc[0][whole], errors="coerce").to_numpy(dtype=float)
         yield Stored.of(".header", file, first_line)
+    elif positions is not None:
+        yield Stored.of(".header", file, positions)
     titles = [header.get(key, "") for key in whole]
-    if len(set(titles)) < len(titles) or any(not title or NUMBER.fullmatch(title) for title in titles):
-        titles = []
-    yield stored("", whole, (len(frame), len(whole)), columns=titles, positions=positions)
+    is_titled = len(set(titles)) == len(titles) and all(own and not NUMBER.fullmatch(own) for own in titles)
+    yield stored(
+        "",
+        shape=(len(lines), len(whole)),
+        fetch=partial(table, whole),
+        is_complex=bool(complex_keys.intersection(whole)),
+        columns=titles if is_titled else [],
+        positions=positions,
+    )
 
 
 def case_column(headers: Sequence[Sequence[str]]) -> int | None:
@@ -110,21 +120,35 @@ def _labels(column: pd.Series, file: Path) -> tuple[np.ndarray, dict[object, str
     # 1.1 and 1.10 are two labels, but 1 and 1.0 are one.
     fractions = numbers % 1 != 0
     is_text = numbers.isna().any() or numbers[fractions].nunique() < text[fractions].nunique()
-    words = text[text.str.len() > 2].drop_duplicates() if is_text else text[:0]
-    alike = words[words.str.lower().str.rstrip(".").duplicated(keep=False)].sort_values(
-        key=lambda own: own.str.lower()
-    )
-    if len(alike):
-        raise UserError(
-            f"{file} has the cases '{alike.iloc[0]}' and '{alike.iloc[1]}', which may be one. "
-            "Spell them alike, or tell them apart by more than a capital or a full stop."
-        )
+    if is_text:
+        _refuse_lookalikes(text, file)
     labels = text.to_numpy(dtype=str) if is_text else numbers.to_numpy()
     return labels[codes], dict(zip(labels.tolist(), text, strict=True))
 
 
+def _refuse_lookalikes(labels: pd.Series, file: Path) -> None:
+    """A label of a letter or two may well differ from another by its capitals alone."""
+    first_spelling: dict[str, str] = {}
+    for label in labels[labels.str.len() > 2]:
+        other = first_spelling.setdefault(label.lower().rstrip("."), label)
+        if other != label:
+            raise UserError(
+                f"{file} has the cases '{other}' and '{label}', which may be one. "
+                "Spell them alike, or tell them apart by more than a capital or a full stop."
+            )
+
+
+def _guess(column: pd.Series, name: str) -> str:
+    if column.dtype.kind != "O" or column.empty or not HOURS_MINUTES.fullmatch(first := str(column.iloc[0])):
+        return ""
+    return f"In {name}, '{first}' is read as hours and minutes. For minutes and seconds, write 00:{first}."
+
+
 def _is_complex(column: pd.Series) -> bool:
-    return column.dtype.kind == "O" and any(COMPLEX.fullmatch(str(cell).strip()) for cell in column.unique())
+    if column.dtype.kind != "O":
+        return False
+    texts = (cell.strip() for cell in column.to_numpy() if isinstance(cell, str))
+    return any(text.endswith(("i", "j", ")")) and COMPLEX.fullmatch(text) for text in texts)
 
 
 def _numbers(column: pd.Series, name: str, decimal: str, is_complex: bool, file: Path) -> np.ndarray:
@@ -136,57 +160,56 @@ def _numbers(column: pd.Series, name: str, decimal: str, is_complex: bool, file:
     is_text = np.array([isinstance(cell, str) for cell in column.to_numpy()])
     values = np.full(len(column), np.nan, complex if is_complex else float)
     values[~is_text] = column[~is_text].astype(float)
-    # Each distinct text is read once, under the first line that has it.
-    codes, texts = pd.factorize(column[is_text])
-    lines = column.index[is_text][np.unique(codes, return_index=True)[1]]
+    # Each distinct text is read once. `cells` is indexed by its place among them.
+    codes, texts = pd.factorize(column[is_text].to_numpy())
     cells = pd.Series([unicodedata.normalize("NFKC", text).strip(" \t\0") for text in texts], dtype=object)
+    cells = cells[~cells.str.lower().isin(["", "nan", "na", "n/a"])]
+    if cells.empty:
+        return values
 
-    def refuse(wrong: Any, cause: str) -> None:
+    def refuse(wrong: pd.Series, cause: str) -> None:
         if wrong.any():
-            at = int(np.argmax(wrong))
-            raise UserError(f"Line {lines[at]} of {file} has '{texts[at][:40]}' in column {name}, {cause}")
+            code = wrong.idxmax()
+            line = column.index[is_text][np.argmax(codes == code)]
+            raise UserError(f"Line {line} of {file} has '{texts[code][:40]}' in column {name}, {cause}")
 
-    filled = ~cells.str.lower().isin(["", "nan", "na", "n/a"])
-    found = np.full(len(cells), np.nan, values.dtype)
-    if filled.any() and is_time(cells[filled].iloc[0]):
-        found[filled] = parse_times(cells[filled], f"Column {name} of {file}")
-        refuse(filled & np.isnan(found), "which is not a time like the others.")
-    elif filled.any():
-        plain = _plain(
-            cells[filled], decimal, every_cell=np.isnan(values).all(), refuse=_among(refuse, filled)
-        )
-        found[filled] = [_number(cell, is_complex) for cell in plain]
-        refuse(filled & np.isnan(found), "which is not a number. Mend it; a missing output is an empty cell.")
-    values[is_text] = found[codes]
+    if is_time(cells.iloc[0]):
+        found = pd.Series(parse_times(cells, f"Column {name} of {file}"), cells.index)
+        refuse(found.isna(), "which is not a time like the others.")
+    else:
+        if np.isnan(values).all():
+            cells = _without_unit(cells)
+        found = _plain(cells, decimal, refuse).map(partial(_number, is_complex=is_complex))
+        refuse(found.isna(), "which is not a number. Mend it; a missing output is an empty cell.")
+    values[is_text] = found.reindex(range(len(texts))).to_numpy()[codes]
     return values
 
 
-def _among(refuse: Any, chosen: pd.Series) -> Any:
-    return lambda wrong, cause: refuse(wrong.reindex(chosen.index, fill_value=False), cause)
+def _without_unit(cells: pd.Series) -> pd.Series:
+    """Less a unit that every cell has beside its number."""
+    first = cells.iloc[0]
+    if not re.match(WITH_UNIT, first) or NUMBER.fullmatch(first) or COMPLEX.fullmatch(first):
+        return cells
+    parts = cells.str.extract(WITH_UNIT)
+    return parts[0] if parts[1].nunique(dropna=False) == 1 else cells
 
 
-def _plain(cells: pd.Series, decimal: str, every_cell: bool, refuse: Any) -> pd.Series:
-    """Cells as Python writes numbers. A unit is dropped if `every_cell` of the column has the same."""
-    if every_cell and re.match(WITH_UNIT, cells.iloc[0]) and not NUMBER.fullmatch(cells.iloc[0]):
-        number, unit = (own for _, own in cells.str.extract(WITH_UNIT).items())
-        if not COMPLEX.fullmatch(cells.iloc[0]) and (unit == unit.iloc[0]).all():
-            cells = number
+def _plain(cells: pd.Series, decimal: str, refuse: Callable[[pd.Series, str], None]) -> pd.Series:
+    """Cells as Python writes numbers."""
     cells = cells.str.lower().replace({"true": "1", "false": "0"})
     for pattern, plain in REWRITES.items():
         cells = cells.str.replace(pattern, plain, regex=True)
     if decimal == ".":
         decimal = decimal_mark([list(cells)])
-    for mark, pattern in THOUSANDS.items():
-        # 1,250 alone is in doubt; 1,250.5 or 1,250,000 in the same column settles it.
-        grouped, other = cells.str.fullmatch(pattern), "," if mark == "." else "."
+    # 1,250 alone is in doubt; 1,250.5 or 1,250,000 in the same column settles it.
+    for mark, other in (".,", ",."):
+        grouped = cells.str.fullmatch(THOUSANDS[mark])
         if (cells[grouped].str.count("[.,]") > 1).any():
             cells, decimal = cells.mask(grouped, cells.str.replace(other, "")), mark
             break
     if decimal == ".":
         commas = cells.str.fullmatch(DECIMAL_COMMA.pattern)
-        refuse(
-            commas, "where the comma may mark decimals or thousands. Save numbers with a decimal point only."
-        )
+        refuse(commas, "where the comma may mark decimals or thousands. Use decimal points only.")
         return cells
     points = cells.str.contains(".", regex=False)
     refuse(points, "among decimal commas. Use one decimal mark, and none for thousands.")

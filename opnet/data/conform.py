@@ -13,9 +13,10 @@ from opnet.data.arrays import stem_of
 from opnet.data.axes import stated
 from opnet.data.cases import MESH_AXIS, Signature
 from opnet.data.extents import extents_of
-from opnet.data.headers import require_same_unit
+from opnet.data.file_cases import FileCases
+from opnet.data.headers import header_stations, require_same_unit
 from opnet.data.names import unit_of
-from opnet.data.naming import FileCases, Naming, unnamed
+from opnet.data.naming import Naming, unnamed
 from opnet.data.positions import at_sensors, same_positions, tolerance
 from opnet.errors import UserError
 
@@ -33,16 +34,15 @@ def signature_of(reading: FileCases, naming: Naming) -> Signature:
     for name, array in naming.inputs.items():
         spare = (f"i{index or ''}" for index in itertools.count() if f"i{index or ''}" not in domain)
         own: dict[str, np.ndarray] = {}
-        shape, places = reading.inputs[name].shape[1:], _places(name, reading, naming)
+        shape, header = reading.inputs[name].shape[1:], array.positions
+        places = _places(name, reading, naming)
         while (axis := len(own)) < len(shape):
             stations = places.get(axis, {})
-            if array.positions is not None and not any(
-                map(np.array_equal, stations.values(), [array.positions])
-            ):
-                own[next(spare)] = array.positions
+            if header is not None and not any(np.array_equal(at, header) for at in stations.values()):
+                own[next(spare)] = header
             elif _is_axis(stations):
                 own |= stations
-            elif stations and mesh.keys() in (set(), stations.keys()):
+            elif stations and (not mesh or mesh.keys() == stations.keys()):
                 mesh = {coordinate: at.astype(float).ravel().tolist() for coordinate, at in stations.items()}
                 own |= {f"{MESH_AXIS}{k or ''}": np.arange(size) for k, size in enumerate(_shape(stations))}
             else:
@@ -58,14 +58,12 @@ def with_layout(signature: Signature, reading: FileCases, naming: Naming) -> Sig
     """The signature, with what later files need in order to be read like this one."""
     stored_as = {}
     for name, held in ({name: [name] for name in naming.inputs} | reading.named).items():
-        array, source = (naming.inputs | naming.coords)[name], naming.sources[name]
-        is_column = array.lines is not None and not array.is_table
-        stored_as[source.removeprefix(f"{stem_of(array.file)}.") if is_column else source] = held
+        array, source = naming.used[name], naming.sources[name]
+        stored_as[source.removeprefix(f"{stem_of(array.file)}.") if array.is_column else source] = held
         if name in naming.coords:
             stored_as |= {title: [own] for title, own in zip(array.columns, held, strict=False)}
     # With the cases last, the columns' names are those of cases.
     tables = {} if reading.cases_last else naming.inputs | naming.outputs
-    used = naming.inputs | naming.outputs | naming.coords
     return replace(
         signature,
         stored_as={source: held for source, held in stored_as.items() if held != [source]},
@@ -74,7 +72,7 @@ def with_layout(signature: Signature, reading: FileCases, naming: Naming) -> Sig
         axes=reading.axes,
         shape=reading.shape,
         cases_last=reading.cases_last,
-        units={name: unit_of(array.name) for name, array in used.items() if unit_of(array.name)},
+        units={name: unit_of(array.name) for name, array in naming.used.items() if unit_of(array.name)},
     )
 
 
@@ -130,7 +128,7 @@ def extent(coordinate: np.ndarray, grid: bool) -> list[float]:
 def conform(reading: FileCases, naming: Naming, signature: Signature) -> None:
     """Put the coordinates in the signature's order and the inputs at its sensors, or refuse."""
     path = naming.arrays.path
-    for name, array in (naming.inputs | naming.outputs | naming.coords).items():
+    for name, array in naming.used.items():
         require_same_unit(name, array, signature)
     for kind, found, known in [
         ("input", reading.inputs, signature.sensors),
@@ -167,11 +165,8 @@ def conform(reading: FileCases, naming: Naming, signature: Signature) -> None:
 def require_inside(reading: FileCases, naming: Naming, signature: Signature) -> None:
     for name, (low, high) in signature.domain.items():
         coordinate = reading.coords[name]
-        first, last, slack = (
-            float(coordinate.min()),
-            float(coordinate.max()),
-            tolerance(coordinate, high - low),
-        )
+        first, last = float(coordinate.min()), float(coordinate.max())
+        slack = tolerance(coordinate, high - low)
         if first < low - slack or last > high + slack:
             raise UserError(
                 f"'{name}' in {naming.arrays.path} runs from {first:.10g} to {last:.10g}, outside the "
@@ -214,14 +209,9 @@ def _stations(
     name: str, shape: tuple[int, ...], reading: FileCases, naming: Naming, signature: Signature
 ) -> dict[str, np.ndarray]:
     """The positions at which the file gives an input whose cases have this shape."""
-    sensors, header = signature.sensors[name], naming.inputs[name].positions
-    if (
-        header is not None
-        and len(sensors) == 1
-        and (name in signature.headed or sensors.keys() <= signature.domain.keys())
-    ):
-        return dict.fromkeys(sensors, header)
-    labels, stations = _sensor_labels(naming, name), {}
+    if stations := header_stations(name, naming.inputs[name], signature):
+        return stations
+    sensors, labels = signature.sensors[name], _sensor_labels(naming, name)
     named = {coordinate for own in reading.named.values() for coordinate in own}
     lines = {axis: at for own in reading.stations if len(own) == 1 for axis, at in own.items()}
     for (axis, positions), size in zip(sensors.items(), shape, strict=False):

@@ -16,6 +16,8 @@ CHANCE = 1e-3
 LARGE_SHARE, LARGE_ISOLATION = 0.2, 1000
 #: Distances are taken in a random projection (Johnson and Lindenstrauss, 1984), so that a tree is quick.
 DIMENSIONS = 8
+#: A neighbour that is found may be further than the true one by this share, which spares most of the search.
+SLACK = 1
 #: The distances that are looked at in all, and at least for each case.
 MOST_DISTANCES, FEWEST_NEIGHBOURS = 2**20, 8
 BLOCK = 2**16
@@ -84,9 +86,8 @@ def _features(inputs: Mapping[str, Sequence[np.ndarray]]) -> np.ndarray:
         projection = random.normal(size=(len(origin), DIMENSIONS)) if is_function else np.eye(len(origin))
         values = np.concatenate([(block - origin) @ projection for part in parts for block in _blocks(part)])
         spread = np.sqrt(values.var(0).sum(keepdims=True)) if is_function else values.std(0)
-        rounding = (
-            4 * np.finfo(parts[0].dtype).eps * (np.abs(origin).max() if is_function else np.abs(origin))
-        )
+        size = np.abs(origin).max() if is_function else np.abs(origin)
+        rounding = 4 * np.finfo(parts[0].dtype).eps * size
         features.append((values - values.mean(0)) / np.where(spread > rounding, spread, np.inf))
     joined = np.hstack(features)
     if joined.shape[1] <= DIMENSIONS:
@@ -109,7 +110,7 @@ def _clusters(features: np.ndarray) -> np.ndarray:
         return np.arange(count)
     variances = np.linalg.eigvalsh(features.T @ features)
     dimensions = max(1, int((variances > 0.01 * variances.sum()).sum()))
-    distances, neighbours = KDTree(features).query(features, most + 1)
+    distances, neighbours = KDTree(features).query(features, most + 1, eps=SLACK)
     others = np.arange(1, most)
     needed = np.maximum(ISOLATION, CHANCE ** (-1 / (dimensions * others)))
     needed[(others + 1 > LARGE_SHARE * count) & (others > 1)] = LARGE_ISOLATION

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import csv
 import re
-from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 
 import numpy as np
 
@@ -71,31 +71,26 @@ def dialect_of(lines: list[str], separator: str, file: Path, certain: bool = Fal
     ]
     if not any(numbers):
         raise UserError(f"{file} has no rows of numbers.")
-    width = Counter(len(row) for row, count in zip(rows, numbers, strict=True) if count).most_common(1)[0][0]
+    width = mode(len(row) for row, count in zip(rows, numbers, strict=True) if count)
     used = max(count for row, count in zip(rows, filled, strict=True) if len(row) == width)
-    # A title may hold a number too. A row of values is two of: full width, all numbers, mostly filled.
-    first = next(
-        at
-        for at, count in enumerate(numbers)
-        if count and (len(rows[at]) == width) + (count == filled[at]) + (2 * filled[at] > used) >= 2
-    )
+
+    def is_values(at: int) -> bool:
+        """A title may hold a number too."""
+        signs = [len(rows[at]) == width, numbers[at] == filled[at], 2 * filled[at] > used]
+        return numbers[at] > 0 and sum(signs) >= 2
+
+    first = next(filter(is_values, range(len(rows))))
     decimal = decimal_mark(rows[first:])
-    numbered = [cell for cell in rows[first] if cell and cell.lower() != "case"]
-    is_named = any(count >= used for count in filled[:first])
-    if len(numbered) > 2 and not is_named and numbered == [str(index) for index in range(len(numbered))]:
-        return Dialect(separator, [rows[first]], first + 1, width, decimal)  # as pandas heads an array
+    if _counts_columns(rows[first]) and max(filled[:first], default=0) < used:
+        return Dialect(separator, [rows[first]], first + 1, width, decimal)
     if (positions := _positions_after_label(rows[first:])) is not None:
         return Dialect(separator, [rows[first]], first + 1, width, decimal, positions)
     while first and _spoilt_values(lines[first - 1], rows[first - 1], used == 1 and any(filled[: first - 1])):
         first -= 1
         numbers[first] = 1
     above = [at for at in range(first) if filled[at] and not numbers[at]]
-    if (
-        not certain
-        and separator == ","
-        and used == 2
-        and all(DECIMAL_COMMA.fullmatch(x) or "," not in x for x in lines[first:])
-    ):
+    may_be_one_column = not certain and separator == "," and used == 2
+    if may_be_one_column and all(DECIMAL_COMMA.fullmatch(line) for line in lines[first:] if "," in line):
         if above and filled[above[-1]] == 1:
             used = width = 1  # One name over "1,5": a single column with decimal commas.
         elif not any(2 <= filled[at] <= width for at in above):
@@ -111,8 +106,15 @@ def dialect_of(lines: list[str], separator: str, file: Path, certain: bool = Fal
     if headers:
         first = next(at for at in range(headers[-1] + 1, first + 1) if numbers[at])
         width = max(width, *(len(rows[at]) for at in headers))
-    separator = ";" if (width, separator) == (1, ",") else separator
+    if width == 1 and separator == ",":
+        separator = ";"  # Any comma is within a number.
     return Dialect(separator, [rows[at] for at in headers], first, width, decimal)
+
+
+def _counts_columns(row: list[str]) -> bool:
+    """Whether a row is 0, 1, 2 and so on, as pandas heads an array."""
+    cells = [cell for cell in row if cell and cell.lower() != "case"]
+    return len(cells) > 2 and cells == [str(index) for index in range(len(cells))]
 
 
 def _names_of(line: str, cells: list[str], separator: str, width: int) -> list[str]:
@@ -123,7 +125,10 @@ def _names_of(line: str, cells: list[str], separator: str, width: int) -> list[s
     line = line[comment.end() if comment else 0 :].strip()
     listed = [] if "@" in line else re.split(r"\s*[,;]\s*", line)
     options = [listed, SPACED_NAME.findall(line), re.split(r"\s{2,}|\t", line)]
-    return next(([name.strip('"') for name in own] for own in options if len(own) == width), cells)
+    for names in options:
+        if len(names) == width:
+            return [name.strip('"') for name in names]
+    return cells
 
 
 def _headers(
@@ -156,9 +161,11 @@ def _has_row_names(lines: list[str], separator: str) -> bool:
 
 def _positions_after_label(rows: list[list[str]]) -> np.ndarray | None:
     """The numbers in the first row, if its first cell heads a column of case labels or of row numbers."""
-    (corner, *cells), below = rows[0], [row[0] for row in rows[1:] if any(row)]
-    counted = below in ([str(row + start) for row in range(len(below))] for start in (0, 1))
-    if len(cells) < 2 or not (corner.lower() == "case" or (below and counted and not corner)):
+    corner, *cells = rows[0]
+    below = [row[0] for row in rows[1:] if any(row)]
+    counts = [[str(start + row) for row in range(len(below))] for start in (0, 1)]
+    heads_labels = corner.lower() == "case" or (not corner and below and below in counts)
+    if len(cells) < 2 or not heads_labels:
         return None
     try:
         return np.array([cell.replace(",", ".") for cell in cells if cell], dtype=float)
@@ -200,7 +207,9 @@ class MarksOfThousands:
         self.has_integers = False
 
     def watch(self, lines: dict[int, str]) -> None:
-        for number, line in lines.items() if self.watching else ():
+        if not self.watching:
+            return
+        for number, line in lines.items():
             if COMMENT.match(line):
                 continue
             for cell in (cell.strip(' "\n') for cell in re.split("[;\t|]", line)):

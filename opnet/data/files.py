@@ -8,7 +8,6 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -77,48 +76,46 @@ def _arrays(file: Path, prefix: str) -> list[Stored]:
     with reading(file):
         found = list(read_file(file))
     stem, named = prefix or stem_of(file), []
+    is_taken = not prefix and any(last_part(array.name).lower() == stem.lower() for array in found)
     for array in found:
-        if array.name[:1] not in ("", "."):
-            named.append(replace(array, name=f"{prefix}.{array.name}") if prefix else array)
-        elif prefix or array.name or all(last_part(other.name).lower() != stem.lower() for other in found):
+        if array.name.startswith("."):
             named.append(replace(array, name=stem + array.name))
+        elif array.name:
+            named.append(replace(array, name=f"{prefix}.{array.name}") if prefix else array)
+        elif not is_taken:
+            named.append(replace(array, name=stem))
     return named
 
 
-def _numpy(
-    file: Path, name: str, opened: Callable[[], AbstractContextManager[IO[bytes]]]
-) -> Iterator[Stored]:
-    def fetch() -> np.ndarray:
-        with opened() as stream:
-            return np.lib.format.read_array(stream, allow_pickle=False)
-
-    with opened() as stream:
-        old = np.lib.format.read_magic(stream) == (1, 0)
-        header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, _, dtype = header(stream)
-        if dtype.hasobject:
-            items = unpickle(stream, file).contents()
-            yield from in_memory(items if shape else items[0], name, file)
-        elif dtype.names:
-            require_memory(math.prod(shape) * dtype.itemsize, str(file))
-            yield from in_memory(fetch(), name, file)
-        else:
-            yield Stored(name, file, shape, dtype.itemsize, fetch, dtype.kind == "c")
+def _numpy(file: Path, name: str, stream: IO[bytes], fetch: Callable[[], np.ndarray]) -> Iterator[Stored]:
+    is_old = np.lib.format.read_magic(stream) == (1, 0)
+    header = np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0
+    shape, _, dtype = header(stream)
+    if dtype.hasobject:
+        items = unpickle(stream, file).contents()
+        yield from in_memory(items if shape else items[0], name, file)
+    elif dtype.names:
+        require_memory(math.prod(shape) * dtype.itemsize, str(file))
+        yield from in_memory(fetch(), name, file)
+    else:
+        yield Stored(name, file, shape, dtype.itemsize, fetch, dtype.kind == "c")
 
 
 def read_npy(file: Path) -> Iterator[Stored]:
-    return _numpy(file, "", lambda: file.open("rb"))
+    with file.open("rb") as stream:
+        yield from _numpy(file, "", stream, partial(np.load, file, allow_pickle=False))
 
 
 def read_npz(file: Path) -> Iterator[Stored]:
-    def opened(member: str) -> IO[bytes]:
-        with zipfile.ZipFile(file) as archive:
-            return archive.open(member)
+    def fetch(member: str) -> np.ndarray:
+        with np.load(file, allow_pickle=False) as archive:
+            return archive[member]
 
     with zipfile.ZipFile(file) as archive:
-        members = [member for member in archive.namelist() if member.endswith(".npy")]
-    for member in members:
-        yield from _numpy(file, member.removesuffix(".npy"), partial(opened, member))
+        for member in archive.namelist():
+            if member.endswith(".npy"):
+                with archive.open(member) as stream:
+                    yield from _numpy(file, member.removesuffix(".npy"), stream, partial(fetch, member))
 
 
 def read_torch(file: Path) -> Iterator[Stored]:
@@ -150,6 +147,5 @@ def read_torch(file: Path) -> Iterator[Stored]:
         return np.require(arrays()[name], requirements="C")
 
     for name, values in arrays().items():
-        yield Stored(
-            name, file, values.shape, values.itemsize, partial(fetch, name), values.dtype.kind == "c"
-        )
+        is_complex = values.dtype.kind == "c"
+        yield Stored(name, file, values.shape, values.itemsize, partial(fetch, name), is_complex)

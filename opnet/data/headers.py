@@ -24,14 +24,15 @@ def column_order(name: str, given: Sequence[str], signature: Signature, place: o
     known = signature.columns.get(name)
     if not known or not given:
         return None
-    spell = str if len({own.lower() for own in known}) < len(known) else str.lower
+    needs_capitals = len({own.lower() for own in known}) < len(known)
+    spell = str if needs_capitals else str.lower
     index = {spell(own): at for at, own in enumerate(given)}
     missing = [own for own in known if spell(own) not in index]
     # A function on a finer grid may have all the names of a coarser one, for other places.
     if len(given) != len(known) and not is_parameter_list(name, signature):
         return None
     if missing:
-        shown = ", ".join([*known[:MOST_PARAMETERS], "..."] if known[MOST_PARAMETERS:] else known)
+        shown = ", ".join(known[:MOST_PARAMETERS]) + (", ..." if len(known) > MOST_PARAMETERS else "")
         raise UserError(
             f"{place} has no column '{missing[0]}'. The columns of {name} are matched by name, and in "
             f"training they were: {shown}."
@@ -43,6 +44,14 @@ def require_same_unit(name: str, array: Stored, signature: Signature) -> None:
     trained, given = signature.units.get(name), unit_of(array.name)
     if trained and given and trained != given:
         raise UserError(f"{array} is in {given}, but in training '{name}' was in {trained}. Convert it.")
+
+
+def header_stations(name: str, array: Stored, signature: Signature) -> dict[str, np.ndarray]:
+    """A table's header of positions, if the input has one axis that such positions can lie along."""
+    axes = list(signature.sensors[name])
+    if array.positions is None or len(axes) != 1:
+        return {}
+    return {axes[0]: array.positions} if name in signature.headed or axes[0] in signature.domain else {}
 
 
 def is_parameter_list(name: str, signature: Signature) -> bool:

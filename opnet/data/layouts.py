@@ -8,17 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from opnet.data.arrays import MOST_COMPONENTS, Stored, in_order_of, squeezed
-from opnet.data.axes import (
-    Axes,
-    case_axis,
-    is_one_run,
-    readings,
-    stated,
-    without_repeats,
-)
-from opnet.data.cases import MESH_AXIS
+from opnet.data.axes import Axes, case_axis, is_one_run, readings, stated, without_repeats
+from opnet.data.cases import MESH_AXIS, Signature
 from opnet.data.extents import even_positions
-from opnet.data.naming import FileCases, Naming
+from opnet.data.file_cases import FileCases
+from opnet.data.naming import Naming
 from opnet.errors import UserError
 
 #: So many cases show whether the outputs start from a given state.
@@ -28,30 +22,28 @@ EQUAL, FIXED = 0.05, 1e-4
 
 
 def read_arrays(naming: Naming) -> FileCases:
-    cases_last = naming.signature is not None and naming.signature.cases_last
     naming = _with_aligned_rows(naming)
-    sensors = naming.signature.sensors if naming.signature else None
-    single = sensors is not None and all(
-        math.prod(naming.inputs[name].shape) == math.prod(map(len, sensors.get(name, {}).values()))
-        for name in naming.inputs
-    )
-    if naming.starts and not naming.inputs:
-        single = is_one_run(naming)
-    options = readings(naming, single, cases_last)
+    cases_last = naming.signature is not None and naming.signature.cases_last
+    options = readings(naming, _is_single_case(naming), cases_last)
     axes = _settle_order(naming, [own for own in options if own.case == options[0].case])
     columns, roles, named = _coordinates(naming, axes)
     order = [axis for axis in roles if roles[axis] not in ("case", "component")]
     columns = {name: _arrange(values, axes.case, order) for name, values in columns.items()}
-    reading = FileCases({}, {}, True, {}, cases_last=bool(axes.case), named=named)
+    reading = FileCases(stations=_stations(columns), named=named, cases_last=bool(axes.case))
     reading.axes, reading.shape = [roles[axis] for axis in order], [axes.shape[axis] for axis in order]
-    reading.stations = _stations(columns)
-    for name, array in naming.inputs.items():
-        reading.inputs[name] = _input(naming, name, array, axes, reading)
+    for name in naming.inputs:
+        reading.inputs[name] = _input(naming, name, axes, reading)
     for name, array in naming.outputs.items():
-        reading.values |= _outputs(name, array, axes, roles, order, reading.notes)
+        _require_shape(array, axes, "component" in roles.values())
+        reading.describe(name, array, [*roles.values(), "component"])
+        values = _arrange(array.read_finite("output").squeeze(), axes.case, order)
+        if values.ndim == len(order) + 1:
+            reading.values[name] = values
+        else:
+            reading.values |= {f"{name}.{index}": values[..., index] for index in range(values.shape[-1])}
     for name, array in naming.coords.items():
         along = ["column" if axis is None else roles[axis] for axis in axes.placements[name]]
-        reading.notes.append(describe(name, array, along))
+        reading.describe(name, array, along)
     if spaced := [roles[axis] for axis in axes.uncovered if axis in order]:
         ends = ", ".join(f"{name} from {columns[name].min():g} to {columns[name].max():g}" for name in spaced)
         reading.notes.append(f"Without a coordinate array, points are evenly spaced: {ends}.")
@@ -64,11 +56,13 @@ def read_arrays(naming: Naming) -> FileCases:
     return reading
 
 
-def describe(name: str, array: Stored, roles: list[str]) -> str:
-    """How each axis was read, given the roles of those longer than 1."""
-    left = iter(roles)
-    axes = ", ".join("dropped" if size == 1 else next(left) for size in array.shape)
-    return f"{name}: shape {array.shape} read as ({axes})."
+def _is_single_case(naming: Naming) -> bool:
+    if naming.starts and not naming.inputs:
+        return is_one_run(naming)
+    if naming.signature is None:
+        return False
+    sizes = {name: math.prod(map(len, axes.values())) for name, axes in naming.signature.sensors.items()}
+    return all(math.prod(array.shape) == sizes.get(name, 1) for name, array in naming.inputs.items())
 
 
 def _with_aligned_rows(naming: Naming) -> Naming:
@@ -94,8 +88,9 @@ def _settle_order(naming: Naming, options: list[Axes]) -> Axes:
     swapped = [(axes, moved) for axes in options if (moved := _moved(usual, axes))]
     if not swapped:
         return usual
+    # One reading for each axis that time could be.
     timed = {axes.placements["t"]: axes for axes, moved in reversed(swapped) if "t" in moved}
-    starting = [axes for axes in [usual, *timed.values()] if timed and _has_given_start(naming, axes)]
+    starting = [axes for axes in [usual, *timed.values()] if _has_given_start(naming, axes)] if timed else []
     if not naming.training:
         trained = naming.signature.axes if naming.signature else []
         alike = [axes for axes in options if _point_roles(naming, axes) == trained]
@@ -124,7 +119,7 @@ def _point_roles(naming: Naming, axes: Axes) -> list[str]:
 def _has_given_start(naming: Naming, axes: Axes) -> bool:
     """Whether an output starts from an input or a fixed state, and ends freely, as it does in time."""
     times, time = naming.coords["t"].read(), axes.placements["t"][0] or 0
-    inputs = [_input(naming, *item, axes, FileCases({}, {}, True, {})) for item in naming.inputs.items()]
+    inputs = [_input(naming, name, axes, FileCases()) for name in naming.inputs]
     inputs = [given[:SOME_CASES] for given in inputs if given.ndim > 1]
     for output in naming.outputs.values():
         values = np.ma.masked_invalid(_arrange(output.read().squeeze(), axes.case, [time])[:SOME_CASES])
@@ -170,24 +165,36 @@ def _coordinates(
     names = [name for own in named.values() for name in own]
     columns = [without_repeats(column) for block in blocks.values() for column in block]
     for name, axis in zip(names[len(columns) :], free, strict=True):
-        low, high = signature.domain.get(name, (0, 1)) if signature else (0, 1)
         shape = [-1 if other == axis else 1 for other in range(len(axes.shape))]
-        positions = np.linspace(low, high, axes.shape[axis])
-        if signature and name in signature.extents and name in signature.axes:
-            known = np.linspace(low, high, signature.shape[signature.axes.index(name)]).tolist()
-            positions = even_positions(signature, name, known, len(positions))
-        columns.append(positions.reshape(shape))
+        columns.append(_even(name, axes.shape[axis], signature).reshape(shape))
     roles = {}
     for axis in range(len(axes.shape)):
         varying = [name for name, column in zip(names, columns, strict=True) if column.shape[axis] > 1]
-        role = varying[0] if len(varying) == 1 else MESH_AXIS if axis in axes.covered else "component"
-        roles[axis] = "case" if axis == axes.case else role
+        if axis == axes.case:
+            roles[axis] = "case"
+        elif len(varying) == 1:
+            roles[axis] = varying[0]
+        else:
+            roles[axis] = MESH_AXIS if axis in axes.covered else "component"
     return dict(zip(names, columns, strict=True)), roles, {name: named[name] for name in blocks}
+
+
+def _even(name: str, count: int, signature: Signature | None) -> np.ndarray:
+    """The positions along an axis that has no coordinate array."""
+    low, high = signature.domain.get(name, (0, 1)) if signature else (0, 1)
+    if signature and name in signature.extents and name in signature.axes:
+        known = np.linspace(low, high, signature.shape[signature.axes.index(name)]).tolist()
+        return even_positions(signature, name, known, count)
+    return np.linspace(low, high, count)
+
+
+def _long_axes(column: np.ndarray) -> list[int]:
+    return [axis for axis, size in enumerate(column.shape) if size > 1]
 
 
 def _stations(columns: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
     """The coordinates, (1 or cases, ...), that all cases share, grouped by the axes along which they vary."""
-    along = {name: {axis for axis, size in enumerate(c.shape) if size > 1} for name, c in columns.items()}
+    along = {name: set(_long_axes(column)) for name, column in columns.items()}
     groups: list[set[int]] = []
     for axes in filter(None, along.values()):
         joined = axes.union(*(group for group in groups if group & axes))
@@ -209,17 +216,12 @@ def _arrange(values: np.ndarray, case: int | None, order: list[int]) -> np.ndarr
     return values[..., 0] if values.ndim > len(order) + 1 and values.shape[-1] == 1 else values
 
 
-def _read(array: Stored, role: str) -> np.ndarray:
-    return array.read_finite(role, missing=role == "output").squeeze()
-
-
-def _input(naming: Naming, name: str, array: Stored, axes: Axes, reading: FileCases) -> np.ndarray:
-    values, labels = _read(array, "input"), stated(naming.axes, name, array)
-    case = (
-        None if axes.case is None else case_axis(values.shape, axes.shape[axes.case], labels, axes.case > 0)
-    )
-    roles = ["case" if axis == case else "sensor" for axis in range(values.ndim)]
-    reading.notes.append(describe(name, array, roles))
+def _input(naming: Naming, name: str, axes: Axes, reading: FileCases) -> np.ndarray:
+    array, case = naming.inputs[name], None
+    values, labels = array.read_finite("input").squeeze(), stated(naming.axes, name, array)
+    if axes.case is not None:
+        case = case_axis(values.shape, axes.shape[axes.case], labels, last=axes.case > 0)
+    reading.describe(name, array, ["case" if axis == case else "sensor" for axis in range(values.ndim)])
     if not labels and case is not None and values.shape.count(values.shape[case]) > 1:
         reading.guesses.append(
             f"Several axes of {name} could be its cases. 'data.axes={{{name}:[...]}}' states which."
@@ -227,39 +229,32 @@ def _input(naming: Naming, name: str, array: Stored, axes: Axes, reading: FileCa
     return values[None] if case is None else np.moveaxis(values, case, 0)
 
 
-def _outputs(
-    name: str, array: Stored, axes: Axes, roles: dict[int, str], order: list[int], notes: list[str]
-) -> dict[str, np.ndarray]:
-    """The output, or its components as name.0, name.1 and so on."""
-    shape = squeezed(array.shape)
-    if shape != axes.shape and (
-        shape[:-1] != axes.shape or shape[-1] > MOST_COMPONENTS or "component" in roles.values()
-    ):
+def _require_shape(output: Stored, axes: Axes, has_components: bool) -> None:
+    """Among outputs without components, one may have a last axis of them."""
+    shape = squeezed(output.shape)
+    is_vector = not has_components and shape[:-1] == axes.shape and shape[-1:] <= (MOST_COMPONENTS,)
+    if shape != axes.shape and not is_vector:
         raise UserError(
-            f"{array} has shape {array.shape}; expected {axes.shape}, like the other outputs. "
+            f"{output} has shape {output.shape}; expected {axes.shape}, like the other outputs. "
             "Train outputs that lie on different points in runs of their own."
         )
-    notes.append(describe(name, array, [*roles.values(), "component"]))
-    values = _arrange(_read(array, "output"), axes.case, order)
-    if values.ndim == len(order) + 1:
-        return {name: values}
-    return {f"{name}.{index}": values[..., index] for index in range(values.shape[-1])}
 
 
 def _settle_points(reading: FileCases, columns: dict[str, np.ndarray]) -> None:
     """A grid where each axis has one coordinate to itself, and else a list of points."""
     shape = next(iter(reading.values.values())).shape
-    along = {name: [axis for axis, size in enumerate(c.shape) if size > 1] for name, c in columns.items()}
+    along = {name: _long_axes(column) for name, column in columns.items()}
     own = [axis for varying in along.values() for axis in varying]
-    distinct = all(len(np.unique(c)) == max(c.shape) for name, c in columns.items() if len(along[name]) == 1)
-    if max(map(len, along.values()), default=0) <= 1 and sorted(own) == [*range(1, len(shape))] and distinct:
+    reading.grid = sorted(own) == list(range(1, len(shape))) and all(
+        len(along[name]) <= 1 and len(np.unique(column)) == column.size for name, column in columns.items()
+    )
+    if reading.grid:
         reading.coords = {name: column.ravel() for name, column in columns.items()}
         fixed = [1 + index for index, varying in enumerate(along.values()) if not varying]
         for name, values in reading.values.items():
             reading.values[name] = np.expand_dims(values.transpose(0, *own), fixed)
         return
     cases = max(len(column) for column in columns.values())
-    reading.grid = False
     reading.coords = {
         name: np.broadcast_to(column, (cases, *shape[1:])).reshape(cases, -1)
         for name, column in columns.items()

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from opnet.data.arrays import Stored, library
+from opnet.data.file_cases import FileCases
 from opnet.data.names import last_part
-from opnet.data.naming import FileCases, Naming
+from opnet.data.naming import Naming
 from opnet.memory import require_memory
 from opnet.model.cells import PATCH, patches_of
 
@@ -185,14 +186,12 @@ def _arrays(
 def cells_of(reading: FileCases, naming: Naming) -> dict[str, Any] | None:
     """`Points.cells` for a mesh file, if all cases share its points and the cells fill their space."""
     arrays = {name: array for name, array in naming.coords.items() if array.cells and name in reading.coords}
-    mesh = next((array for array in arrays.values() if array.cells), None)
-    if mesh is None or mesh.cells is None or reading.grid or len(reading.coords[min(arrays)]) > 1:
+    cells = next((array.cells for array in arrays.values()), None)
+    if cells is None or reading.grid or len(reading.coords[min(arrays)]) > 1:
         return None
-    nodes, simplices = mesh.cells()
+    nodes, simplices = cells()
     if len(arrays) not in PATCH or simplices.shape[1] != len(arrays) + 1:
-        reading.notes.append(
-            "The file's cells are of no use here, so its nodes alone give the interpolation."
-        )
+        reading.notes.append("The file's cells are of no use here, so its nodes give the interpolation.")
         return None
     positions = np.stack([nodes[last_part(array.name)] for array in arrays.values()], axis=1).astype(float)
     edges = positions[simplices[:, 1:]] - positions[simplices[:, :1]]

@@ -51,15 +51,22 @@ def split_parts(name: str) -> tuple[str, list[str]]:
 
 def in_parts(names: Sequence[str], known: Collection[str]) -> list[str]:
     """With u.re and u.im in place of a complex u."""
-    parts = [[f"{name}.re", f"{name}.im"] if f"{name}.re" in known else [name] for name in names]
-    return [name for own in parts for name in own]
+    parts = []
+    for name in names:
+        parts += [f"{name}.re", f"{name}.im"] if f"{name}.re" in known else [name]
+    return parts
 
 
 def with_complex(values: Mapping[str, Any]) -> dict[str, Any]:
     """With u beside each u.re and u.im."""
-    reals = [name for name in values if "re" in split_parts(name)[1]]
-    pairs = {name.replace(".re", ""): (name, name.replace(".re", ".im")) for name in reals}
-    return {**values} | {name: values[a] + 1j * values[b] for name, (a, b) in pairs.items() if b in values}
+    found = dict(values)
+    for name in values:
+        whole, parts = split_parts(name)
+        imaginary = ".".join([whole, *("im" if part == "re" else part for part in parts)])
+        if "re" in parts and imaginary in values:
+            joined = ".".join([whole, *(part for part in parts if part != "re")])
+            found[joined] = values[name] + 1j * values[imaginary]
+    return found
 
 
 def part_of(values: Any, part: str) -> Any:

@@ -1,16 +1,13 @@
-"""Which stored array plays which part, and what a reading of them gives."""
+"""Which stored array is which input, output or coordinate."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import torch
-
 from opnet.data.arrays import STORE_LESS, Arrays, Stored
-from opnet.data.cases import MESH_AXIS, Observations, Signature, start_name
+from opnet.data.cases import MESH_AXIS, Signature, start_name
 from opnet.data.headers import (
     in_trained_order,
     require_named_positions,
@@ -20,12 +17,14 @@ from opnet.data.headers import (
 from opnet.data.names import in_parts, last_part, split_parts
 from opnet.data.per_run import gather
 from opnet.errors import UserError, suggest
-from opnet.fields import Points
 from opnet.memory import require_memory
 
 #: Names for coordinates that have none; the second set serves where an input or output is called x or y.
 LETTERS, OTHER_LETTERS = "xyzt", "rsqp"
 MOST_COORDINATES = 4
+
+Names = dict[str, str]
+"""The name of each array in the file, by the name that the operator gives it."""
 
 
 @dataclass(frozen=True)
@@ -44,30 +43,32 @@ class Naming:
     coords: dict[str, Stored]
     axes: dict[str, list[str]]
     signature: Signature | None
-    sources: dict[str, str]
+    sources: Names
     training: bool
     starts: list[str]
+
+    @property
+    def output(self) -> Stored:
+        """The first, whose layout the others share."""
+        return next(iter(self.outputs.values()))
+
+    @property
+    def used(self) -> dict[str, Stored]:
+        return self.inputs | self.outputs | self.coords
 
     def coordinate_names(self, columns: Mapping[str, int]) -> dict[str, list[str]]:
         """A name for each array's columns: its own if it has one column, and else x, y, z."""
         own = {name for name, count in columns.items() if count == 1 and name.isidentifier()}
-        total, taken = sum(columns.values()), {*self.inputs, *self.outputs}
-        letters = OTHER_LETTERS if taken & set(LETTERS[:total]) else LETTERS
-        free = [letter for letter in letters if letter not in own | taken]
-        free += [f"x{index}" for index in range(1, total + 1)]
-        if self.signature is not None:
-            free = [name for name in self.signature.domain if name not in own] + free
+        free = self._free_names(sum(columns.values()), own)
         # A table's header may say which column is which.
-        known = {letter: [letter] for letter in free} | (self.signature.stored_as if self.signature else {})
-        by_title = {title.lower(): own[0] for title, own in known.items() if len(own) == 1 and own[0] in free}
-        titles = {name: array.columns for name, array in self.coords.items() if name not in own}
-        titled = {
-            (name, index): by_title.pop(title.lower())
-            for name, header in titles.items()
-            for index, title in enumerate(header)
-            if title.lower() in by_title
-        }
-        free = [letter for letter in free if letter not in titled.values()]
+        known = {name: [name] for name in free} | (self.signature.stored_as if self.signature else {})
+        by_title = {title.lower(): held[0] for title, held in known.items() if len(held) == 1}
+        titled = {}
+        for name, array in self.coords.items():
+            for index, title in enumerate(array.columns):
+                if name not in own and (letter := by_title.get(title.lower())) in free:
+                    titled[name, index] = letter
+                    free.remove(letter)
         by_array = {
             name: [name] if name in own else [titled.get((name, k)) or free.pop(0) for k in range(count)]
             for name, count in columns.items()
@@ -80,40 +81,12 @@ class Naming:
             )
         return by_array
 
-
-@dataclass
-class FileCases:
-    """Cases as a file has them, laid out like `Observations`.
-
-    `at_points` says whether an input was given at the outputs' points, where the layout tells.
-    `stations` has the points that all cases share: those of each axis, or of a mesh, in their stored order.
-    `named` lists the coordinates in each coordinate array; any other is evenly spaced. `axes` and `shape` are
-    those of `Signature`.
-    """
-
-    inputs: dict[str, np.ndarray]
-    coords: dict[str, np.ndarray]
-    grid: bool
-    values: dict[str, np.ndarray]
-    notes: list[str] = field(default_factory=list)
-    guesses: list[str] = field(default_factory=list)
-    cases_last: bool = False
-    at_points: dict[str, bool] = field(default_factory=dict)
-    stations: list[dict[str, np.ndarray]] = field(default_factory=list)
-    named: dict[str, list[str]] = field(default_factory=dict)
-    axes: list[str] = field(default_factory=list)
-    shape: list[int] = field(default_factory=list)
-
-    def observations(self, cells: dict[str, Any] | None) -> Observations:
-        return Observations(
-            {name: torch.from_numpy(values) for name, values in self.inputs.items()},
-            Points(
-                tuple(torch.from_numpy(c.astype(float, order="C")) for c in self.coords.values()),
-                self.grid,
-                cells,
-            ),
-            {name: torch.from_numpy(values) for name, values in self.values.items()},
-        )
+    def _free_names(self, count: int, own: set[str]) -> list[str]:
+        taken = {*self.inputs, *self.outputs}
+        letters = OTHER_LETTERS if taken & set(LETTERS[:count]) else LETTERS
+        names = [*(self.signature.domain if self.signature else ()), *letters]
+        names += [f"x{index}" for index in range(1, count + 1)]
+        return [name for name in dict.fromkeys(names) if name not in own | taken]
 
 
 def name_arrays(
@@ -128,30 +101,18 @@ def name_arrays(
     Coordinates that `arrays` lacks are looked for in `spare`.
     """
     inputs, outputs, coords = (_names(settings, key) for key in ("inputs", "outputs", "coords"))
-    if signature is None and not outputs:
-        raise no_names(arrays)
     if signature is None:
+        if not outputs:
+            raise no_names(arrays)
         arrays = gather(arrays, list(outputs.values()), inputs.values(), coords.values())
     else:
         given = {name: split_parts(name)[0] for name in signature.sensors} | inputs
         keys = list(outputs.values()) or signature.outputs
         arrays = gather(arrays, keys, given.values(), [*coords.values(), *signature.domain])
     inputs, outputs = (_with_complex_parts(arrays, names, signature) for names in (inputs, outputs))
-    starts = []
     if signature is not None:
-        # By its own spelling, another letter case may be an input, an output or a coordinate.
-        taken = {*signature.sensors, *signature.domain, *signature.outputs}
-        if not (inputs and outputs) and set(coords) <= set(signature.domain):
-            own = [
-                name for name in signature.domain if name in arrays and not is_another(arrays, name, taken)
-            ]
-            coords |= {name: name for name in own if name not in coords}
-        if not inputs or set(inputs) < set(signature.sensors):
-            inputs = {name: inputs.get(name, name) for name in signature.sensors}
-        if not outputs:
-            outputs = {name: name for name in signature.outputs if name in arrays}
-            outputs = outputs or {name: name for name in signature.outputs}
-            outputs = {name: name for name in outputs if not is_another(arrays, name, taken)} or outputs
+        inputs, outputs, coords = _with_own_names(arrays, signature, inputs, outputs, coords)
+    starts: list[str] = []
     if signature is None and not inputs:
         starts = list(outputs)
     elif signature is None or "t" in signature.domain:
@@ -162,35 +123,58 @@ def name_arrays(
                 raise unnamed(arrays, key, absent[0])
     if clash := (inputs.keys() & outputs.keys()) | (coords.keys() & {*inputs, *outputs}):
         raise UserError(f"'{min(clash)}' is named in two of data.inputs, data.outputs and data.coords.")
+
     values = {name: arrays.find(source) for name, source in outputs.items()}
     first = next(iter(values.values()))
     found = {name: arrays.find(source, first) for name, source in inputs.items()}
     if first.cells and not any(own.cells for source in coords.values() for own in arrays.matches(source)):
-        coords = {axis: axis for axis in "xyz" if axis in arrays} | coords
+        coords = {axis: axis for axis in "xyz" if axis in arrays} | coords  # A mesh has its own.
     where = {
         name: (spare if spare and source not in arrays else arrays).find(source, first)
         for name, source in coords.items()
     }
-    needed = sum(array.bytes for array in [*found.values(), *values.values(), *where.values()])
-    require_memory(needed, f"The arrays of {arrays.path}", STORE_LESS)
-    axes = _stated_axes(settings.get("axes"), [*inputs, *outputs, *coords], list(outputs))
-    axes = _axes_by_dims(found, values, where) | axes
-    tables = {
-        name: without_coordinates(own, arrays, coords.values()) for name, own in (found | values).items()
-    }
-    tables = settle_first_lines(tables, list(where.values()))
-    if signature is not None:
+    axes = _axes_by_dims(found, values, where)
+    axes |= _stated_axes(settings.get("axes"), [*inputs, *outputs, *coords], list(outputs))
+    naming = Naming(arrays, found, values, where, axes, signature, inputs | coords, training, starts)
+    require_memory(sum(own.bytes for own in naming.used.values()), f"The arrays of {arrays.path}", STORE_LESS)
+    return _with_settled_tables(naming)
+
+
+def _with_own_names(
+    arrays: Arrays, signature: Signature, inputs: Names, outputs: Names, coords: Names
+) -> tuple[Names, Names, Names]:
+    """What the settings leave out is looked for under the signature's names."""
+    taken = {*signature.sensors, *signature.domain, *signature.outputs}
+
+    def present(names: Iterable[str]) -> Names:
+        return {name: name for name in names if name in arrays and not is_another(arrays, name, taken)}
+
+    if not (inputs and outputs) and set(coords) <= set(signature.domain):
+        coords = coords | present(name for name in signature.domain if name not in coords)
+    if not inputs or set(inputs) < set(signature.sensors):
+        inputs = {name: inputs.get(name, name) for name in signature.sensors}
+    return inputs, outputs or present(signature.outputs) or {name: name for name in signature.outputs}, coords
+
+
+def _with_settled_tables(naming: Naming) -> Naming:
+    """Whole tables without their columns or first lines of positions, and in the order of training."""
+    arrays, coords = naming.arrays, list(naming.coords.values())
+    sources = [naming.sources[name] for name in naming.coords]
+    tables = naming.inputs | naming.outputs
+    tables = {name: without_coordinates(array, arrays, sources) for name, array in tables.items()}
+    tables = settle_first_lines(tables, coords)
+    if signature := naming.signature:
         tables = {name: in_trained_order(name, array, arrays, signature) for name, array in tables.items()}
-    found, values = ({name: tables[name] for name in names} for names in (inputs, outputs))
-    for array in values.values():
-        require_named_positions(array, list(where.values()))
-    return Naming(arrays, found, values, where, axes, signature, inputs | coords, training, starts)
+    inputs, outputs = ({name: tables[name] for name in names} for names in (naming.inputs, naming.outputs))
+    for array in outputs.values():
+        require_named_positions(array, coords)
+    return replace(naming, inputs=inputs, outputs=outputs)
 
 
-def _with_complex_parts(arrays: Arrays, names: dict[str, str], signature: Signature | None) -> dict[str, str]:
+def _with_complex_parts(arrays: Arrays, names: Names, signature: Signature | None) -> Names:
     """With u.re and u.im in place of a complex u. A real u is one, if it was in training."""
     known = [*signature.sensors, *signature.outputs] if signature else []
-    parts: dict[str, str] = {}
+    parts: Names = {}
     for name, source in names.items():
         is_complex = any(array.is_complex for array in arrays.matches(source))
         is_apart = source not in arrays and f"{source}.re" in arrays
@@ -205,7 +189,7 @@ def _axes_by_dims(
     inputs: dict[str, Stored], outputs: dict[str, Stored], coords: dict[str, Stored]
 ) -> dict[str, list[str]]:
     """What data.axes would say, where the file names its axes as NetCDF does."""
-    if not all(array.dims for array in outputs.values()):
+    if not coords or not all(array.dims for array in (outputs | coords).values()):
         return {}
     roles: dict[str, str] = {}
     for name, array in coords.items():
@@ -216,16 +200,14 @@ def _axes_by_dims(
     cases = [dim for dim in long if all(dim in array.dims for array in inputs.values() if array.dims)]
     # Cases may have points of their own, but a coordinate does not run along them alone.
     cases = [dim for dim in cases if not any(tuple(array.dims) == (dim,) for array in coords.values())]
-    if not cases or not coords or not all(array.dims for array in coords.values()):
+    if not cases:
         return {}
     roles[next((dim for dim in cases if dim not in roles), cases[0])] = "case"
     named = {name: array for name, array in (inputs | outputs).items() if array.dims}
     return {name: [roles.get(dim, dim) for dim in array.dims] for name, array in named.items()}
 
 
-def _without_starts(
-    arrays: Arrays, inputs: dict[str, str], outputs: dict[str, str]
-) -> tuple[dict[str, str], list[str]]:
+def _without_starts(arrays: Arrays, inputs: Names, outputs: Names) -> tuple[Names, list[str]]:
     """The inputs that have to be in the file, and the outputs whose first times are the others."""
     starts, left = [], dict(inputs)
     for output in outputs:
@@ -256,13 +238,13 @@ def is_another(arrays: Arrays, name: str, taken: set[str]) -> bool:
     return name in arrays and last_part(arrays.matches(name)[0].name) in taken - {name}
 
 
-def _names(settings: Mapping[str, Any], key: str) -> dict[str, str]:
+def _names(settings: Mapping[str, Any], key: str) -> Names:
     """A name, a list of names, or {name: array} to rename."""
     given = settings.get(key)
     if isinstance(given, Mapping):
         return {str(name): str(source) for name, source in given.items()}
-    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
-    return {str(name): str(name) for name in listed}
+    listed = given if isinstance(given, list | tuple) else [given]
+    return {str(name): str(name) for name in listed if name is not None}
 
 
 def _stated_axes(given: Any, known: list[str], outputs: list[str]) -> dict[str, list[str]]:

@@ -14,6 +14,7 @@ from opnet.data.arrays import Arrays, Stored, in_order_of, squeezed
 from opnet.data.axes import without_repeats
 from opnet.data.cases import MESH_AXIS, Signature
 from opnet.data.headers import (
+    header_stations,
     in_trained_order,
     is_parameter_list,
     require_same_unit,
@@ -41,13 +42,12 @@ def read_inputs(
     arrays = gather(files.read(path), [*sources, *outputs], sources, coords)
     found = under_own_names(_named(arrays, signature.sensors, signature), signature)
     stored = {name: _input_array(name, found.get(name), arrays, signature) for name in signature.sensors}
-    labels, spelled, inputs = None, None, {}
+    labelled = next((array for array in stored.values() if array.labels is not None), None)
+    labels, spelled = _labels(labelled) if labelled else (None, None)
+    inputs: dict[str, np.ndarray] = {}
     grid: dict[str, np.ndarray] = {}
     limit = missed_limit(signature, allow_outside, tolerance)
     for name, array in stored.items():
-        if labels is None and array.labels is not None:
-            labels = array.labels[np.sort(np.unique(array.labels, return_index=True)[1])]
-            spelled = np.array([array.spellings[label] for label in labels.tolist()])
         array, stations = _one_row_a_case(name, array, _stations(name, array, arrays, signature))
         values = in_order_of(array, labels).read_finite("input")
         if MESH_AXIS in signature.sensors[name] and not signature.mesh and values.ndim == 1:
@@ -60,15 +60,21 @@ def read_inputs(
     return inputs | grid, _case_array(arrays, inputs) if spelled is None else spelled
 
 
+def _labels(table: Stored) -> tuple[np.ndarray, np.ndarray]:
+    """Its cases in the order in which they first come, and how the file spells each."""
+    assert table.labels is not None
+    labels = list(dict.fromkeys(table.labels.tolist()))
+    return np.array(labels), np.array([table.spellings[label] for label in labels])
+
+
 def read_points(path: Path, signature: Signature) -> dict[str, np.ndarray]:
     """Each coordinate by its name, or the columns of an array without names in the domain's order."""
     arrays, width = files.read(path), len(signature.domain)
     named = _named(arrays, signature.domain, signature)
     array = None if named else arrays.unnamed()
     if array is None or array.columns:
-        points = under_own_names(
-            {key: own.read_coordinate().squeeze() for key, own in named.items()}, signature
-        )
+        given = {key: own.read_coordinate().squeeze() for key, own in named.items()}
+        points = under_own_names(given, signature)
         if absent := [name for name in signature.domain if name not in points]:
             raise UserError(f"{path} has no array or column '{absent[0]}'.\n{arrays.listing()}")
         return {name: points[name] for name in signature.domain}
@@ -110,22 +116,34 @@ def _with_sources(names: Collection[str], signature: Signature) -> list[str]:
 def _input_array(name: str, array: Stored | None, arrays: Arrays, signature: Signature) -> Stored:
     """By its name, by its columns' names, or else the file's only array if that has no other name."""
     if array is None and is_parameter_list(name, signature):
-        holding = [own for own in arrays.stored if own.columns]
-        array = next((own for own in holding if signature.columns[name][0] in own.columns), None)
-        array = array or (holding[0] if len(holding) == 1 else None)
-    is_only = len({split_parts(own)[0] for own in signature.sensors}) == 1
-    if array is None and is_only and (array := arrays.unnamed()):
-        # A single column, or one beside positions, is named for what it holds.
-        titles = without_coordinates(array, arrays, _with_sources(signature.domain, signature)).columns
-        if titles and (len(titles) == 1 or not signature.sensors[name]):
-            array = None
-        for part in split_parts(name)[1] if len(signature.sensors) > 1 else []:
-            array = array and array.part(part)
+        array = _table_with(signature.columns[name][0], arrays)
+    if array is None and len({split_parts(own)[0] for own in signature.sensors}) == 1:
+        array = _only_array(name, arrays, signature)
     array = _in_sensors_order(name, array or arrays.find(name), signature)
     axes = signature.sensors[name].keys() & signature.domain.keys()
     array = without_coordinates(array, arrays, _with_sources(axes, signature))
     array = in_trained_order(name, array, arrays, signature)
     return settle_first_line(name, array, signature)
+
+
+def _table_with(column: str, arrays: Arrays) -> Stored | None:
+    """Or else the only table, so that the message can say which of its columns is missing."""
+    tables = [array for array in arrays.stored if array.columns]
+    return next((table for table in tables if column in table.columns or len(tables) == 1), None)
+
+
+def _only_array(name: str, arrays: Arrays, signature: Signature) -> Stored | None:
+    array = arrays.unnamed()
+    if array is None:
+        return None
+    # A single column, or one beside positions, is named for what it holds.
+    titles = without_coordinates(array, arrays, _with_sources(signature.domain, signature)).columns
+    if titles and (len(titles) == 1 or not signature.sensors[name]):
+        return None
+    if len(signature.sensors) > 1:  # They are the parts of one array.
+        for part in split_parts(name)[1]:
+            array = array and array.part(part)
+    return array
 
 
 def _in_sensors_order(name: str, array: Stored, signature: Signature) -> Stored:
@@ -140,13 +158,9 @@ def _in_sensors_order(name: str, array: Stored, signature: Signature) -> Stored:
 
 def _stations(name: str, array: Stored, arrays: Arrays, signature: Signature) -> dict[str, np.ndarray]:
     """The positions that the file gives for an input."""
+    if stations := header_stations(name, array, signature):
+        return stations
     axes = locators(name, signature)
-    if (
-        array.positions is not None
-        and len(axes) == 1
-        and (name in signature.headed or axes[0] in signature.domain)
-    ):
-        return {axes[0]: array.positions}
     named = _named(arrays, [axis for axis in axes if axis in signature.domain], signature, array)
     # The points of a table of readings say nothing about an input in another file.
     given = {
@@ -154,7 +168,6 @@ def _stations(name: str, array: Stored, arrays: Arrays, signature: Signature) ->
         for key, own in named.items()
         if own.labels is None or own.file == array.file
     }
-    stations = {}
     for axis, positions in under_own_names(given, signature).items():
         line = without_repeats(positions).squeeze() if positions.ndim > 1 else positions
         if axis in signature.mesh:

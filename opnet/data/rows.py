@@ -9,8 +9,8 @@ import numpy as np
 
 from opnet.data.arrays import MOST_COMPONENTS, Stored, squeezed
 from opnet.data.copies import group_rows
-from opnet.data.layouts import describe
-from opnet.data.naming import MOST_COORDINATES, FileCases, Naming
+from opnet.data.file_cases import FileCases
+from opnet.data.naming import MOST_COORDINATES, Naming
 from opnet.errors import UserError
 from opnet.memory import require_memory
 
@@ -33,7 +33,7 @@ class Columns:
 
 def in_rows(naming: Naming) -> bool:
     """Whether each entry of the outputs' first axis is one reading, and not one case."""
-    output = next(iter(naming.outputs.values()))
+    output = naming.output
     rows, *components = squeezed(output.shape) or (1,)
     coords = [squeezed(array.shape) or (1,) for array in naming.coords.values()]
     if not coords or any(rows not in shape or np.prod(shape) > rows * MOST_COORDINATES for shape in coords):
@@ -50,10 +50,9 @@ def in_rows(naming: Naming) -> bool:
 
 
 def read_rows(naming: Naming) -> FileCases:
-    reading = FileCases({}, {}, False, {}, at_points=dict.fromkeys(naming.inputs, False))
+    reading = FileCases(at_points=dict.fromkeys(naming.inputs, False))
     table = _readings(naming, reading)
-    output = next(iter(naming.outputs.values()))
-    rows = table.count
+    output, rows = naming.output, table.count
     if table.labels is None:
         by_row = {name: _by_row(array, rows, "input") for name, array in naming.inputs.items()}
         case, first = _ascending(list(by_row.values()), *group_rows(list(by_row.values())))
@@ -83,7 +82,7 @@ def _labels(naming: Naming, output: Stored) -> np.ndarray | None:
 
 
 def _by_row(array: Stored, rows: int, role: str) -> np.ndarray:
-    values = array.read_coordinate() if role == "coordinate" else array.read_finite(role, role == "output")
+    values = array.read_coordinate() if role == "coordinate" else array.read_finite(role)
     values = np.atleast_1d(values.squeeze())
     if rows not in values.shape:
         raise UserError(f"{array} has shape {array.shape}; expected {rows} rows, one for each reading.")
@@ -110,7 +109,7 @@ def _readings(naming: Naming, reading: FileCases) -> Columns:
 def _table(naming: Naming, outputs: dict[str, Stored], own_coords: bool, reading: FileCases) -> Columns:
     """The rows of outputs that are stored side by side."""
     first, coords = next(iter(outputs.values())), naming.coords
-    rows = (squeezed(first.shape) or (1,))[0]
+    rows = first.length
     if own_coords:
         coords = {
             name: naming.arrays.find(array.name.rpartition(".")[2], first) for name, array in coords.items()
@@ -125,7 +124,7 @@ def _table(naming: Naming, outputs: dict[str, Stored], own_coords: bool, reading
         values |= {name if len(columns) == 1 else f"{name}.{k}": column for k, column in enumerate(columns)}
     for name, array in {**outputs, **coords}.items():
         roles = ["row" if size == rows else "column" for size in squeezed(array.shape)]
-        reading.notes.append(describe(name, array, roles))
+        reading.describe(name, array, roles)
     return Columns(_labels(naming, first), points, values)
 
 
@@ -140,7 +139,7 @@ def _spread(reading: FileCases, case: np.ndarray, table: Columns) -> np.ndarray:
     if len(case) >= SHARED_FROM * cases * len(first) and not any(map(repeats, values.values())):
         slot, first = _ascending(list(points.values()), slot, first)
         reading.grid, width = len(points) == 1, len(first)
-        reading.coords = {name: at[first if reading.grid else first[None]] for name, at in points.items()}
+        reading.coords = {name: at[first] if reading.grid else at[None, first] for name, at in points.items()}
         reading.stations = [{name: at[first] for name, at in points.items() if np.ptp(at)}]
     else:
         order, counts = case.argsort(kind="stable"), np.bincount(case)
@@ -201,10 +200,9 @@ def _own_input(
         raise UserError(f"{array.file} has several rows for a case; an input's table has one case a row.")
     for label in known.tolist():
         if label not in row_of:
-            counted = (
-                f"has {len(own)} rows, and 'case' counts them from 0" if array.labels is None else "lacks it"
-            )
-            raise UserError(f"{table.file} has readings of case {label!r}, but {array} {counted}.")
+            counted = f"has {len(own)} rows, and 'case' counts them from 0"
+            why = counted if array.labels is None else "lacks it"
+            raise UserError(f"{table.file} has readings of case {label!r}, but {array} {why}.")
     if training and array.labels is None and known[0] > 0:
         raise UserError(
             f"{table.file} has no readings of case 0, so its cases may count the {len(own)} rows of {array} "

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from opnet.data.cases import MOST_PARAMETERS, Observations
 from opnet.fields import Points
-from opnet.numerics.subsample import subsample
 
 #: Values moved at a time. Larger arrays are reordered in place, so that splitting never doubles the memory.
 BLOCK = 2**22
@@ -65,15 +64,17 @@ def draw(
     ]
     untested = [name for name in levels if name not in switches]
     for part, purpose in ((TEST, "testing"), (VALIDATION, "validation")):
-        left = parts == TRAIN
-        options = {name: np.unique(column[left]) for name, column in levels.items() if sizes[part]}
-        out = {
-            name: random.choice(own[1:-1]) for name, own in options.items() if len(own) > FEWEST_LEVELS_LEFT
-        }
+        if not sizes[part]:
+            continue
+        left, out = parts == TRAIN, {}
+        for name, column in levels.items():
+            if len(own := np.unique(column[left])) > FEWEST_LEVELS_LEFT:
+                out[name] = random.choice(own[1:-1])
         held = left & np.any([levels[name] == level for name, level in out.items()], axis=0)
         if 0 < 2 * held.sum() <= left.sum():
             parts[held] = part
-            untested = [name for name in untested if part != TEST or name not in out]
+            if part == TEST:
+                untested = [name for name in untested if name not in out]
             which = " or ".join(f"{name} = {level:g}" for name, level in out.items())
             notes.append(f"To measure the error between levels, all cases with {which} are for {purpose}.")
         else:
@@ -110,16 +111,15 @@ def partition(cases: Observations, parts: np.ndarray) -> list[Observations | Non
     inputs = {name: pieces(values) for name, values in cases.inputs.items()}
     values = {name: pieces(values) for name, values in cases.values.items()}
     coords = [] if cases.points.shared else [pieces(coordinate) for coordinate in cases.points.coords]
-    return [
-        Observations(
+
+    def part(k: int) -> Observations:
+        return Observations(
             {name: own[k] for name, own in inputs.items()},
             Points(tuple(own[k] for own in coords), grid=False) if coords else cases.points,
             {name: own[k] for name, own in values.items()},
         )
-        if size
-        else None
-        for k, size in enumerate(np.diff(ends))
-    ]
+
+    return [part(k) if size else None for k, size in enumerate(np.diff(ends))]
 
 
 def _reordered(values: np.ndarray, order: np.ndarray) -> np.ndarray:
@@ -143,13 +143,14 @@ def observed(cases: Observations) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(by_case), torch.from_numpy(by_point)
 
 
+def with_values(cases: Observations) -> Observations:
+    filled = observed(cases)[0]
+    return cases if filled.all() else cases.take(filled)
+
+
 def thinned(cases: Observations) -> Observations:
     """For comparing models: with fewer points if each case has its own, since answering there is slow."""
-    if cases.points.shared:
-        return cases
-    some = subsample(cases.points.count, MOST_OWN_POINTS)
-    points = Points(tuple(own[:, some] for own in cases.points.coords), grid=False)
-    return replace(cases, points=points, values={name: own[:, some] for name, own in cases.values.items()})
+    return cases if cases.points.shared else cases.at_fewer_points(MOST_OWN_POINTS)
 
 
 def recorded_times(cases: Observations, axis: int) -> Tensor:

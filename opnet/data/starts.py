@@ -8,7 +8,8 @@ import numpy as np
 
 from opnet.data.arrays import Stored
 from opnet.data.cases import MESH_AXIS, start_name
-from opnet.data.naming import FileCases, Naming, no_names
+from opnet.data.file_cases import FileCases
+from opnet.data.naming import Naming, no_names
 from opnet.data.positions import tolerance
 from opnet.errors import UserError
 
@@ -27,8 +28,10 @@ def add_starts(naming: Naming, reading: FileCases) -> Naming:
                 f"Add that time, or the input '{start_name(naming.starts[0])}'."
             )
     outputs = [name for name in reading.values if any(_is_part(name, own) for own in naming.starts)]
-    first_time = _along_time if "t" in reading.axes else _among_points
-    starts, labels = first_time(naming, reading, outputs)
+    if "t" in reading.axes:
+        starts, labels = _along_time(reading, outputs)
+    else:
+        starts, labels = _among_points(naming, reading, outputs)
     inputs, axes, sources = dict(naming.inputs), dict(naming.axes), dict(naming.sources)
     for output, values in starts.items():
         name = start_name(output)
@@ -38,7 +41,7 @@ def add_starts(naming: Naming, reading: FileCases) -> Naming:
                 "Fill them in, or name other inputs with data.inputs."
             )
         reading.inputs[name], reading.at_points[name] = values, True
-        inputs[name] = Stored(name, path, values.shape, values.itemsize, values.copy)
+        inputs[name] = Stored.of(name, path, values)
         axes[name], sources[name] = ["case", *labels], name
         reading.notes.append(f"The input {name} is {output} at its first time, t = {times.min():.10g}.")
     return replace(naming, inputs=inputs, axes=axes, sources=sources)
@@ -48,9 +51,7 @@ def _is_part(name: str, output: str) -> bool:
     return name == output or name.startswith(f"{output}.")
 
 
-def _along_time(
-    naming: Naming, reading: FileCases, outputs: list[str]
-) -> tuple[dict[str, np.ndarray], list[str]]:
+def _along_time(reading: FileCases, outputs: list[str]) -> tuple[dict[str, np.ndarray], list[str]]:
     """The starts and their axes, in the stored order, where time is an axis of the outputs."""
     time = reading.axes.index("t")
     times = reading.coords["t"]

@@ -58,29 +58,33 @@ def read_workbook(file: Path) -> Iterator[Stored]:
     import python_calamine as calamine
 
     require_memory(file.stat().st_size * MEMORY_PER_BYTE * UNPACKED**2, f"Reading {file}")
-    sheets = {}
     with calamine.load_workbook(file) as book:
-        for name in (own.name for own in book.sheets_metadata if own.typ == calamine.SheetTypeEnum.WorkSheet):
-            sheet = book.get_sheet_by_name(name, load_merged_cells=True)
-            cells = sheet.to_python(skip_empty_area=False, preserve_errors=True)
-            rows = [list(map(_as_text, row)) for row in cells]
-            for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
-                if top < len(rows) and left < len(rows[top]):  # A merged cell is in each of its rows.
-                    for row in rows[top + 1 : bottom + 1]:
-                        row[left] = rows[top][left]
-            if any(is_value(cell) for row in rows[:TOP_LINES] for cell in row):
-                used = [any(column) for column in zip(*rows, strict=True)].index(True)
-                sheets[name] = io.StringIO()
-                csv.writer(sheets[name], lineterminator="\n").writerows(row[used:] for row in rows)
+        names = [own.name for own in book.sheets_metadata if own.typ == calamine.SheetTypeEnum.WorkSheet]
+        texts = {name: _as_csv(book.get_sheet_by_name(name, load_merged_cells=True)) for name in names}
+    sheets = {name: io.StringIO(text) for name, text in texts.items() if text}
     if not sheets:
         raise UserError(f"{file} has no rows of numbers. If they are formulas, save it from a spreadsheet.")
     for name, text in sheets.items():
-        text.seek(0)
         if len(sheets) == 1:
             yield from _table(text, file, ",")
         else:
             for array in _table(text, file / name, ","):
                 yield replace(array, name=f"{name}.{array.name.lstrip('.')}".rstrip("."))
+
+
+def _as_csv(sheet: Any) -> str:
+    """A sheet from its first column in use, or nothing if it has no numbers."""
+    rows = [list(map(_as_text, row)) for row in sheet.to_python(skip_empty_area=False, preserve_errors=True)]
+    if not any(is_value(cell) for row in rows[:TOP_LINES] for cell in row):
+        return ""
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+        if top < len(rows) and left < len(rows[top]):  # A merged cell is in each of its rows.
+            for row in rows[top + 1 : bottom + 1]:
+                row[left] = rows[top][left]
+    first = [any(column) for column in zip(*rows, strict=True)].index(True)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(row[first:] for row in rows)
+    return text.getvalue()
 
 
 def _as_text(cell: Any) -> str:
@@ -93,7 +97,6 @@ def read_parquet(file: Path) -> Iterator[Stored]:
     """A column of lists is an array with a row for each of the table's."""
     parquet = library("pyarrow.parquet", "parquet", file)
     import pyarrow as pa
-    import pyarrow.compute
 
     with parquet.ParquetFile(file) as source:
         layout = source.metadata
@@ -109,22 +112,26 @@ def read_parquet(file: Path) -> Iterator[Stored]:
             is_date = pa.types.is_date(column.type)
             plain[name] = (column.cast(pa.timestamp("s")) if is_date else column).to_pandas()
     frame = pd.DataFrame(dict(enumerate(plain.values())), index=range(len(table)))
-    columns = list(arrays_of(frame.set_axis(frame.index + 1), [list(plain)], file))
-    for name, column in nested.items():
-        shape = [len(column)]
-        while pa.types.is_nested(column.type):
-            lengths = pa.compute.list_value_length(column).unique().to_pylist()
-            shape, column = [*shape, *lengths], pa.compute.list_flatten(column)
-            if len(lengths) > 1:
-                error = UserError(
-                    f"The lists in column {name} of {file} differ in length. Give each value a row."
-                )
-                yield refused(name, file, error)
-                break
-        else:
-            labels, spellings = columns[-1].labels, columns[-1].spellings
-            yield Stored.of(name, file, column.to_numpy().reshape(shape), labels=labels, spellings=spellings)
-    yield from columns[:-1] if nested else columns
+    *columns, whole = arrays_of(frame.set_axis(frame.index + 1), [list(plain)], file)
+    yield from (_of_lists(name, column, whole) for name, column in nested.items())
+    yield from columns
+    if not nested:
+        yield whole
+
+
+def _of_lists(name: str, column: Any, table: Stored) -> Stored:
+    import pyarrow as pa
+    from pyarrow import compute
+
+    shape = [len(column)]
+    while pa.types.is_nested(column.type):
+        lengths = compute.list_value_length(column).unique().to_pylist()
+        if len(lengths) > 1:
+            cause = f"The lists in column {name} of {table.file} differ in length. Give each value a row."
+            return refused(name, table.file, UserError(cause))
+        shape, column = shape + lengths, compute.list_flatten(column)
+    values = column.to_numpy().reshape(shape)
+    return Stored.of(name, table.file, values, labels=table.labels, spellings=table.spellings)
 
 
 def _table(stream: TextIO, file: Path, separator: str | None = None) -> Iterator[Stored]:
@@ -132,9 +139,8 @@ def _table(stream: TextIO, file: Path, separator: str | None = None) -> Iterator
     top = [line.rstrip("\n") for line in lines[:TOP_LINES]]
     dialect = dialect_of(top, separator or separator_of(lines), file, certain=bool(separator))
     # Files that were joined end to end repeat their header.
-    heading = {
-        line for line in lines[: dialect.start] if not any(map(is_value, cells_of(line, dialect.separator)))
-    }
+    above = lines[: dialect.start]
+    heading = {line for line in above if not any(map(is_value, cells_of(line, dialect.separator)))}
     frames, done, lines = [], dialect.start, lines[dialect.start :]
     marks = MarksOfThousands(dialect)
     while lines:
@@ -146,18 +152,16 @@ def _table(stream: TextIO, file: Path, separator: str | None = None) -> Iterator
     if not any(map(len, frames)):
         raise UserError(f"{file} has no rows of numbers below its header.")
     marks.refuse_doubt(file)
-    return arrays_of(
-        _without_totals(pd.concat(frames)), dialect.headers, file, dialect.decimal, dialect.positions
-    )
+    frame = _without_totals(pd.concat(frames))
+    return arrays_of(frame, dialect.headers, file, dialect.decimal, dialect.positions)
 
 
 def _without_totals(frame: pd.DataFrame) -> pd.DataFrame:
     """Less a last row that is headed Total or Mean, unless that is a label which other rows have too."""
-    key = frame.iloc[-1].first_valid_index()
-    last = frame[key].iloc[-1] if key is not None else None
-    if isinstance(last, str) and TOTALS.fullmatch(last) and len(frame) > 1 == (frame[key] == last).sum():
-        return frame.iloc[:-1]
-    return frame
+    last = frame.iloc[-1].dropna()
+    if len(frame) == 1 or last.empty or not TOTALS.fullmatch(str(last.iloc[0])):
+        return frame
+    return frame.iloc[:-1] if (frame[last.index[0]] == last.iloc[0]).sum() == 1 else frame
 
 
 def _next_lines(stream: TextIO, done: int, file: Path) -> list[str]:
@@ -186,32 +190,33 @@ def _cells(lines: dict[int, str], dialect: Dialect, file: Path) -> pd.DataFrame:
     blank = f'{separator} \t\n"' if width > 1 else f"{separator} \t\n"
     lines = {number: line for number, line in lines.items() if line.strip(blank) and not COMMENT.match(line)}
     for number, line in lines.items():
-        spaced = separator == " "
-        if (len(line.split()) if spaced else line.count(separator) + 1) == width:
-            continue
-        cells = len(cells_of(line.rstrip("\n"), separator))
-        cut_off = cells < width and not line.endswith("\n")
-        # Between spaces, nothing shows which cell a short row lacks.
-        if cut_off or cells > width or (spaced and cells < width):
-            cause = (
-                "Is there a separator within a value?" if cells > width else "Write nan for a missing value."
-            )
-            cause = "The file looks truncated." if cut_off else cause
-            raise UserError(
-                f"Line {number} of {file} has {cells} cells, where the table has {width}. {cause}"
-            )
+        if (len(line.split()) if separator == " " else line.count(separator) + 1) != width:
+            _check_width(line, dialect, f"Line {number} of {file}")
+    case = case_column(dialect.headers)
     frame = pd.read_csv(
-        # The first line fixes the width, so that rows with empty cells at their end may stop short.
-        io.BytesIO("".join([separator.join("0" * width), "\n", *lines.values()]).encode()),
+        io.BytesIO("".join(lines.values()).encode()),
         sep=r"\s+" if separator == " " else separator,
         decimal=dialect.decimal,
-        header=0,
+        header=None,
         names=range(width),
-        usecols=range(width),
-        dtype=None if (case := case_column(dialect.headers)) is None else {case: object},
+        dtype=None if case is None else {case: object},
         index_col=False,
         skipinitialspace=True,
         skip_blank_lines=False,
         low_memory=False,
     )
     return frame.set_axis(np.fromiter(lines, int))
+
+
+def _check_width(line: str, dialect: Dialect, place: str) -> None:
+    """A row may leave out empty cells at its end. Between spaces, nothing shows which cells it lacks."""
+    cells = len(cells_of(line.rstrip("\n"), dialect.separator))
+    if cells > dialect.width:
+        cause = "Is there a separator within a value?"
+    elif cells < dialect.width and not line.endswith("\n"):
+        cause = "The file looks truncated."
+    elif cells < dialect.width and dialect.separator == " ":
+        cause = "Write nan for a missing value."
+    else:
+        return
+    raise UserError(f"{place} has {cells} cells, where the table has {dialect.width}. {cause}")

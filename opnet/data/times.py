@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import re
 import warnings
-from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opnet.errors import UserError
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 CLOCK = r"\d+:\d\d(:\d\d([.,]\d+)?)?"
 DATE = r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d\d(\d\d)?|\d\d?[ -][a-z]{3,9}[ -]\d{4})"
 TIMESTAMP = re.compile(rf"{DATE}([T ]{CLOCK}( ?[ap]m)?( ?(Z|UTC|[-+]\d\d(:?\d\d)?))?)?", re.IGNORECASE)
-DURATION = re.compile(r"(\d+ days?,? )?\d+:\d\d:\d\d(\.\d+)?")
+#: ISO 8601 and spreadsheets both take 12:30 so, and not for minutes and seconds.
+HOURS_MINUTES = re.compile(r"([01]?\d|2[0-4]):\d\d")
+DURATION = re.compile(rf"(\d+ days?,? )?\d+:\d\d:\d\d([.,]\d+)?|{HOURS_MINUTES.pattern}")
+TIME_OF_DAY = re.compile(rf"{CLOCK} ?[ap]m", re.IGNORECASE)
 
 
 def seconds(values: np.ndarray) -> np.ndarray:
@@ -34,30 +39,34 @@ def with_unix_times(text: str) -> str:
 
 
 def is_time(cell: str) -> bool:
-    return bool(TIMESTAMP.fullmatch(cell) or DURATION.fullmatch(cell))
+    return any(form.fullmatch(cell) for form in (TIMESTAMP, DURATION, TIME_OF_DAY))
 
 
-def parse_times(cells: Any, what: str) -> np.ndarray:
+def parse_times(cells: pd.Series, what: str) -> np.ndarray:
     """Texts of one form as seconds, with NaN for each that does not fit the form."""
     import pandas as pd
 
-    cells = pd.Series(cells)
+    def dates(texts: pd.Series, **form: Any) -> np.ndarray:
+        with warnings.catch_warnings(action="ignore"):
+            found = pd.to_datetime(texts, errors="coerce", utc=True, **form)
+        return seconds(found.dt.tz_localize(None).to_numpy())
+
     first = cells.iloc[0]
     if DURATION.fullmatch(first):
-        timed = cells.where(cells.str.fullmatch(DURATION))
+        timed = cells.mask(cells.str.fullmatch(HOURS_MINUTES), cells + ":00")
+        timed = timed.str.replace(r",(?=\d+$)", ".", regex=True).where(cells.str.fullmatch(DURATION))
         return seconds(pd.to_timedelta(timed, errors="coerce").to_numpy())
-    # The year may come first; with points between them, nobody writes the month before the day.
-    orders = [False] if re.match(r"\d{4}", first) else [True] if re.match(r"\d+\.", first) else [True, False]
-    readings = []
-    for day_first in orders:
-        with warnings.catch_warnings(action="ignore"), suppress(ValueError):
-            form = "ISO8601" if re.match(r"\d{4}", first) else None
-            dates = pd.to_datetime(cells, errors="coerce", dayfirst=day_first, utc=True, format=form)
-            readings.append(seconds(dates.dt.tz_localize(None).to_numpy()))
-    whole = [own for own in readings if not np.isnan(own).any()]
-    if len(whole) > 1 and not np.array_equal(whole[0], whole[1]):
+    if TIME_OF_DAY.fullmatch(first):
+        return dates("1970-01-01 " + cells.where(cells.str.fullmatch(TIME_OF_DAY)), format="mixed")
+    if re.match(r"\d{4}", first):
+        return dates(cells, format=None if first.lower().endswith("m") else "ISO8601")
+    day_first = dates(cells, dayfirst=True)
+    if re.match(r"\d+\.", first):  # With points between them, nobody writes the month before the day.
+        return day_first
+    month_first = dates(cells)
+    if not np.isnan([day_first, month_first]).any() and (differ := day_first != month_first).any():
         raise UserError(
-            f"{what} has '{cells.iloc[(whole[0] != whole[1]).argmax()]}', where the day or the month may "
-            "come first. Write dates as 2024-03-31."
+            f"{what} has '{cells.iloc[differ.argmax()]}', where the day or the month may come first. "
+            "Write dates as 2024-03-31."
         )
-    return min(readings, key=lambda own: np.isnan(own).sum(), default=np.full(len(cells), np.nan))
+    return min(day_first, month_first, key=lambda reading: np.isnan(reading).sum())

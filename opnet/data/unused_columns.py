@@ -8,8 +8,9 @@ import numpy as np
 
 from opnet.data.arrays import Stored
 from opnet.data.copies import group_rows
+from opnet.data.file_cases import FileCases
 from opnet.data.names import last_part
-from opnet.data.naming import FileCases, Naming
+from opnet.data.naming import Naming
 from opnet.errors import UserError
 
 #: Repeats that differ by less than this share of the outputs' variance may merely drift from one to the next.
@@ -19,7 +20,7 @@ FEWEST_IN_RUN = 3
 
 def refuse_forgotten_column(naming: Naming) -> None:
     """Refuse rows that share their inputs and point, if their outputs follow an unused column."""
-    output = next(iter(naming.outputs.values()))
+    output = naming.output
     table, unused = _columns(naming)
     given, outputs = [*naming.inputs.values(), *naming.coords.values()], list(naming.outputs.values())
     if output not in table or output.lines is None or not unused:
@@ -47,7 +48,7 @@ def refuse_forgotten_column(naming: Naming) -> None:
 
 def refuse_unlabelled_runs(naming: Naming, reading: FileCases) -> None:
     """Refuse a table without `case` whose input is a function along each run, so that each row is a case."""
-    output = next(iter(naming.outputs.values()))
+    output = naming.output
     rows, cases = output.shape[0] if output.shape else 1, len(next(iter(reading.values.values())))
     given = [*naming.inputs.values(), *naming.coords.values()]
     if not reading.at_points or output.labels is not None or "case" in naming.arrays:
@@ -78,7 +79,7 @@ def refuse_unlabelled_runs(naming: Naming, reading: FileCases) -> None:
 
 def _columns(naming: Naming) -> tuple[list[Stored], list[Stored]]:
     """The vectors that are stored beside the outputs and are as long, and those that are not in use."""
-    output = next(iter(naming.outputs.values()))
+    output = naming.output
     table = [own for own in naming.arrays.stored if own.file == output.file and own.shape == output.shape[:1]]
     used = [*naming.inputs.values(), *naming.coords.values(), *naming.outputs.values()]
     unused = [own for own in table if own not in used and last_part(own.name).lower() != "case"]

@@ -294,6 +294,17 @@ def test_near_copies_are_one_case_in_any_units(width, jitter):
         np.testing.assert_array_equal(repeated, np.isin(settings[1:-1], [0, 11]))
 
 
+def test_near_copies_train_the_operator_that_their_originals_do(tmp_path):
+    random, answers = np.random.default_rng(3), []
+    settings, new = random.uniform(size=(12, 3)), random.uniform(0.3, 0.7, (5, 3))
+    for name, k in {"once": settings, "often": settings.repeat(10, axis=0)}.items():
+        k = k + 1e-6 * random.normal(size=k.shape)
+        u = np.sin(2 * k[:, :1] * X + 3 * k[:, 1:2]) * np.exp(k[:, 2:] * X / 2)
+        operator = opnet.load(fitted(tmp_path / name, {"k": k, "x": X, "u": u}, "data.coords=[x]"))
+        answers.append(operator.predict({"k": new}, allow_outside=True)["u"])
+    np.testing.assert_allclose(*answers, atol=0.01)
+
+
 @pytest.mark.parametrize("sweep", [np.linspace(1, 2, 3000), np.geomspace(1, 1e6, 200), np.r_[X, 1e4]])
 def test_a_dense_sweep_has_no_copies(sweep):
     assert copies.distinct_cases(cases_of(sweep)).max() == len(sweep) - 1

@@ -10,6 +10,7 @@ import torch
 
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations
+from opnet.data.copies import averaged
 from opnet.errors import UserError
 from opnet.fit.plan import Plan
 from opnet.fit.regression import networks
@@ -132,7 +133,8 @@ class Pod(Model):
             if closed_forms and self.facts.stored and not insisted:
                 floor = max(left_out(basis, contest.validation) / WORTH_TRAINING, contest.best / MOST_GAIN)
             if floor < contest.best:
-                yield replace(self._network(names[-1], train, fits.encoding, basis), floor=floor)
+                network = self._network(names[-1], self._without_copies(train), fits.encoding, basis)
+                yield replace(network, floor=floor)
 
     def _branches(self, train: Observations) -> list[str]:
         """Those that will be tried."""
@@ -199,7 +201,11 @@ class Pod(Model):
         return bool(self.facts.stored) and size <= MOST_REFITTED and len(train) <= most_cases
 
     def _closed_forms(self, cases: Observations, moving: bool) -> ClosedForms:
-        return ClosedForms(self.facts.signature, cases, moving, self.modes, self.dtype)
+        return ClosedForms(self.facts.signature, self._without_copies(cases), moving, self.modes, self.dtype)
+
+    def _without_copies(self, cases: Observations) -> Observations:
+        """Leave-one-out tunes the branches, and a case that has a copy is never really left out."""
+        return averaged(cases) if self.facts.stored and self.facts.stored.repeated else cases
 
     def _refitted(self, name: str, moving: bool, cases: Observations) -> Operator | None:
         if (moving and not deforms(cases)) or any(own.isnan().all() for own in cases.values.values()):

@@ -95,6 +95,8 @@ class Cases:
     quantity_times: list[float] | None = None
     #: One run, split in time: `validation` is the last part of `train`, and `test` is all that follows.
     one_run: bool = False
+    #: Most inputs come more than once, exactly or nearly, as in repeated experiments.
+    repeated: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from opnet.data.cases import MOST_PARAMETERS, Observations
 
@@ -36,6 +39,23 @@ def distinct_cases(cases: Observations) -> np.ndarray:
     if not cases.inputs:
         return np.zeros(len(cases), dtype=int)
     return _groups({name: [values.numpy()] for name, values in cases.inputs.items()})
+
+
+def count_distinct(cases: Observations) -> int:
+    return int(distinct_cases(cases).max()) + 1
+
+
+def averaged(cases: Observations) -> Observations:
+    """The mean of each case's copies, where they share their points. A missing value is passed over."""
+    if not cases.points.shared:
+        return cases
+    groups = distinct_cases(cases)
+    members = torch.from_numpy(groups.argsort()).split(np.bincount(groups).tolist())
+
+    def means(arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: torch.stack([own[rows].nanmean(0) for rows in members]) for name, own in arrays.items()}
+
+    return replace(cases, inputs=means(cases.inputs), values=means(cases.values))
 
 
 def repeated_in(cases: Observations, others: Observations) -> np.ndarray:

@@ -25,7 +25,7 @@ from opnet.problem.quadrature import gauss_rules
 from opnet.problem.source import Source, seeded
 from opnet.problem.structure import nonlinear_term
 from opnet.problem.symmetry import aligned
-from opnet.solvers.collocation.space import Linearised, Rows, Space, observed_rows, thinned
+from opnet.solvers.collocation.space import Linearised, Rows, Space, observed_rows
 
 ANCHOR_CASES, MOST_SCATTERED = 16, 4096
 WARM_UP, FULL_PACE_SIZE = 60, 900
@@ -84,7 +84,7 @@ class Preconditioner:
         if train:
             some = train.take(torch.arange(self.cases) % len(train))
             most_points = MOST_SCATTERED // (1 if some.points.shared else self.cases)
-            self.rows += data_rows(plan, thinned(some, most_points))
+            self.rows += data_rows(plan, some.at_fewer_points(most_points))
         self.linear = not nonlinear_term([row.equation for row in self.rows], list(operator.trunk_of))
         self.anchor: Tensor | None = None
 

@@ -32,10 +32,12 @@ class Folds:
     def of(cls, train: Observations, validation: Observations) -> Folds:
         cases, groups = joined(train, validation), copies.distinct_cases(train)
         parts = [torch.arange(len(train), len(cases))]
-        size = min(math.ceil(len(cases) / FOLDS), max(len(validation), FEW))
+        count, held = int(groups.max()) + 1, copies.count_distinct(validation)
+        size = min(math.ceil((count + held) / FOLDS), max(held, FEW))
         for part in split.folds(groups, size, split.few_levels(train, groups)):
-            if sum(map(len, parts)) < ENOUGH:
+            if held < ENOUGH:
                 parts.append(torch.from_numpy(part))
+                held += len(set(groups[part]))
         return cls(cases, parts)
 
     def answers(self, candidates: Sequence[Candidate]) -> list[dict[str, Tensor] | None]:

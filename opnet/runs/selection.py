@@ -8,6 +8,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 
 from opnet.data.cases import Observations, Signature
+from opnet.data.copies import count_distinct
 from opnet.data.split import thinned
 from opnet.errors import RunFailed, UserError
 from opnet.fit.loop import GradientDescent
@@ -142,7 +143,7 @@ def _cross_validated(
     """
     if not (best.refit and best.train and contest.validation):
         return best
-    folds, few = Folds.of(best.train, contest.validation), len(contest.validation) < FEW
+    folds, few = Folds.of(best.train, contest.validation), count_distinct(contest.validation) < FEW
     reach = (BY_CHANCE_ON_FEW if few else BY_CHANCE) * contest.best
     near = [own for own in finished if contest.errors[own.name] <= reach]
     judge = judge and (few or any(contest.errors[own.name] > TIED * contest.best for own in near))

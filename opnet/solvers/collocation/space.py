@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any
 
@@ -121,19 +121,6 @@ def observed_rows(observed: Observations, gains: Mapping[str, float]) -> list[Ro
             Rows(Equation("data", "data", residual, {}, coordinates, [name]), rule, gains[name], known)
         )
     return rows
-
-
-def thinned(observed: Observations, most: int) -> Observations:
-    """The same cases with at most this many scattered points, evenly picked. A grid is cheap, and stays."""
-    points = observed.points
-    if points.grid or points.count <= most:
-        return observed
-    kept = torch.linspace(0, points.count - 1, most).long()
-    return replace(
-        observed,
-        points=Points(tuple(x[:, kept] for x in points.coords), grid=False),
-        values={name: values[:, kept] for name, values in observed.values.items()},
-    )
 
 
 class Linearised:

@@ -187,3 +187,13 @@ def test_an_input_too_rough_for_the_mesh_has_an_error_to_match():
     found = values_on(solution.fields, ["u"], Points((at, at), grid=True))[0]
     for u, truth, claimed in zip(found, truths, solution.error, strict=True):
         assert 1e-5 < float((u - truth).std() / max(truth.std(), 0.3)) / 3 < claimed < 10 * error(u, truth)
+
+
+def test_the_solvers_error_is_the_true_one_where_a_kink_crosses_the_mesh():
+    define = {"f": "a * abs(y - 0.6 * x - 0.2)"}
+    problem = problem_of("xy", "u_x + 0.6 * u_y = 0; u(0, y) = f(0, y); u(x, 0) = f(x, 0)", define=define)
+    solver, at = Collocation(Source(problem, {}), 0, 1e-7), midpoints([0, 1], 300)
+    solution = solver.solve(problem.through({"a": torch.tensor([1.5], dtype=torch.float64)}))
+    truth = 1.5 * (at - 0.6 * at[:, None] - 0.2).abs()
+    miss = (values_on(solution.fields, ["u"], Points((at, at), grid=True))[0] - truth).std() / truth.std()
+    assert miss / 2 < solver.error <= solution.error < 2 * miss

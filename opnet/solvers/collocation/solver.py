@@ -39,8 +39,8 @@ LARGE_STEPS, SMALL_STEPS = (1.5, 1.4, 1.3), (1.2, 1.1, 1.01)
 STAYS, LARGE_MISFIT = 0.95, 100.0
 #: What a case takes on each mesh, where one factorisation solves all and where it does not.
 DIRECT_ITERATIONS, ITERATIONS = 2, 15
-#: Under a loose tolerance, an error of so many times that is accepted: of the draws, and of any one case.
-SLACK, CASE_SLACK = 10.0, 100.0
+#: The draws' error may be this many times a loose tolerance, and one case's this many times the draws'.
+SLACK = 10.0
 #: A correction takes so many steps at most. Each leaves about this share of its length still to go.
 CORRECTIONS, LEFT_BY_A_STEP = 4, 0.02
 #: Misfits and errors below this are rounding.
@@ -77,9 +77,10 @@ class Collocation(Solver):
             raise Unsolved(
                 f"the answer of {self.title} moves by {self.error:.2%} with the equations' weights"
             )
-        if not found.converged:
-            moved = float(trial.distances(found.trial.fields)[solved].mean())
-            self.error = max(self.error, moved, found.uncertainty)
+        start = trial.system.space.project(found.trial.fields)
+        _, left = self._extrapolated(trial.sample, start, trial.solution.coefficients, trial.solution.state)
+        self.error = max(self.error, float(left[solved].mean()))
+        self.case_limit = max(AGREEMENT, SLACK * self.error, SLACK**2 * tolerance)
         sizes = (found.trial.size, trial.size)
         self.cost = (DIRECT_ITERATIONS if trial.direct else ITERATIONS) * sum(
             4 * size**2 + 3000 * size for size in sizes
@@ -148,23 +149,30 @@ class Collocation(Solver):
         return conjugate_gradients(state.normal_product, inverse, descent)[0]
 
     def _solution(self, coefficients: Tensor, errors: Tensor) -> Solution:
-        space, converged = self.trial.system.space, errors <= max(AGREEMENT, CASE_SLACK * self.tolerance)
+        space, converged = self.trial.system.space, errors <= self.case_limit
         fields = space.fields(coefficients.where(converged[:, None], math.nan))
         return Solution(fields, converged, errors, list(space.nodes.free.coords))
 
     def _finished(self, sample: Sample, rough: Tensor) -> tuple[Tensor, Tensor]:
-        """The cases on the finer mesh, and their errors.
-
-        Further refinements would each move a case less, by about the ratio by which its misfit has fallen.
-        Its error is the sum of that series (Aitken, 1926).
-        """
+        """The cases on the finer mesh, and their errors."""
         trial, space = self.trial, self.trial.system.space
         start = space.project(self.survey.trial.system.space.fields(rough))
         finer = iterate(trial, sample, start, max(self.tolerance, self.error / 10))
-        rows = trial.solution.state.rows
-        old, new = (Linearised(space, rows, sample, own.nan_to_num()) for own in (start, finer))
-        ratio = (new.cost / old.cost).sqrt().nan_to_num(0).clamp(max=STAYS)
+        state = Linearised(space, trial.solution.state.rows, sample, finer.nan_to_num())
+        stays, errors = self._extrapolated(sample, start, finer, state)
         least = max(ROUNDING, float(trial.solution.state.cost.min().sqrt()))
-        unmet = (ratio == STAYS) & (new.cost.sqrt() > LARGE_MISFIT * least)
-        errors = (space.relative(finer - start, finer) * ratio / (1 - ratio)).clamp(min=self.error)
-        return finer, errors.where(errors.isfinite() & ~unmet & checks.stable(trial, new), math.inf)
+        unmet = stays & (state.cost.sqrt() > LARGE_MISFIT * least)
+        solved = errors.isfinite() & ~unmet & checks.stable(trial, state)
+        return finer, errors.clamp(min=self.error).where(solved, math.inf)
+
+    def _extrapolated(
+        self, sample: Sample, start: Tensor, finer: Tensor, state: Linearised
+    ) -> tuple[Tensor, Tensor]:
+        """Whether each case's misfit has stayed on the way from `start` to `finer`, and its error there.
+
+        Further refinements would each move it less, by about the ratio by which its misfit has fallen.
+        The error is the sum of that series (Aitken, 1926).
+        """
+        before = Linearised(state.space, state.rows, sample, start)
+        ratio = (state.cost / before.cost).sqrt().nan_to_num(0).clamp(max=STAYS)
+        return ratio == STAYS, state.space.relative(finer - start, finer) * ratio / (1 - ratio)

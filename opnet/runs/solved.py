@@ -13,7 +13,7 @@ from opnet.fields import Field, Points
 from opnet.numerics.curved import fields_of
 from opnet.planning.supply import BATCH, Supply
 from opnet.problem.answers import Answers
-from opnet.problem.expression import Node, Reading
+from opnet.problem.expression import Leaf, Node, Reading, leaves
 from opnet.problem.inputs import Sample
 from opnet.problem.recognition import recognised
 from opnet.problem.reductions import measure
@@ -37,7 +37,15 @@ class Batch(NamedTuple):
         fields = fields_of(mesh) if mesh and problem.shape else anywhere(self.solution.fields)
         like = torch.zeros(len(self.cases), dtype=torch.float64)
         answers = Answers(problem, self.sample, fields, like, mesh=mesh)
-        found = {name: answers.at(node, points) for name, node in expressions.items()}
+        # A solver reads several fields together more quickly than one by one.
+        plain = [
+            leaf
+            for leaf in dict.fromkeys(leaf for node in expressions.values() for leaf in leaves(node))
+            if isinstance(leaf, Reading) and leaf.field.name in problem.outputs and set(leaf.pins) == {None}
+        ]
+        read = fields(points, [leaf.field for leaf in plain]) if plain else {}
+        known: dict[Leaf, Tensor] = {leaf: read[leaf.field] for leaf in plain}
+        found = {name: answers.at(node, points, known) for name, node in expressions.items()}
         if not problem.shape:
             return found
         inside = answers.contains(points)

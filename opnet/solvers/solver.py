@@ -20,6 +20,8 @@ from opnet.problem.source import Source
 
 #: Scattered points are read from the grid through them once that has no more points than this.
 MOST_ON_A_GRID = 2**13
+#: This tolerance asks for a first look: a solver need not refine a case, and may keep any that it can check.
+FIRST_LOOK = 1e-2
 
 
 class Unsolved(Exception):

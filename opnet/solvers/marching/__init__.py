@@ -27,7 +27,7 @@ from opnet.solvers.marching.adaptation import (
 from opnet.solvers.marching.evolution import Evolution, read_evolution
 from opnet.solvers.marching.radau import March
 from opnet.solvers.marching.terms import Array, Known
-from opnet.solvers.solver import Solution, Solver, Unsolved
+from opnet.solvers.solver import FIRST_LOOK, Solution, Solver, Unsolved
 
 #: The resolution is found on this many draws and as many corners of the ranges; half that in a plane or box.
 DRAWS = 4
@@ -63,7 +63,8 @@ class Marching(Solver):
 
     def __init__(self, source: Source, seed: int, tolerance: float) -> None:
         super().__init__(source, seed, tolerance)
-        self.evolution, self.accepted = read_evolution(self.problem), max(ACCEPTED, CHECK_SLACK * tolerance)
+        self.evolution = read_evolution(self.problem)
+        self.accepted = 1.0 if tolerance >= FIRST_LOOK else max(ACCEPTED, CHECK_SLACK * tolerance)
         generator = seeded(seed, "marching")
         count = DRAWS if len(self.evolution.axes) < 2 else DRAWS // 2
         sample = source.draw(count, generator)
@@ -153,7 +154,7 @@ class Marching(Solver):
         resolution = replace(resolution, space=batch.resolving(resolution.space))
         result = batch.checked(resolution, batch.march(resolution, batch.stages))
         poor = (result.errors > min(3 * goal, self.accepted)) & ~result.march.exhausted
-        if not poor.any():
+        if not poor.any() or self.tolerance >= FIRST_LOOK:
             return [(cases, result)]
         batch = self._batch(sample.take(torch.from_numpy(cases[poor])))
         again = batch.converged(replace(resolution, aim=resolution.aim / 10), goal)
@@ -162,7 +163,7 @@ class Marching(Solver):
 
 def _tails(march: March) -> Array:
     """Each case's last terms in space, as a share of its spread in its worst output."""
-    space, end = march.trajectory.space, march.trajectory.tracks[0].times[-1]
+    space, end = march.trajectory.space, march.trajectory.steps.times[-1]
     if not space.meshes:
         return np.zeros(len(march.lasted))
     states = march.trajectory.states(end * (np.arange(TAIL_TIMES) + 0.5) / TAIL_TIMES)
@@ -199,7 +200,7 @@ def _nodes(evolution: Evolution, parts: Sequence[Part]) -> list[Tensor]:
     """The finest space's points, and a few on each step of the case that took the most."""
     trajectories = [result.march.trajectory for _, result in parts]
     nodes = list(max((trajectory.space for trajectory in trajectories), key=lambda space: space.size).points)
-    steps = max((track.times for trajectory in trajectories for track in trajectory.tracks), key=len)
+    steps = max((trajectory.steps.times for trajectory in trajectories), key=len)
     times = np.interp(
         np.linspace(0, len(steps) - 1, min(4 * len(steps) - 3, MOST_NODES)), range(len(steps)), steps
     )

@@ -214,7 +214,7 @@ class Batch:
 
     def _cost(self, march: March) -> float:
         """Of one case. The steps into a blow-up are no guide to a march without one."""
-        times = march.trajectory.tracks[0].times
+        times = march.trajectory.steps.times
         return self.budget.cost(march) * (
             1 if march.finished.any() else float(np.mean(times < LASTED * times[-1]))
         )
@@ -223,7 +223,7 @@ class Batch:
         """For each piece of each axis, the worst relative tail: at the start, or in the mean over time."""
         if not self.evolution.axes or not march.lasted.any():
             return []
-        steps = march.trajectory.tracks[0].times
+        steps = march.trajectory.steps.times
         times = steps[np.unique(np.linspace(0, len(steps) - 1, 2 * TIMES).astype(int))]
         ends = np.where(march.lasted < march.lasted.max(), LASTED, 1) * march.lasted
         if not march.finished.any() and steps[-1] - steps[-2] < 1e-6 * steps[-1]:
@@ -247,7 +247,7 @@ class Batch:
 
 def _first_full_step(march: March) -> float:
     """The first step that its error kept short. Those before it only grow from a cautious start."""
-    steps = np.diff(march.trajectory.tracks[0].times)
+    steps = np.diff(march.trajectory.steps.times)
     growing = np.append(steps[1:] > 0.99 * GROWTH * steps[:-1], False)
     return float(steps[growing.argmin()])
 

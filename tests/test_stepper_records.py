@@ -97,6 +97,25 @@ def test_one_run_on_a_mesh_is_split_in_time(tmp_path):
         selected(*settings, "model=pod")
 
 
+def test_one_run_is_forecast_from_its_last_times_once_it_has_settled_on_a_cycle(tmp_path):
+    t, x = np.linspace(0, 60, 120), np.linspace(0, 1, 7)
+    radius = (1 + 2500 * np.exp(-t / 2)) ** -0.5  # the normal form of a Hopf bifurcation
+    u = radius[:, None] * np.cos(t[:, None] + 7 * x) + radius[:, None] ** 2 * x
+    run = train(tmp_path / "run", *stored(tmp_path, "", "t,x", u=u, t=t, x=x))
+    assert run.metrics["status"] == "finished" and "learned from t = " in run.metrics["notes"][0]
+    found = opnet.load(run.path).predict({}, grid={"t": t, "x": x})["u"][0]
+    assert miss(found[:80], u[:80]) < 1e-5 and miss(found[80:], u[80:]) < 1e-5
+    points = {"t": t[[5, 100]], "x": x[[2, 3]]}
+    assert np.allclose(exported(run, tmp_path / "run.pt2", {}, points), found[[5, 100], [2, 3]])
+
+
+def test_a_forecast_that_is_no_better_than_the_last_recorded_time_is_inaccurate(tmp_path):
+    t, x = np.arange(30.0), np.linspace(0, 1, 7)
+    u = 5 * x + np.sin(3 * x) * np.clip(t - 20, 0, None)[:, None] / 10 + 0.5 ** t[:, None]
+    run = train(tmp_path / "run", *stored(tmp_path, "", "t,x", u=u, t=t, x=x))
+    assert run.metrics["status"] == "inaccurate" and "repeating the record's last" in run.metrics["verdict"]
+
+
 def test_a_log_of_one_forced_run_is_continued_by_its_later_forcing(tmp_path):
     forcings = np.random.default_rng(0).normal(size=(2, 60))
     responses, t = lfilter([0, 1], [1, 0.5, 0.3], forcings), np.arange(60) / 4

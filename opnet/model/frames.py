@@ -47,7 +47,7 @@ class FrameTrunk(Trunk):
         self.time, self.start, self.width, self.size = time, start, width, windows * each * stride
         self.fixed_basis = self.size <= LARGE
         self.axis = CubicAxis(torch.arange(min(SLOTS, windows * each), dtype=torch.float64), SLOTS)
-        self.register_buffer("modes", modes, persistent=False)
+        self.keep("modes", modes)
         self.keep("ends", torch.tensor([start, width / each], dtype=torch.float64))
 
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:

@@ -44,7 +44,7 @@ class Part(nn.Module):
         """A new part from the same arguments, but for these. The two share their other parts."""
         return type(self)(**self.arguments | changes)
 
-    def keep(self, name: str, tensor: Tensor) -> None:
+    def keep(self, name: str, tensor: Tensor | None) -> None:
         """Hold a fixed tensor that follows the module's device and dtype.
 
         It is left out of the state dict, because the description has it already.

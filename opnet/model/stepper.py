@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from opnet.fields import Field, Fields, Orders, Points
 from opnet.model.operator import Operator, Trunk
@@ -32,12 +33,15 @@ class Rollout(Part):
         super().__init__()
         self.step, self.reach = step, reach
 
+    def arguments_of_step(self, state: Tensor, features: Tensor) -> Tensor:
+        return torch.cat([state, features], dim=1)
+
     def forward(self, state: Tensor, features: Tensor) -> Tensor:
         """(cases, state) and (windows, cases, features) to (cases, windows * modes)."""
         size = state.shape[1]
 
         def advance(now: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
-            found = self.step(torch.cat([now, own], dim=1))
+            found = self.step(self.arguments_of_step(now, own))
             return found[:, :size].clone(memory_format=torch.contiguous_format), found
 
         if torch.compiler.is_exporting():
@@ -53,6 +57,30 @@ class Rollout(Part):
         strayed = ~(found[..., :size].square().sum(2, keepdim=True) <= self.reach**2)
         modes = torch.where(strayed.long().cumsum(0) > 0, math.nan, found[..., size:])
         return modes.transpose(0, 1).flatten(1)
+
+
+class Continuation(Rollout):
+    """For one run without inputs: each recorded state replaces the rollout's, so a forecast starts last.
+
+    The first windows' modes are the `opening`, (windows, modes), which the step did not learn from. `states`
+    has a row for each later window of the record, with NaN where a time is missing.
+    """
+
+    opening: Tensor
+    states: Tensor
+
+    def __init__(self, step: Part, reach: float, opening: Tensor, states: Tensor) -> None:
+        super().__init__(step, reach)
+        self.keep("opening", opening)
+        self.keep("states", states)
+
+    def arguments_of_step(self, state: Tensor, features: Tensor) -> Tensor:
+        return state.where(features.isnan(), features)
+
+    def forward(self, state: Tensor, features: Tensor) -> Tensor:
+        windows = max(1, len(features) - len(self.opening))
+        states = pad(self.states, (0, 0, 0, windows), value=math.nan)[:windows, None]
+        return torch.cat([self.opening.view(1, -1), super().forward(state, states)], dim=1)
 
 
 class WindowTrunk(Trunk):

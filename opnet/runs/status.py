@@ -11,6 +11,7 @@ import torch
 from opnet.config.choices import Choices
 from opnet.data.cases import Cases, Observations
 from opnet.data.split import thinned, until
+from opnet.fit.stepper.frames import read_frames
 from opnet.planning.model import NETWORK_SETTINGS
 from opnet.planning.recording import RECORD_SETTINGS
 from opnet.report.metrics import answer, errors, largest_error
@@ -23,6 +24,8 @@ USEFUL = 0.05
 BETTER_THAN_MEAN = 0.9
 #: An output that its mean gives this closely hardly differs from case to case, so there is nothing to learn.
 NO_VARIATION = 1e-5
+#: One run's forecast need not beat its last recorded time if it misses by less than this share of its spread.
+SETTLED = 1e-2
 #: The test cases on which that is judged, and the other inputs over which the mean is taken.
 JUDGED_CASES, MEAN_CASES = 64, 12
 #: The mean is not worked out if the error is below this share of that of the answers to other inputs.
@@ -79,6 +82,9 @@ def status_of(
     elif test and (useless := _no_better_than_mean(run, test, cases.train or cases.validation or test)):
         worst = useless
         found = f"{worst} is predicted no better than by its mean. Check that inputs and outputs are in step"
+    elif test and cases.one_run and (useless := _no_better_than_last_time(run, test, cases.validation)):
+        worst = useless
+        found = f"{worst} is forecast no better than by repeating the record's last time"
     else:
         status = "finished"
 
@@ -121,6 +127,19 @@ def _no_better_than_mean(run: StoredRun, test: Observations, others: Observation
             NO_VARIATION * spread + 10 * torch.finfo(own[name].dtype).eps * truth.nan_to_num().double().norm()
         )
         if not (miss <= BETTER_THAN_MEAN * min(miss_of_mean, spread) or miss <= rounding):
+            return name
+    return None
+
+
+def _no_better_than_last_time(run: StoredRun, test: Observations, record: Observations | None) -> str | None:
+    """An output of one run whose forecast does not beat persistence, unless the run has all but settled."""
+    assert record
+    time, own = list(run.signature.domain).index("t"), answer(run.operator, test.inputs, test.points)
+    before, after = (read_frames(part, time, run.operator.gap) for part in (record, test))
+    for name, truth in test.values.items():
+        miss, spread = _distance(own[name], truth), _distance(truth.nanmean(), truth)
+        miss_of_last = _distance(before.last_values(name), after.values(name))
+        if miss > max(BETTER_THAN_MEAN * miss_of_last, SETTLED * spread):
             return name
     return None
 

@@ -29,6 +29,8 @@ CHECKPOINT_SECONDS = 5.0
 ERROR_REPORTS, LOSS_REPORTS, WATCHED_CASES = 10, 500, 8
 #: For a tolerance, the schedule is run again at these multiples of its last length: 1 + 3 + 6 times in all.
 RESTARTS = (3, 2)
+#: On one run a trained step must win by this factor, as only its baseline goes on to learn the last times.
+ONE_RUN_MARGIN = 2
 
 
 @contextmanager
@@ -90,7 +92,8 @@ def finish_fit(run: StoredRun, cases: Cases, board: Board | None, trust: bool) -
         run.history["candidates"][run.history["route"]] = error
     if content := run.training.get("baseline"):
         baseline = from_content(run.path, run.config, content, trust)
-        if error is None or baseline.history["validation"] < error:
+        margin = ONE_RUN_MARGIN if cases.one_run else 1
+        if error is None or baseline.history["validation"] < margin * error:
             baseline.history["candidates"] = run.history["candidates"]
             baseline.training |= {key: run.training[key] for key in ("step", "steps", "seconds")}
             run = baseline

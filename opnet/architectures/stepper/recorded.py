@@ -45,6 +45,8 @@ DELAYS, MOST_FORCED_DELAYS = (1, 2, 4, 8, 16, 32), 4
 GAIN, CLEAR_GAIN = 0.9, 0.5
 #: A state of so few numbers costs little, and may need many delays before any of them helps.
 SMALL_STATE = 32
+#: One run's step may leave out these shares of its first times, if that leaves this share of the error.
+FORGOTTEN, FORGETTING_GAIN = (0.5, 0.75), 0.8
 #: So many validation cases choose the size of a state.
 CHECKED = 32
 #: No more work goes into a closed-form step that is this many times worse than an earlier model.
@@ -74,6 +76,10 @@ class Tried:
     fitting: Fitting
 
 
+def _best(tried: list[Tried]) -> Tried:
+    return min(tried, key=lambda own: own.error)
+
+
 class Steps:
     """`checks` are the validation cases. Those of one long run are its last times, which `train` has too."""
 
@@ -91,7 +97,7 @@ class Steps:
         self.count = len(frames) - (len(checked) if self.one_run else 0)
         #: Validation errors within this factor count as equal. One run's last times say the least.
         self.by_chance = 1 + max(0.01, len(self.checks) ** -2)
-        self.states = cache(lambda delays: States(self.modes, delays, self.count))
+        self._states = cache(partial(States, self.modes, count=self.count))
         self.plan = Plan(facts.record_end)
 
     def candidates(self, contest: Contest) -> Iterator[Candidate]:
@@ -100,13 +106,13 @@ class Steps:
         insisted = asked or choices.changed(["steps", "optimizer.name", "optimizer.lr"])
         tried = self._linear(contest.best, DELAYS if asked in (None, "linear") else DELAYS[:2])
         if asked in (None, "linear"):
-            yield self._finished("linear", min(tried, key=lambda own: own.error), contest.best)
+            yield self._finished("linear", self._without_transient(_best(tried), contest.best), contest.best)
         if asked == "linear" or (not insisted and contest.best <= max(10 * EXACT, NEAR_NOISE * noise)):
             return
         polynomials = [] if asked == "fourier" else self._polynomial()
         tried = polynomials or tried
         if asked in (None, "polynomial") and polynomials:
-            yield self._finished("polynomial", min(tried, key=lambda own: own.error), contest.best)
+            yield self._finished("polynomial", _best(tried), contest.best)
         elif asked == "polynomial":
             raise UserError(f"model.branch=polynomial takes {MOST_FOR_POLYNOMIAL} components at most.")
         floor = 0.0 if insisted else max(choices.peek("tolerance") or GOOD_ENOUGH, NEAR_NOISE * noise)
@@ -125,23 +131,26 @@ class Steps:
                 f"each {fourier.SHORTEST_AXIS} or more long."
             )
 
-    def _try(self, fitting: Fitting, delays: int) -> Tried:
-        fit = fitting(self.states(delays))
+    def states(self, delays: int, since: int = 0) -> States:
+        return self._states(delays, since=since)
+
+    def _try(self, fitting: Fitting, delays: int, since: int = 0) -> Tried:
+        fit = fitting(self.states(delays, since))
         return Tried(fit.error(self.inputs, self.wanted), fit, fitting)
 
-    def _usable(self, delays: int, count: int | None = None) -> bool:
+    def _usable(self, delays: int, count: int | None = None, since: int = 0) -> bool:
         """Whether enough steps of so many frames were recorded, among the first `count`."""
         if self.modes.forced and delays > MOST_FORCED_DELAYS:
             return False
-        recorded = self.modes.coefficients[:, : count or self.count].isfinite().all(2)
+        recorded = self.modes.coefficients[:, since : count or self.count].isfinite().all(2)
         return 2 * delays <= recorded.shape[1] and int(recorded.unfold(1, delays + 1, 1).all(2).sum()) > 2
 
-    def _linear(self, to_beat: float, delays: tuple[int, ...]) -> list[Tried]:
+    def _linear(self, to_beat: float, delays: tuple[int, ...], since: int = 0) -> list[Tried]:
         """The best size of state for each number of delays."""
         tried: list[Tried] = []
-        for count in filter(self._usable, delays):
-            ranks = self.states(count).ranks()
-            own = [self._try(partial(linear_step, rank=rank), count) for rank in ranks]
+        for count in filter(partial(self._usable, since=since), delays):
+            ranks = self.states(count, since).ranks()
+            own = [self._try(partial(linear_step, rank=rank), count, since) for rank in ranks]
             # A larger state must be better by more than chance, since its weak modes are the least stable.
             least = min(each.error for each in own)
             tried.append(next(each for each in own if each.error <= self.by_chance * least))
@@ -150,12 +159,22 @@ class Steps:
                 break
         if not tried:
             raise UserError("model=stepper cannot learn from this record: it has too few consecutive times.")
-        place = tried.index(best := min(tried, key=lambda own: own.error))
-        if EXACT < best.error < min(30 * self.modes.noise, HOPELESS * to_beat):
+        place = tried.index(best := _best(tried))
+        if not since and EXACT < best.error < min(30 * self.modes.noise, HOPELESS * to_beat):
             best = self._altered(best, refined, 1.0)
         # Growth that the record does not demand would only spoil later times.
         tried[place] = self._altered(best, stabilised, self.by_chance)
         return tried
+
+    def _without_transient(self, best: Tried, to_beat: float) -> Tried:
+        """One run may have left its start behind, as when it settles on a cycle. No linear step fits both."""
+        if not (self.modes.continued and self.modes.coefficients.isfinite().all()):
+            return best
+        for since in (int(share * self.count) for share in FORGOTTEN):
+            if best.error > EXACT and self._usable(1, since=since):
+                later = _best(self._linear(to_beat, DELAYS, since))
+                best = later if later.error < FORGETTING_GAIN * best.error else best
+        return best
 
     def _altered(self, tried: Tried, change: Callable[[Fit], Fit], slack: float) -> Tried:
         """With the change, unless that multiplies the error by more than `slack`."""
@@ -174,7 +193,8 @@ class Steps:
         return tried
 
     def _finished(self, name: str, tried: Tried, to_beat: float) -> Candidate:
-        delays = tried.fit.states.delays
+        # Fitted again to the whole record, it leaves out the same share of that.
+        delays, since = tried.fit.states.delays, tried.fit.states.since * len(self.modes.frames) // self.count
         dtype = self.choices.pick("dtype", "float64", "errors add up over the steps")
         self.choices.note("model.branch", name, "the best step on whole validation cases")
         self.choices.note("state", f"{tried.fit.rank} components of {delays} frame(s)", "the same")
@@ -183,7 +203,7 @@ class Steps:
             return deepcopy(until(fit.operator(), horizon)).to(getattr(torch, dtype))
 
         def refit(_: Observations) -> FrameOperator:
-            return finished(tried.fitting(States(self.modes, delays)), horizon)
+            return finished(tried.fitting(States(self.modes, delays, since=since)), horizon)
 
         def learned_from(count: int) -> FrameOperator:
             if not self._usable(delays, count):
@@ -192,6 +212,9 @@ class Steps:
 
         hopeful = tried.error < min(to_beat, later_limit(1.0, self.choices.peek("tolerance")))
         horizon, notes = self._horizon(learned_from if hopeful else None)
+        if since:
+            start = self.modes.frames.start + since * self.modes.frames.width
+            notes = [f"The step is learned from t = {start:g} on. Earlier times spoil its forecasts."]
         plan, operator = replace(self.plan, notes=notes), finished(tried.fit, horizon)
         return Candidate(f"stepper/{name}", operator, plan, self.whole, refit=refit if self.one_run else None)
 

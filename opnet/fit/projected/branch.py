@@ -125,7 +125,7 @@ class TestedEquation(Part):
         super().__init__()
         self.equation = equation
         for name, fixed in {"tests": tests, "patterns": patterns, "matrices": matrices}.items():
-            self.keep(name, fixed)  # type: ignore[arg-type]
+            self.keep(name, fixed)
 
     def values_a_case(self, with_jacobian: bool) -> int:
         readings, points, size = self.equation.tables.shape

@@ -17,6 +17,7 @@ from opnet.model.fourier import FourierNetwork
 from opnet.model.frames import Channels, FrameOperator, Increment, Leading, OnGrid, Step, Then
 from opnet.model.part import Part
 from opnet.model.regressors import LinearBranch
+from opnet.model.stepper import Continuation, Rollout
 from opnet.numerics.periodicity import period_of
 
 SHORTEST_AXIS = 8
@@ -53,7 +54,11 @@ def fourier_step(states: States, width: int, depth: int) -> FrameOperator:
     change = changes.square().nanmean((0, 1, 3)).sqrt().repeat_interleave(nodes)
     step = Step(Increment(on_grid, torch.ones(1), change), Leading(size), Identity(), size)
     farthest = float(modes.coefficients.norm(dim=2).nan_to_num().max()) * nodes**0.5
-    return modes.operator(encoder, step, REACH * farthest, on_nodes=True)
+    rollout = Rollout(step, REACH * farthest)
+    if modes.continued:
+        recorded = fields[0, : states.frames.shape[1]].flatten(1).clone()
+        rollout = Continuation(step, rollout.reach, recorded[:0], recorded)
+    return modes.operator(encoder, rollout, on_nodes=True)
 
 
 def _axes(

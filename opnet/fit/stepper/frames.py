@@ -60,6 +60,12 @@ class Frames:
             table[:, 0] = self.cases.inputs[name][cases].reshape(len(table), -1)[:, order]
         return table
 
+    def last_values(self, output: str) -> Tensor:
+        """(cases, 1, nodes): the latest that each node has."""
+        values = self.values(output)
+        latest = values.isfinite().cumsum(1).argmax(1, keepdim=True)
+        return values.gather(1, latest)
+
     def some(self, most: int = BLOCK) -> Tensor:
         """As many cases as hold so many values."""
         return subsample(len(self.cases), max(2, most // self.index.numel()))

@@ -14,7 +14,7 @@ from opnet.fit.regression.snapshots import fixed_basis
 from opnet.fit.stepper.forcing import Forcing, WindowEncoder
 from opnet.fit.stepper.frames import BLOCK, Frames
 from opnet.fit.stepper.windows import until
-from opnet.model.frames import SLOTS, Channels, FrameOperator, FrameTrunk, Step
+from opnet.model.frames import SLOTS, Channels, FrameOperator, FrameTrunk
 from opnet.model.nodes import Lattice
 from opnet.model.stepper import Rollout
 from opnet.numerics.subsample import subsample
@@ -51,6 +51,8 @@ class Modes:
         starts = [name for name, _ in frames.starts.values()]
         self.steady = [name for name in signature.sensors if name not in (*self.forced, *starts)]
         self.inputs = {name: own.double() for name, own in frames.cases.inputs.items()}
+        #: One run without inputs is only continued, so its steps can start from the recorded states.
+        self.continued = len(frames.cases) == 1 and not self.inputs
         self.coefficients, self.noise = self.of(frames), frames.noise()
 
     def of(self, frames: Frames) -> Tensor:
@@ -79,9 +81,9 @@ class Modes:
         return Forcing(readings, sensors, frames.time, starts, delays * frames.width)
 
     def operator(
-        self, encoder: WindowEncoder, step: Step, reach: float, each: int = 1, on_nodes: bool = False
+        self, encoder: WindowEncoder, rollout: Rollout, each: int = 1, on_nodes: bool = False
     ) -> FrameOperator:
-        """`step` gives `each` frames a window: coefficients of the modes, or else values `on_nodes`."""
+        """`rollout` gives `each` frames a window: coefficients of the modes, or else values `on_nodes`."""
         frames, trunks, first = self.frames, {}, 0
         counts = [own.shape[0 if on_nodes else 1] for own in self.vectors.values()]
         for (name, own), count in zip(self.vectors.items(), counts, strict=True):
@@ -89,4 +91,4 @@ class Modes:
             trunks[name] = FrameTrunk(self.nodes, None if on_nodes else own, *place, each)
             first += count
         scalings = self.basis.offsets, self.basis.scales
-        return until(FrameOperator(encoder, Rollout(step, reach), trunks, *scalings, frames.end), frames.end)
+        return until(FrameOperator(encoder, rollout, trunks, *scalings, frames.end), frames.end)

@@ -6,7 +6,6 @@ The linear one is dynamic mode decomposition with control (Proctor, Brunton and 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,6 +23,7 @@ from opnet.model.branches import Encoder, Gated
 from opnet.model.frames import FrameOperator, Increment, Leading, Step, Then
 from opnet.model.part import Part
 from opnet.model.regressors import LinearBranch
+from opnet.model.stepper import Continuation, Rollout
 from opnet.numerics.pca import leading_modes
 from opnet.numerics.subsample import subsample
 
@@ -42,14 +42,18 @@ EXACT, WEAK = 1e-6, 1e-4
 
 
 class States:
-    """The principal components of so many consecutive frames. Only the first `count` frames are used."""
+    """The principal components of so many consecutive frames, among the first `count`.
 
-    def __init__(self, modes: Modes, delays: int, count: int | None = None) -> None:
-        self.modes, self.delays, self.frames = modes, delays, modes.coefficients[:, :count]
+    A step learns from those `since` a given frame.
+    """
+
+    def __init__(self, modes: Modes, delays: int, count: int | None = None, since: int = 0) -> None:
+        self.modes, self.delays, self.since = modes, delays, since
+        self.frames = modes.coefficients[:, :count]
         strengths = self.frames.square().nanmean((0, 1))
         used = strengths.argsort(descending=True)[: MOST_JOINED // delays]
         joined = self.frames[..., used].unfold(1, delays, 1).mT.flatten(2)
-        whole = joined[joined.isfinite().all(2)]
+        whole = joined[:, since:][joined[:, since:].isfinite().all(2)]
         mean = whole.mean(0)
         vectors = leading_modes(whole[subsample(len(whole), MOST_STATES)], mean, 1.0, CUT).vectors
         weights = vectors.new_zeros(delays, len(strengths), vectors.shape[1])
@@ -57,12 +61,14 @@ class States:
         self.join = LinearBranch(weights.flatten(0, 1), -mean @ vectors)
 
         states = (joined - mean) @ vectors
-        self.spreads = states.square().nanmean((0, 1)).sqrt().clamp(min=1e-30)
+        self.run = states[0] if modes.continued else None
+        self.spreads = states[:, since:].square().nanmean((0, 1)).sqrt().clamp(min=1e-30)
         self.farthest = float(states.norm(dim=2).nan_to_num().max())
         self.encoder = self._encoder(states[:, 0])
         features, steps = self.encoder(modes.inputs, states.shape[1])[1], states.shape[1] - 1
         parts = states[:, :-1], features[:steps].transpose(0, 1), states[:, 1:], self.frames[:, :steps]
         recorded = (parts[0] + parts[2]).isfinite().all(2).T
+        recorded[:since] = False
         #: A row for each recorded step: its state, its features, the next state, and its first frame.
         self.before, self.features, self.after, self.first = (own.transpose(0, 1)[recorded] for own in parts)
 
@@ -115,10 +121,14 @@ class Fit:
     read: LinearBranch
     #: Maps the first state as the inputs give it to the one that is rolled out.
     begin: Part
+    #: For a run that is continued: the states that replace the rollout's own, (windows, rank).
+    recorded: Tensor | None = None
 
     @classmethod
     def of(cls, states: States, rank: int, advance: Part) -> Fit:
-        return cls(states, advance, _least_squares(states.before[:, :rank], states.first), Leading(rank))
+        read = _least_squares(states.before[:, :rank], states.first)
+        recorded = None if states.run is None else states.run[:, :rank].clone()
+        return cls(states, advance, read, Leading(rank), recorded)
 
     @property
     def rank(self) -> int:
@@ -127,16 +137,23 @@ class Fit:
     def error(self, inputs: dict[str, Tensor], wanted: Tensor) -> float:
         """That of whole rollouts, against coefficients as (cases, frames, modes), which may have gaps."""
         state, features = self.states.encoder(inputs, wanted.shape[1])
-        return float(_missed(self.begin(state), features, self.advance, self.read, wanted))
+        state, first = self.begin(state), 0
+        if self.recorded is not None:
+            first = int(self.recorded.isfinite().all(1).nonzero()[-1])
+            state = self.recorded[first, None]
+        return float(_missed(state, features[first:], self.advance, self.read, wanted[:, first:]))
 
     def operator(self) -> FrameOperator:
         states, rank, linear = self.states, self.rank, isinstance(self.advance, LinearBranch)
         encoder = states.encoder.replaced(first=Then(states.encoder.first, self.begin))
         join = LinearBranch(states.join.weights[:, :rank].clone(), states.join.bias[:rank].clone())
-        between = self._between() if linear and not states.modes.forced else None
+        between = self._between() if linear and not (states.modes.forced or states.since) else None
         step = Step(self.advance, between or Then(Leading(rank), self.read), join, rank, states.delays)
-        reach = (LINEAR_REACH if linear else REACH) * states.farthest
-        return states.modes.operator(encoder, step, reach, FRAMES_A_STEP if between else 1)
+        rollout = Rollout(step, (LINEAR_REACH if linear else REACH) * states.farthest)
+        if self.recorded is not None:
+            opening = states.frames[0, : states.since].clone()
+            rollout = Continuation(step, rollout.reach, opening, self.recorded[states.since :])
+        return states.modes.operator(encoder, rollout, FRAMES_A_STEP if between else 1)
 
     def _between(self) -> LinearBranch | None:
         """The frames at fractions of a step, from the eigenvalues; None if the matrix lacks eigenvectors."""
@@ -188,6 +205,7 @@ def stabilised(fit: Fit) -> Fit:
 
 def refined(fit: Fit) -> Fit:
     """A linear step fitted to whole trajectories. Noise in the states biases a fit to single steps."""
+    fit = replace(fit, recorded=None)
     states, some = fit.states, subsample(len(fit.states.frames), FITTED_CASES)
     wanted, spread = states.frames[some], states.spreads[: fit.rank]
     inputs = {name: own[some] for name, own in states.modes.inputs.items()}
@@ -221,11 +239,16 @@ def refined(fit: Fit) -> Fit:
     return replace(fit, advance=advance, read=read, begin=Then(fit.begin, begin))
 
 
-def _missed(state: Tensor, features: Tensor, advance: Callable, read: Callable, wanted: Tensor) -> Tensor:
+def _missed(state: Tensor, features: Tensor, advance: Part, read: Part, wanted: Tensor) -> Tensor:
     """The mean error of the rollouts, each relative to its case."""
     states = [state]
-    for own in features[:-1]:
-        states.append(advance(torch.cat([states[-1], own], dim=1)))
+    if isinstance(advance, LinearBranch):  # one operation a step, since a record may have thousands
+        matrix, of_features = advance.weights.tensor_split([state.shape[1]])
+        for drive in features[:-1] @ of_features + advance.bias:
+            states.append(torch.addmm(drive, states[-1], matrix))
+    else:
+        for own in features[:-1]:
+            states.append(advance(torch.cat([states[-1], own], dim=1)))
     misses = (read(torch.stack(states, dim=1)) - wanted.nan_to_num()).where(wanted.isfinite(), 0)
     misses, sizes = (own.flatten(1).norm(dim=1) for own in (misses, wanted.nan_to_num()))
     return (misses / sizes.clamp(min=0.05 * float(sizes.mean()) or 1.0)).mean().nan_to_num(math.inf, math.inf)

@@ -33,13 +33,24 @@ def open_text(path: Path) -> TextIO:
     return opened(path, "rt", encoding=encoding)
 
 
+def without_numbers(name: str) -> str:
+    """What the names of a solver's runs have in common, such as Re400, Re2.5e3 and Re0p5."""
+    return re.sub(r"[-+]?\d([.,peE]?[-+]?\d)*", "0", name)
+
+
 def data_files(folder: Path) -> list[Path]:
     """A folder's files, and those of subfolders that are named alike but for numbers, as a solver's runs."""
-    inside = [own for own in sorted(folder.glob("[!.]*/")) if not (own / "config.yaml").exists()]
-    patterns = [re.sub(r"[-+.\d]+", "0", own.name) for own in inside]
-    counts = Counter(patterns)
-    places = [folder, *(own for own, pattern in zip(inside, patterns, strict=True) if counts[pattern] > 1)]
+    inside = [own for own in sorted(folder.glob("[!.]*/")) if not _is_trained_run(own)]
+    counts = Counter(without_numbers(own.name) for own in inside)
+    places = [folder, *(own for own in inside if counts[without_numbers(own.name)] > 1)]
     return [file for place in places for file in sorted(place.glob("[!.]*")) if file.is_file()]
+
+
+def _is_trained_run(folder: Path) -> bool:
+    """Other programs keep a config.yaml with their results too."""
+    return (folder / "config.yaml").exists() and any(
+        (folder / own).exists() for own in (".lock", "checkpoint.pt")
+    )
 
 
 @contextlib.contextmanager

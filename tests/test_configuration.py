@@ -177,6 +177,16 @@ def test_the_users_options_come_before_built_in_ones(tmp_path):
     assert "folder" not in compose(["problem=heat"], "mine")["problem"]
 
 
+def test_an_option_is_read_as_an_editor_saved_it_or_as_it_was_copied_from_a_page(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    for text, encoding in [
+        ("# @package _global_\n# 20 °C\np: 7\n", "utf-16"),
+        ("```yaml\n# @package _global_\np: 7\n```\n", "utf-8"),
+    ]:
+        (tmp_path / "experiment/mine.yaml").write_text(text, encoding=encoding)
+        assert compose(["experiment=mine"], str(tmp_path))["p"] == 7
+
+
 def test_what_is_typed_wins_over_an_experiment(tmp_path):
     write(tmp_path / "rod.yaml", ROD)
     write(

@@ -270,6 +270,14 @@ def test_a_damaged_file_among_the_runs_is_not_passed_over(tmp_path, name, messag
         load(tmp_path, coords=["x", "t"])
 
 
+def test_no_subfolder_is_lost_for_how_its_number_is_written_or_for_its_own_settings(tmp_path):
+    for name in ("1", "2.5", "3e0", "4p5", "5", "6", "-7"):
+        (folder := tmp_path / f"a={name}").mkdir()
+        (folder / "config.yaml").write_text("solver: mine")
+        np.savez(folder / "out.npz", u=X)
+    assert sorted(queries.read_inputs(tmp_path, load(tmp_path)[0])[0]["a"]) == [-7, 1, 2.5, 3, 4.5, 5, 6]
+
+
 def test_a_hyphen_before_every_number_may_be_a_sign(tmp_path):
     for run in range(1, 7):
         np.savez(tmp_path / f"a-{run}.npz", u=X * run)

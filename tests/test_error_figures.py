@@ -123,3 +123,12 @@ def test_a_few_cases_without_an_answer_are_counted_and_more_make_the_error_infin
     figures = errors(operator(), SIGNATURE, Observations({"a": a}, GRID, {"u": truth}), None)
     assert figures["refused_cases"] == refused
     assert figures["interpolation"] == pytest.approx(error) == figures["spread"]["interpolation"]["worst"]
+
+
+def test_a_long_series_is_gathered_in_bins_that_keep_the_record_apart():
+    times = torch.linspace(0, 1, 5001, dtype=torch.float64)
+    points = Points((GRID.coords[0], times), grid=True)
+    truth = answer(operator(offset=9), INPUTS, points)["u"] / torch.where(times <= 0.3, 1.01, 1.5)
+    figures = errors(operator(offset=9), SIGNATURE, Observations(INPUTS, points, {"u": truth}), 0.3)
+    assert (figures["interpolation"], figures["extrapolation"]) == pytest.approx((0.01, 0.5), rel=1e-5)
+    assert 200 < len(figures["by_time"]["t"]) < 300

@@ -35,8 +35,12 @@ class Choices:
     def pick(self, key: str, default: Value, why: str) -> Value:
         """The user's value for `key` if there is one, or else `default`, for the reason `why`."""
         value = self.given(key)
-        self.note(key.removesuffix(".name"), *((default, why) if value is None else (value, "as set")))
-        return default if value is None else value
+        if value is None:
+            value = default
+        else:
+            why = "as set"
+        self.note(key.removesuffix(".name"), value, why)
+        return value
 
     def note(self, topic: str, value: Any, why: str) -> None:
         self.decisions[topic] = (value, why)
@@ -59,9 +63,10 @@ class Choices:
 
     def idle(self) -> list[str]:
         """The settings that the user typed and that nothing has read."""
-        return [
-            key
-            for key in self.typed
-            if key.partition(".")[0] not in ("problem", "experiment") and not key.startswith("hydra")
-            if not any(f"{key}.".startswith(f"{used}.") or used == f"{key}.name" for used in self.read)
-        ]
+
+        def is_read(key: str) -> bool:
+            if key.partition(".")[0] in ("problem", "experiment") or key.startswith("hydra"):
+                return True
+            return any(f"{key}.".startswith(f"{used}.") or used == f"{key}.name" for used in self.read)
+
+        return [key for key in self.typed if not is_read(key)]

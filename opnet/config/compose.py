@@ -39,10 +39,10 @@ def explained() -> Iterator[None]:
     except (HydraException, OmegaConfBaseException) as error:
         if isinstance(error, MissingConfigException) and error.options:
             group, _, option = str(error.missing_cfg_file).rpartition("/")
-            more = (
-                " More come with the extras joblib, slurm and optuna." if group.startswith("hydra/") else ""
-            )
-            raise UserError(f"Unknown {group} '{option}'. {suggest(option, error.options)}{more}") from None
+            message = f"Unknown {group} '{option}'. {suggest(option, error.options)}"
+            if group.startswith("hydra/"):
+                message += " More come with the extras joblib, slurm and optuna."
+            raise UserError(message) from None
         cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else ""
         message = f"{error}\n{cause}".partition("Config search path:")[0]
         noise = ("To append", "reference_type", "object_type")

@@ -64,11 +64,7 @@ class Loader(ConfigLoader):
             for name in [*config, *settings]:
                 if name != "hydra":
                     config[name] = settings.get(name)
-        task = [one for one in typed if not one.is_hydra_override()]
-        config.hydra.overrides.task = [one.input_line for one in task]
-        naming = config.hydra.job.config.override_dirname
-        named = sorted(str(one.input_line) for one in task if one.key_or_group not in naming.exclude_keys)
-        config.hydra.job.override_dirname = naming.item_sep.join(named).replace("=", naming.kv_sep)
+        record_overrides(config.hydra, [one for one in typed if not one.is_hydra_override()])
         config.hydra.merge_with(self.fixed)
         return config
 
@@ -119,16 +115,24 @@ class Loader(ConfigLoader):
         raise UserError(f"Unknown problem '{option}'. {suggest(option, self.get_group_options('problem'))}")
 
 
+def record_overrides(hydra: DictConfig, task: list[Override]) -> None:
+    """Hydra was shown only some of them, and sweepers and folders' names need all."""
+    hydra.overrides.task = [one.input_line for one in task]
+    naming = hydra.job.config.override_dirname
+    named = sorted(str(one.input_line) for one in task if one.key_or_group not in naming.exclude_keys)
+    hydra.job.override_dirname = naming.item_sep.join(named).replace("=", naming.kv_sep)
+
+
 def for_hydra(choices: list[Override]) -> list[str]:
     """The choices as Hydra takes them. A group of opnet's needs no `+`, and a problem's path is left out."""
     lines = []
     for override in choices:
         group, option = override.key_or_group, str(override.value())
+        is_path = group == "problem" and not option.isidentifier()
+        is_no_experiment = group == "experiment" and override.value() is None
         if group not in GROUPS or (override.is_delete() and group != "problem"):
             lines.append(str(override.input_line))
-        elif (group, override.value()) != ("experiment", None) and (
-            group != "problem" or option.isidentifier()
-        ):
+        elif not (is_path or is_no_experiment):
             lines.append(f"{override.get_key_element().lstrip('+~')}={quoted(option)}")
     return lines
 

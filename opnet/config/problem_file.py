@@ -1,5 +1,6 @@
 """Problem files and options as plain data. A problem's text is never interpolated or executed."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,12 +59,12 @@ class ProblemLoader(OptionLoader):
 ProblemLoader.add_implicit_resolver(f"{TAG}bool", re.compile(r"(?:true|false)$", re.I), list("tTfF"))
 
 
-def read_yaml(file: Path, loader: type[OptionLoader], kind: str) -> Any:
+def read_yaml(file: Path, loader: type[OptionLoader], kind: str) -> tuple[Any, str]:
+    """The file's content, and its text."""
     try:
-        # Detecting an encoding takes a tenth of a second, and opnet knows that of its own files.
         with file.open(encoding="utf-8") if file.is_relative_to(CONF) else open_text(file) as stream:
-            text = with_plain_spaces(stream.read())
-        return plain(yaml.load(text, loader), iter(range(MOST_VALUES)))
+            text = with_plain_spaces(re.sub(r"(?m)^```.*", "", stream.read()))  # as copied from Markdown
+        return plain(yaml.load(text, loader), itertools.count()), text
     except OSError as error:
         raise UserError(f"Cannot read the {kind} {file}: {error.strerror}.") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -82,7 +83,7 @@ def with_plain_spaces(text: str) -> str:
 
 def read_problem(file: Path) -> dict[str, Any]:
     """The file's mapping, with the `name` of the file and, unless it is built in, its `folder`."""
-    problem = read_yaml(file, ProblemLoader, "problem file")
+    problem, _ = read_yaml(file, ProblemLoader, "problem file")
     if not isinstance(problem, dict):
         raise UserError(f"The problem file {file} must hold the keys domain, outputs and equations.")
     problem.pop("folder", None)
@@ -91,14 +92,14 @@ def read_problem(file: Path) -> dict[str, Any]:
     return problem if folder == CONF / "problem" else problem | {"folder": str(folder)}
 
 
-def plain(value: Any, allowance: Iterator[int]) -> Any:
+def plain(value: Any, counter: Iterator[int]) -> Any:
     """A copy with text for keys and with aliases written out, so that an override changes one place."""
-    if next(allowance, None) is None:
+    if next(counter) >= MOST_VALUES:
         raise ValueError(f"it holds more than {MOST_VALUES:,} values")
     if isinstance(value, dict):
-        return {str(key): plain(item, allowance) for key, item in value.items()}
+        return {str(key): plain(item, counter) for key, item in value.items()}
     if isinstance(value, list):
-        return [plain(item, allowance) for item in value]
+        return [plain(item, counter) for item in value]
     if not isinstance(value, str | int | float | None):
         raise ValueError(f"{value!r} is not a number, a text, a list or a mapping")
     return value

@@ -43,24 +43,22 @@ class Folder(ConfigSource):
         return self.file(config_path).is_file() and self.file(config_path) != self.file("config")
 
     def load_config(self, config_path: str) -> ConfigResult:
-        content: Any = {}
-        package = None
-        if not config_path.startswith("problem/"):
-            file = self.file(config_path)
-            content = read_yaml(file, OptionLoader, "configuration file") or {}
-            if not isinstance(content, dict):
-                raise UserError(f"The configuration file {file} must hold settings by name.")
-            header = re.match(r"(?:\s*#.*\n)*?\s*#\s*@package +(\S+)", file.read_text(encoding="utf-8"))
-            package = header and header[1]
-        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(content), {"package": package})
+        file = self.file(config_path)
+        is_problem = config_path.startswith("problem/")
+        content, text = ({}, "") if is_problem else read_yaml(file, OptionLoader, "configuration file")
+        if content and not isinstance(content, dict):
+            raise UserError(f"The configuration file {file} must hold settings by name.")
+        directive = re.match(r"(?:\s*#.*\n)*?\s*#\s*@package +(\S+)", text)
+        header = {"package": directive[1] if directive else None}
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(content or {}), header)
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         paths = sorted(Path(self.path, config_path).iterdir())
-        groups = [path.name for path in paths if path.is_dir() and results_filter != ObjectType.CONFIG]
-        options = [
-            path.stem for path in paths if path.suffix == ".yaml" and results_filter != ObjectType.GROUP
-        ]
-        return groups + options
+        groups = [path.name for path in paths if path.is_dir()]
+        options = [path.stem for path in paths if path.suffix == ".yaml"]
+        if results_filter is None:
+            return groups + options
+        return groups if results_filter == ObjectType.GROUP else options
 
 
 class UsersFirst(SearchPathPlugin):

@@ -41,7 +41,7 @@ def gather(arrays: Arrays, keys: Sequence[str], inputs: Collection[str], coords:
     stack = Stack(runs, folder, key, coords)
     # A table's rows find their inputs by their labels, so whatever has a value a run is labelled too.
     names = {"spellings": dict(enumerate(run.name for run in runs))} if stack.in_rows else {}
-    by_run = names | {"labels": np.arange(len(runs)) if stack.in_rows else None}
+    by_run: dict = names | {"labels": np.arange(len(runs)) if stack.in_rows else None}
     by_row = names | {"labels": np.arange(len(runs)).repeat(stack.lengths)}
     gathered = list(stack.arrays(by_row, by_run))
     gathered += [Stored.of(name, folder, values, **by_run) for name, values in named.items()]

@@ -13,8 +13,9 @@ import numpy as np
 from opnet.data.arrays import Arrays, Stored, stem_of
 from opnet.data.names import last_part
 from opnet.errors import UserError
+from opnet.files import without_numbers
 
-NUMBER = r"\d+(?:[.,p]\d+)?(?:e[-+]?\d+)?"
+NUMBER = r"\d+(?:[.,p]\d+)?(?:[eE][-+]?\d+)?"
 #: The name by which to ask for a number that follows no word, as in 0.25.csv.
 BARE_NUMBER = "number"
 #: A column of one of these names says which run a row belongs to.
@@ -49,14 +50,14 @@ def find_runs(arrays: Arrays, keys: Sequence[str]) -> tuple[list[Run], str, list
         return [], "", []
     holders.sort(key=lambda run: (run.numbers, run.name))
     kept = {run.place: _without_whole_tables(run.arrays, key) for run in holders}
-    patterns = {_pattern(run.place.name) for run in holders}
+    patterns = {without_numbers(run.place.name) for run in holders}
     by_numbers = {run.numbers: run.place for run in holders}
     is_numbered = len(by_numbers) == len(holders) > 1
     others = []
     for entry in entries:
         if entry.place in kept:
             continue
-        if len(holders) > 1 and _pattern(entry.place.name) in patterns:
+        if len(holders) > 1 and without_numbers(entry.place.name) in patterns:
             entry.arrays.find(key)  # It is a run without the key, or a damaged one.
         if is_numbered and entry.numbers and entry.numbers in by_numbers:
             kept[by_numbers[entry.numbers]] += entry.arrays.stored
@@ -103,10 +104,6 @@ def _without_whole_tables(arrays: Arrays, key: str) -> list[Stored]:
     return [
         array for array in arrays.stored if not array.is_table or array.file not in files or array in mains
     ]
-
-
-def _pattern(name: str) -> str:
-    return re.sub(rf"-?{NUMBER}", "0", name)
 
 
 def _search(word: str, runs: Sequence[Run], inputs: Collection[str]) -> list[re.Match | None]:

@@ -3,6 +3,7 @@
 import atexit
 import errno
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -20,6 +21,7 @@ from typing import Any, NoReturn, TextIO
 from opnet.errors import RunFailed, UserError
 
 SECONDS_TO_SAVE = 2
+MOST_DELAYS = 50
 
 
 @contextmanager
@@ -87,12 +89,12 @@ def forgiving_output() -> Iterator[None]:
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Ctrl-C and SIGTERM both raise KeyboardInterrupt, at a moment when it does no harm."""
-    delays = iter(range(50))
+    delays = itertools.count()
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         # Libraries that are being imported swallow the exception, or crash on it. Try again shortly.
         importing = any("importlib._bootstrap" in one.f_code.co_filename for one, _ in walk_stack(frame))
-        if importing and next(delays, None) is not None:
+        if importing and next(delays) < MOST_DELAYS:
             later = threading.Timer(0.2, signal.raise_signal, [number])
             later.daemon = True
             later.start()

@@ -63,10 +63,10 @@ class Board:
 
     def hparams(self, settings: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
         """Write the final figures, as points and as text, and the run's row in the HParams table."""
-        errors, others = ["interpolation", "extrapolation"], ["residual", "train_seconds", "steps"]
-        (others if metrics.get("validation_kind") == "residual" else errors).append("validation")
-        figures = {ERROR + name: metrics.get(name) for name in errors}
-        figures |= {FINAL + name: metrics.get(name) for name in others}
+        figures = {ERROR + name: metrics.get(name) for name in ("interpolation", "extrapolation")}
+        figures |= {FINAL + name: metrics.get(name) for name in ("residual", "train_seconds", "steps")}
+        group = FINAL if metrics.get("validation_kind") == "residual" else ERROR
+        figures[f"{group}validation"] = metrics.get("validation")
         figures[f"{FINAL}score"] = finite(score(metrics))
         # A closed-form fit takes no steps, but has logged each of its candidates as one.
         step = max(metrics.get("steps") or 0, *(self.last_steps.get(tag, -1) + 1 for tag in figures))
@@ -147,7 +147,9 @@ def _new_file(place: Path, events: Iterable[Event], earlier: Path | None = None)
     # TensorBoard would read any file with "tfevents" in its name, even a partial one.
     staged = place / ".events"
     write_atomically(staged, content.getvalue())
-    return (staged.replace(earlier) if earlier else staged).replace(path)
+    if earlier:
+        staged = staged.replace(earlier)
+    return staged.replace(path)
 
 
 def _curves(path: Path, last_step: int) -> list[Event]:

@@ -17,7 +17,9 @@ from opnet.model.operator import Operator
 
 EVEN_POINTS = {1: 101, 2: 101, 3: 25, 4: 11}
 SPANS = ("interpolation", "extrapolation", "centered")
+#: Beyond so many times, the errors are gathered in bins: for scattered points, and on a grid.
 MOST_DISTINCT_TIMES, TIME_BINS = 256, 25
+MOST_GRID_TIMES, GRID_BINS = 2048, 256
 MOST_GROWTH_IN_DECAY = 2
 #: Fewer scattered readings than this do not show how large a case is.
 FEW_READINGS = 16
@@ -143,10 +145,8 @@ class _TimeSlots:
                 # Single precision can round the last recorded time to just past the end.
                 low, high = signature.domain["t"]
                 end = record_end + 1e-6 * (high - low)
-            if len(self.times) > MOST_DISTINCT_TIMES and not points.grid:
-                first, last = self.times[0].item(), self.times[-1].item()
-                edges = torch.linspace(first, last, TIME_BINS + 1, dtype=torch.float64)
-                edges = torch.cat([edges, edges.new_tensor([end] if first < end < last else [])]).unique()
+            if len(self.times) > (MOST_GRID_TIMES if points.grid else MOST_DISTINCT_TIMES):
+                edges = _bin_edges(self.times, end, points.grid)
                 self.times, self.ends = (edges[:-1] + edges[1:]) / 2, edges[1:]
         self.recorded = self.ends <= end
 
@@ -159,6 +159,16 @@ class _TimeSlots:
             values = values.sum(others) if others else values
         slot = torch.bucketize(points.coords[self.axis].cpu().double().contiguous(), self.ends[:-1])
         return values.new_zeros(len(values), len(self.ends)).scatter_add_(1, slot.expand_as(values), values)
+
+
+def _bin_edges(times: Tensor, end: float, grid: bool) -> Tensor:
+    """A grid's bins follow its spacing. One edge is the `end` of the record."""
+    first, last = times[0].item(), times[-1].item()
+    if grid:
+        edges = times[torch.linspace(0, len(times) - 1, GRID_BINS + 1, dtype=torch.float64).long()]
+    else:
+        edges = torch.linspace(first, last, TIME_BINS + 1, dtype=torch.float64)
+    return torch.cat([edges, edges.new_tensor([end] if first < end < last else [])]).unique()
 
 
 def _pieces(operator: Operator, cases: Observations) -> Iterator[tuple[slice, dict[str, Tensor]]]:

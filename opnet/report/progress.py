@@ -33,7 +33,6 @@ class ProgressDisplay:
 
             self.live = Live(console=Console(), refresh_per_second=5)
             self.live.start()
-        self.began = time.monotonic()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -57,7 +56,8 @@ class ProgressDisplay:
             return f"took {duration(elapsed)}"
         if step <= self.start:
             return "starting"
-        return f"{duration(max(1, round(elapsed * (self.steps - step) / (step - self.start))))} left"
+        left = elapsed * (self.steps - step) / (step - self.start)
+        return f"{duration(max(1, round(left)))} left"
 
     def _draw_bar(self, live: Live, step: int, status: str, terms: list[str]) -> None:
         from rich.columns import Columns

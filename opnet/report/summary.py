@@ -8,6 +8,7 @@ from typing import Any
 from opnet.report.wording import NOT_MEASURED, aligned, duration, percent, shell_command, wrapped, yardstick
 
 Metrics = Mapping[str, Any]
+Row = tuple[str, str, str]
 
 TIMES_SHOWN, OUTPUTS_SHOWN = 6, 4
 #: A solver's time for one case, in seconds, below which the timing is mostly overhead and chance.
@@ -36,8 +37,28 @@ def verdict(metrics: Metrics) -> str:
     return str(metrics.get("verdict") or f"{str(metrics.get('status', 'unfinished')).capitalize()}.")
 
 
-def findings(metrics: Metrics) -> list[tuple[str, str, str]]:
+def findings(metrics: Metrics) -> list[Row]:
     """Each result as (name, value, remark)."""
+    rows = _relative_errors(metrics)
+    physical = metrics.get("physical") or {}
+    rows += physical_errors({"physical": {name: physical[name] for name in shown_outputs(physical, metrics)}})
+    for name, error in (metrics.get("quantities") or {}).items():
+        rows.append((f"Error of {name}", percent(error), ""))
+    if metrics.get("residual") is None:
+        rows.append(("Residual", NOT_MEASURED, ""))
+    else:
+        rows.append(("Residual", f"{metrics['residual']:.2e}", "of the scaled equations, on unseen inputs"))
+    if metrics.get("solver_error") is not None:
+        rows.append(("Solver's own error", percent(metrics["solver_error"]), metrics.get("solver") or ""))
+    rows += _unknowns(metrics)
+    if metrics.get("train_seconds") is not None:
+        steps = metrics.get("steps") or 0
+        how = [metrics.get("route"), f"{steps:,} steps" if steps > 1 else None]
+        rows.append(("Training", duration(metrics["train_seconds"]), ", ".join(filter(None, how))))
+    return rows
+
+
+def _relative_errors(metrics: Metrics) -> list[Row]:
     rows = [("Interpolation error", percent(metrics.get("interpolation")), _spread(metrics, "interpolation"))]
     if metrics.get("estimated") is not None:
         rows.append(("Estimated error", percent(metrics["estimated"]), "centered, from rough solutions"))
@@ -55,32 +76,20 @@ def findings(metrics: Metrics) -> list[tuple[str, str, str]]:
     if metrics.get("edge_error") is not None:
         where = "the worst, on corners of the ranges, boundaries and thin layers"
         rows.append(("Error at the edges", percent(metrics["edge_error"]), where))
-    physical = metrics.get("physical") or {}
-    rows += physical_errors({"physical": {name: physical[name] for name in shown_outputs(physical, metrics)}})
-    for name, error in (metrics.get("quantities") or {}).items():
-        rows.append((f"Error of {name}", percent(error), ""))
-    if metrics.get("residual") is None:
-        rows.append(("Residual", NOT_MEASURED, ""))
-    else:
-        rows.append(("Residual", f"{metrics['residual']:.2e}", "of the scaled equations, on unseen inputs"))
-    if metrics.get("solver_error") is not None:
-        rows.append(("Solver's own error", percent(metrics["solver_error"]), metrics.get("solver") or ""))
+    return rows
+
+
+def _unknowns(metrics: Metrics) -> list[Row]:
+    rows, deviations = [], metrics.get("constants_std") or {}
     for name, value in (metrics.get("constants") or {}).items():
-        std = (metrics.get("constants_std") or {}).get(name)
-        rows.append(
-            (f"Fitted {name}", f"{value:.6g}", "" if std is None else f"standard deviation {std:.2g}")
-        )
-    for name, own in (metrics.get("functions") or {}).items():
-        rows.append(
-            (f"Fitted {name}({', '.join(own['grid'])})", "", f"ask for the fields {name} and {name}.std")
-        )
+        remark = "" if deviations.get(name) is None else f"standard deviation {deviations[name]:.2g}"
+        rows.append((f"Fitted {name}", f"{value:.6g}", remark))
+    for name, table in (metrics.get("functions") or {}).items():
+        title = f"Fitted {name}({', '.join(table['grid'])})"
+        rows.append((title, "", f"ask for the fields {name} and {name}.std"))
     for key, data in (("misfits", "data.train"), ("test_misfits", "data.test")):
         for name, size in (metrics.get(key) or {}).items():
             rows.append((f"Misfit of {name}", f"{size:.3g}", f"RMS, between the equations and {data}"))
-    if metrics.get("train_seconds") is not None:
-        steps = metrics.get("steps") or 0
-        how = [metrics.get("route"), f"{steps:,} steps" if steps > 1 else None]
-        rows.append(("Training", duration(metrics["train_seconds"]), ", ".join(filter(None, how))))
     return rows
 
 
@@ -92,14 +101,14 @@ def shown_outputs(names: Iterable[str], metrics: Metrics) -> list[str]:
         error, (low, high) = physical[name]["rms_error"], physical[name]["range"]
         return math.inf if error is None else error / (high - low or abs(high) or 1)
 
-    worst = metrics.get("worst_output") or max(physical, key=share_of_range, default=None)
-    names = list(names)
-    return (
-        [*names[: OUTPUTS_SHOWN - 1], str(worst)] if worst in names[OUTPUTS_SHOWN:] else names[:OUTPUTS_SHOWN]
-    )
+    # Runs of version 0.1.0 do not name their worst output.
+    worst, listed = metrics.get("worst_output") or max(physical, key=share_of_range, default=""), list(names)
+    if worst in listed[OUTPUTS_SHOWN:]:
+        return [*listed[: OUTPUTS_SHOWN - 1], worst]
+    return listed[:OUTPUTS_SHOWN]
 
 
-def physical_errors(metrics: Metrics) -> list[tuple[str, str, str]]:
+def physical_errors(metrics: Metrics) -> list[Row]:
     """Each output's errors in its own units, beside the range of its true values."""
     rows = []
     for name, own in (metrics.get("physical") or {}).items():

@@ -1,4 +1,4 @@
-"""All the figures of a scene. Run as a program, this is the painter's second process."""
+"""All the figures of a scene. Run as a program, this is the second process that `worker` starts."""
 
 import gc
 import pickle

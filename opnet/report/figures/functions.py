@@ -24,11 +24,8 @@ def functions(tables: Mapping[str, Mapping[str, Any]]) -> bytes:
         heading, top = f"{name}, fitted to the measurements", PITCH * row + 0.6
         if len(coords) == 3:
             last, middle = list(coords)[-1], float(np.median(list(coords.values())[-1]))
-            value, std, heading = (
-                value.cut(last, middle),
-                std.cut(last, middle),
-                f"{heading}, {last} = {middle:.3g}",
-            )
+            value, std = value.cut(last, middle), std.cut(last, middle)
+            heading += f", {last} = {middle:.3g}"
         sheet.heading(0.85, top - 0.32, heading)
         if len(coords) == 1:
             _band(sheet, top, name, value, std)

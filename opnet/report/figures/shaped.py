@@ -30,11 +30,10 @@ def velocities(problem: Problem) -> list[str]:
     """
     axes, found = [axis for axis, name in enumerate(problem.domain) if name != "t"], []
     for equation in problem.equations:
-        slopes = sorted(
-            (own for own in equation.readings if any(own.field.orders)), key=lambda own: own.field[1]
-        )
-        along = [own.field.orders.index(1) for own in slopes[::-1] if sum(own.field.orders) == 1]
-        names = [name_of(own) for own in slopes[::-1]]
+        slopes = [own for own in equation.readings if any(own.field.orders)]
+        slopes.sort(key=lambda own: own.field.orders, reverse=True)
+        along = [own.field.orders.index(1) for own in slopes if sum(own.field.orders) == 1]
+        names = [name_of(own) for own in slopes]
         if equation.kind == "residual" and along == axes and len(set(names)) == len(names) == len(axes) > 1:
             found.append(names)
     return found[0] if len(found) == 1 else []
@@ -137,6 +136,6 @@ class Portrait:
             return shape.contains(Points(tuple(once.values()), grid=True), self.inputs)[0].numpy()
         assert self.mesh
         inside = holds(
-            self.mesh.simplices, self.positions, Points(tuple(map(once.__getitem__, self.space)), True)
+            self.mesh.simplices, self.positions, Points(tuple(once[name] for name in self.space), True)
         )
         return inside.cpu().numpy().reshape([len(axis) for axis in once.values()])

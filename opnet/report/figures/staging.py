@@ -16,7 +16,7 @@ from opnet.problem.problem import Problem
 from opnet.report.figures import sections
 from opnet.report.figures.scene import PlotData, Scene, Spectrum, View, evenly, levels
 from opnet.report.figures.shaped import Portrait
-from opnet.report.metrics import answer, even_grid
+from opnet.report.metrics import answer, case_errors, even_grid
 from opnet.report.summary import shown_outputs
 from opnet.report.wording import percent
 
@@ -45,7 +45,7 @@ def stage(
 
     shown = {
         caption: _thin(cases.take(slice(index, index + 1)), SHOWN_POINTS)
-        for index, caption in _cases_to_show(answers, survey).items()
+        for index, caption in _cases_to_show(case_errors(answers, signature, survey).numpy()).items()
     }
     whole = [_views(operator, signature, case, caption, shaped) for caption, case in shown.items()]
     caption, flow, solids = next(iter(shown)), [], []
@@ -63,9 +63,8 @@ def stage(
         survey = Observations(survey.inputs, grid, dict.fromkeys(outputs, unknown))
         answers = answer(operator, survey.inputs, survey.points)
     spectra = [_spectrum(operator, signature, survey, name, answers[name]) for name in outputs]
-    return Scene(
-        views, frames, spectra, by_time, record_end, caption, flow, solids, metrics.get("functions", {})
-    )
+    functions = metrics.get("functions", {})
+    return Scene(views, frames, spectra, by_time, record_end, caption, flow, solids, functions)
 
 
 def _within_shape(answers: dict[str, Tensor], cases: Observations, shaped: bool) -> dict[str, Tensor]:
@@ -83,8 +82,8 @@ def _array(values: Tensor) -> np.ndarray:
 def _thin(cases: Observations, at_most: int) -> Observations:
     """The same cases at fewer points, evenly spread."""
     points = cases.points
-    if points.count <= at_most:
-        return cases
+    if not points.grid or points.count <= at_most:
+        return cases.at_fewer_points(at_most)
     per_axis = max(points.shape)
     while np.minimum(points.shape, per_axis).prod() > at_most:
         per_axis = int(0.95 * per_axis)
@@ -92,25 +91,19 @@ def _thin(cases: Observations, at_most: int) -> Observations:
     values = cases.values
     for axis, pick in enumerate(picks, start=1):
         values = {name: table.index_select(axis, pick.to(table.device)) for name, table in values.items()}
-    coords = (c[picks[axis]] if points.grid else c[:, picks[0]] for axis, c in enumerate(points.coords))
-    return Observations(cases.inputs, Points(tuple(coords), points.grid), values)
+    coords = tuple(axis[pick] for axis, pick in zip(points.coords, picks, strict=True))
+    return Observations(cases.inputs, Points(coords, grid=True), values)
 
 
 def _regular_grid(signature: Signature, count: int) -> Points:
     return even_grid(signature, min(200, round(count ** (1 / len(signature.domain)))))
 
 
-def _cases_to_show(answers: Mapping[str, Tensor], cases: Observations) -> dict[int, str]:
+def _cases_to_show(errors: np.ndarray) -> dict[int, str]:
     """The median and the worst case, with captions; without a truth, simply the first two."""
-    ratios = []
-    for name, values in cases.values.items():
-        truth = _array(values).reshape(len(cases), -1)
-        miss = np.nansum((_array(answers[name]).reshape(truth.shape) - truth) ** 2, axis=1)
-        ratios.append(np.ma.sqrt(np.ma.divide(miss, np.nansum(truth**2, axis=1))))
-    errors = np.ma.stack(ratios).max(axis=0)
-    ranked = [int(index) for index in errors.argsort()[: errors.count()]]
+    ranked = [index for index in errors.argsort().tolist() if not np.isnan(errors[index])]
     if len(ranked) < 2:
-        return {index: f"case {index}" for index in ranked or range(min(2, len(cases)))}
+        return {index: f"case {index}" for index in ranked or range(min(2, len(errors)))}
     median, worst = ranked[(len(ranked) - 1) // 2], ranked[-1]
     return {median: f"median case (no. {median})", worst: f"worst of {len(ranked)} (no. {worst})"}
 

@@ -60,8 +60,9 @@ def _curves(views: list[list[View]], record_end: float | None) -> Sheet:
                 panels[1].yaxis.set_major_formatter(marks.plain)
                 panels[0].tick_params(labelbottom=False)
             panels[-1].set_xlabel(coordinate)
-            for axes in panels if coordinate == "t" else []:
-                marks.mark_record_end(axes, record_end)
+            if coordinate == "t":
+                for axes in panels:
+                    marks.mark_record_end(axes, record_end)
     return sheet
 
 
@@ -179,5 +180,6 @@ def _mode(sheet: Sheet, left: float, top: float, mode: PlotData, number: int) ->
         axes = sheet.panel(left, top, 1.6, 1.15)
         axes.axhline(0, color=GREY, linewidth=0.8)
         marks.draw_curve(axes, mode, BLUE)
-    across, up, *_ = [*(marks.plane(mode) if number == 1 else []), "", ""]
-    axes.set(title=f"mode {number}", xticks=[], yticks=[], xlabel=across, ylabel=up)
+    axes.set(title=f"mode {number}", xticks=[], yticks=[], xlabel="", ylabel="")
+    if number == 1:
+        axes.set(**dict(zip(("xlabel", "ylabel"), marks.plane(mode), strict=False)))

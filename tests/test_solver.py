@@ -15,7 +15,7 @@ from opnet.problem.source import Source, seeded
 from opnet.solvers.collocation import Collocation
 from opnet.solvers.collocation.cases import solve_cases
 from opnet.solvers.collocation.discretisation import Discretisation, first_guess, first_meshes
-from opnet.solvers.collocation.space import Linearised, observed_rows, thinned
+from opnet.solvers.collocation.space import Linearised, observed_rows
 from opnet.solvers.collocation.survey import Survey, survey
 from opnet.solvers.collocation.trial import Trial
 from opnet.solvers.solver import Unsolved
@@ -146,7 +146,7 @@ def test_a_case_past_the_fold_is_not_converged():
 
 def test_thinning_keeps_values_with_their_points():
     x = torch.linspace(0, 1, 101)[None]
-    few = thinned(Observations({}, Points((x,), grid=False), {"u": x**2}), 5)
+    few = Observations({}, Points((x,), grid=False), {"u": x**2}).at_fewer_points(5)
     np.testing.assert_allclose(few.points.coords[0], [[0, 0.25, 0.5, 0.75, 1]], atol=1e-6)
     assert_close(few.values["u"], few.points.coords[0] ** 2)
 

@@ -12,7 +12,7 @@ from opnet.config.choices import Choices
 from opnet.config.compose import compose
 from opnet.data.cases import Observations
 from opnet.errors import RunFailed, UserError
-from opnet.fields import Points
+from opnet.fields import Points, midpoints
 from opnet.fit.inverse.estimation import estimate
 from opnet.fit.inverse.misses import Forward
 from opnet.fit.inverse.readings import Readings
@@ -160,6 +160,31 @@ def test_a_function_is_found_with_a_band_that_holds_it_and_widens_away_from_the_
     assert found["q_x"][0, 4] == pytest.approx(4 * np.cos(0.8), rel=0.1)
     assert run.metrics["functions"]["q"]["std"][::5] == pytest.approx(std)
     assert functions(run.metrics["functions"]).startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("noise", [0, 0.003])
+def test_the_band_of_a_smooth_source_holds_nearly_all_of_it(noise):
+    """-u_xx = exp(3 x) with zero ends, where the readings show least of it."""
+    unknown, x = Unknown("q", 0.0, {"x": [0, 1]}, ["x"]), midpoints([0, 1], 200)
+    basis, truth, held = unknown.bases[0](x, 0).numpy(), np.exp(3 * x.numpy()), []
+    for draw in range(4):
+        random = np.random.default_rng(draw)
+        at = torch.tensor(random.random(15))[:, None]
+        green = (at.minimum(x) * (1 - at.maximum(x)) / len(x)).numpy()
+
+        class Poisson(Decay):
+            error = 1e-6
+
+            def __call__(self, coefficients, readings, together=False, matrix=green @ basis):
+                return coefficients @ matrix.T
+
+        u = torch.tensor(green @ truth + random.normal(0, noise, len(at)))
+        readings = Readings(Observations({}, Points((at.T,), False), {"u": u[None]}), unknown.domain)
+        found = estimate([unknown], Poisson(), readings, 0)
+        misses, std = abs(basis @ found.coefficients - truth), np.linalg.norm(basis @ found.factor, axis=1)
+        held.append(np.mean(misses < 1.96 * std))
+        assert np.median(std) < 0.1 * np.median(truth)
+    assert np.mean(held) > 0.9
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,9 @@ from opnet.problem.unknowns import Unknown
 SEARCH_CASES = 4
 #: The rounds of estimating the noise and the smoothness, and the solves in each.
 ROUNDS, SOLVES_A_ROUND = 8, 6
+#: Readings cannot rule out finer detail, so the smoothness that fits best gives too narrow a band. The band
+#: comes from a prior no smoother than this (Knapik, van der Vaart and van Zanten, 2011).
+SMOOTHEST_BAND = 2.5
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def estimate(unknowns: Sequence[Unknown], forward: Forward, readings: Readings, 
 
 
 def _refined(misses: Misses, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """With the inverse of each reading's noise, and each coefficient's prior deviation."""
+    """For their uncertainty: with the inverse of each reading's noise, and each one's prior deviation."""
     logs, readings, forward = None, misses.readings, misses.forward
     for _ in range(ROUNDS):
         left, jacobian = misses.linearised(coefficients)
@@ -74,4 +77,6 @@ def _refined(misses: Misses, coefficients: np.ndarray) -> tuple[np.ndarray, np.n
             break
         if misses.is_function.any():
             forward.prepare(coefficients, rough=False)  # The solver has seen only a flatter one.
-    return coefficients, weights, prior
+    if misses.is_function.any():
+        noise, prior = evidence.unpacked(evidence.best(forward.error, forward.error, logs, SMOOTHEST_BAND))
+    return coefficients, 1 / noise[readings.output], prior

@@ -20,7 +20,7 @@ FEWEST_FOR_NOISE = 10
 #: A function's lengths as shares of its intervals: the usual one, the search's starts, and its limits.
 USUAL_LENGTH, FIRST_LENGTHS, LENGTH_LIMITS = 0.3, (0.1, 0.5), (0.01, 2.0)
 #: The limits of its smoothness, from a slope with kinks to nearly the Gaussian kernel's.
-SMOOTHNESS_LIMITS = (1.5, 10.0)
+ROUGHEST, SMOOTHEST = 1.5, 10.0
 #: Its amplitude may differ this many times from the one that moves the readings by their own spread.
 AMPLITUDE_RATIO = 1e4
 
@@ -83,7 +83,9 @@ class Evidence:
         diagonal = np.abs(np.diag(np.linalg.qr(np.vstack([rows, priors]), mode="r")))
         return penalty + self.counts @ np.log(noise) + np.log(diagonal[:-1]).sum() + diagonal[-1] ** 2 / 2
 
-    def best(self, floor: float, noise: float, last: np.ndarray | None) -> np.ndarray:
+    def best(
+        self, floor: float, noise: float, last: np.ndarray | None, smoothest: float = SMOOTHEST
+    ) -> np.ndarray:
         """The logarithms that maximise it, from the `last` ones, or else from a first idea of the `noise`.
 
         No noise is taken to be less than `floor`.
@@ -95,7 +97,7 @@ class Evidence:
         for unknown, start in zip(self.unknowns, self.starts, strict=False):
             if unknown.over:
                 unit = self.units[start : start + unknown.size].min()
-                limits += [(unit / AMPLITUDE_RATIO, unit * AMPLITUDE_RATIO), SMOOTHNESS_LIMITS]
+                limits += [(unit / AMPLITUDE_RATIO, unit * AMPLITUDE_RATIO), (ROUGHEST, smoothest)]
                 limits += [LENGTH_LIMITS] * len(unknown.over)
                 starts += [[unit / 3] * len(FIRST_LENGTHS), [2.5] * len(FIRST_LENGTHS)]
                 starts += [list(FIRST_LENGTHS)] * len(unknown.over)

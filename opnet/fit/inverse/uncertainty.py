@@ -44,7 +44,10 @@ def covariance_factor(
     """By the Laplace approximation, widened for what that leaves out. NaN without readings to spare."""
     left, jacobian = misses.linearised(coefficients)
     orthogonal, triangle = np.linalg.qr(np.vstack([weights[:, None] * jacobian, np.diag(1 / prior)]))
-    factor, orthogonal = np.linalg.inv(triangle), orthogonal[: len(left)]
+    factor = np.linalg.inv(triangle)
+    # The coefficients may have been fitted with another prior, and so lie off this one's posterior mean.
+    offset = factor @ (orthogonal.T @ np.append(weights * left, coefficients / prior))
+    orthogonal = orthogonal[: len(left)]
     if (spare := len(left) - len(misses.levels)) < 1:
         return factor * np.nan
     # Noise that differs from reading to reading widens a number's interval (MacKinnon and White, 1985).
@@ -60,7 +63,7 @@ def covariance_factor(
         own.correlation for own in misses.readings.misfits(misses.predicted(coefficients)).values()
     )
     fewer = min(len(left), (1 + correlation) / (1 - correlation + 1e-12))
-    return factor * np.sqrt(fewer) * stdtrit(spare, 0.975) / NORMAL_95
+    return np.column_stack([factor * np.sqrt(fewer) * stdtrit(spare, 0.975) / NORMAL_95, offset])
 
 
 def one_sided(misses: Misses, coefficients: np.ndarray, weights: np.ndarray, factor: np.ndarray) -> list[str]:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import measure, problems, serving, textbook
+from benchmarks.on_shapes import solved_on_shape
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.problem.inputs import Sample
@@ -88,7 +89,9 @@ class Trial:
         """NaN for a case that has no true solution to go by. Inputs that were `drawn` are known exactly."""
         count = len(next(iter(found.values())))
         try:
-            if self.reference:
+            if self.reference and self.problem.shape:
+                truth = solved_on_shape(self.reference, self.problem, inputs, self.points, found)
+            elif self.reference:
                 truth = call_reference(
                     self.reference, self.problem, drawn or self.problem.through(inputs), self.points
                 )
@@ -202,12 +205,11 @@ def main() -> None:
         "Worst error over it (1)",
         "A solve over a correction (3)",
     )
+    solutions = problems.SOLUTIONS | problems.SETS["shapes"].solutions
     for name in arguments.problems:
-        file = problems.EXAMPLES / f"{name}.yaml"
-        op = serving.finished(arguments.runs, str(file) if file.exists() else name)
+        file = next(problems.EXAMPLES.rglob(f"{name}.yaml"), Path(name))
+        op = serving.finished(arguments.runs, str(file))
         named = op.run.config["problem"].get("reference")
-        found[name] = measured(
-            name, op, pkgutil.resolve_name(named) if named else problems.SOLUTIONS.get(file)
-        )
+        found[name] = measured(name, op, pkgutil.resolve_name(named) if named else solutions.get(file))
     plot(found, figure := arguments.runs / "errors.png")
     print(f"The estimates are plotted in {figure}.")

@@ -1,7 +1,9 @@
 """The finite-element solver, against exact solutions."""
 
 import math
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +11,9 @@ import torch
 from omegaconf import OmegaConf
 
 from opnet.errors import UserError
-from opnet.fields import Field, Points
-from opnet.numerics.curved import fields_of
+from opnet.fields import Field, Points, midpoints
+from opnet.numerics.curved import Sites, Stencil, fields_of, locate, side_by_side
+from opnet.numerics.simplices import Simplices
 from opnet.problem.answers import Answers
 from opnet.problem.expression import Symbol
 from opnet.problem.problem import read_problem
@@ -22,6 +25,7 @@ from opnet.solvers.solver import Unsolved
 
 pytest.importorskip("ngsolve")
 
+EXAMPLES = Path(__file__).parents[1] / "examples" / "shapes"
 SQUARE = "domain: {x: [0, 1], y: [0, 1]}\n"
 RING = """
 domain: {x: [-2, 2], y: [-2, 2]}
@@ -306,6 +310,58 @@ equations: ['T_xx + T_yy + T_zz = 0', {eq: T_n = 1, boundary: hole}, {eq: T = 0.
   {eq: T_n = 0, boundary: rest}]
 """
     assert worst(text, lambda x, y, z: {"T": (x**2 + y**2 + z**2) ** -0.5}, tolerance=1e-5) < 3e-3
+
+
+def test_points_are_found_in_slivers_that_lie_on_a_sphere():
+    from opnet.solvers.elements.lagrange import Lagrange
+    from opnet.solvers.elements.mesh import Mesh
+    from opnet.solvers.elements.solids import Geometry
+
+    mesh = Mesh.of(Geometry(read((EXAMPLES / "buried_sphere.yaml").read_text()), {}))
+    basis = Lagrange(mesh.curved(3), mesh.vertices, 3)
+    simplices = Simplices(3, torch.from_numpy(basis.nodes), torch.from_numpy(mesh.facets), {}, {})
+    places = torch.from_numpy(np.random.default_rng(0).dirichlet(np.full(4, 3), (1, len(mesh), 8)))
+    positions, elements = torch.from_numpy(basis.positions)[None], torch.arange(len(mesh))[None]
+    points = Stencil(simplices, positions, Sites(elements, places)).positions.flatten(1, 2)
+    found = locate(simplices, positions, Points(points.unbind(-1), grid=False))
+    assert (found.sites.elements == elements.repeat_interleave(8, 1)).double().mean() > 0.998
+
+
+def test_each_case_has_its_own_error_even_beyond_the_range():
+    text = """inputs: {k: {range: [2, 4]}}
+outputs: [u]
+equations: ['u_xx + u_yy = 0', {eq: 'u = sin(k * x) * exp(-k * y)', boundary: rest}]
+"""
+    found, k = solver(SQUARE + text), torch.tensor([3.0, 4.0, 7.0], dtype=torch.float64)
+    solution, x = found.solve(found.problem.through({"k": k})), midpoints([0, 1], 50)
+    u = Field("u", (0, 0))
+    true = (k[:, None, None] * x[:, None]).sin() * (-k[:, None, None] * x).exp()
+    errors = (solution.fields(Points((x, x), grid=True), [u])[u] - true).std((1, 2)) / true.std((1, 2))
+    assert errors[2] > 10 * errors[0]
+    assert (solution.error / errors).log().abs().max() < math.log(2.5)
+
+
+def test_rough_answers_on_a_mesh_that_moves_are_measured_and_corrected():
+    text = """domain: {x: [-1, 1], y: [-1, 1]}
+inputs: {a: {range: [0.3, 0.5]}}
+parts: {hole: 'disk(0, 0, a)'}
+shape: disk(0, 0, 1) - hole
+outputs: [T]
+equations: ['diff(T * T_x, x) + diff(T * T_y, y) = 0', {eq: T = 2, boundary: hole},
+  {eq: T = 1, boundary: rest}]
+"""
+    found = solver(text)
+    sample = found.problem.draw(4, torch.Generator().manual_seed(1))
+    solved = found.solve(sample).mesh
+    # Their nodes are a little out of place, and their values are 1% too high for where they are.
+    positions = 1.002 * solved.positions
+    exact = (1 + 3 * positions.norm(dim=-1).log() / sample.sensors["a"].log()[:, None]).sqrt()
+    rough = replace(solved, positions=positions, values={"T": 1.01 * exact})
+    _, true, seen = side_by_side(solved, rough)
+    assert (seen["T"] / true["T"] - 1.01).abs().max() < 1e-3
+    corrected = found.correct(sample, Answers(found.problem, sample, fields_of(rough), exact[:, 0], rough))
+    assert corrected.error.max() < 2e-4
+    assert ((corrected.mesh.values["T"] - solved.values["T"]).std(1) < corrected.error).all()
 
 
 def test_a_solids_faces_follow_its_inputs():

@@ -26,6 +26,10 @@ ON_A_SIDE = 1e-3
 BLOCK = 256
 #: In time, points are summed a few at a time, so that no product holds more values than this.
 MOST_VALUES = 2**21
+#: Two meshes are compared at so many points, if these are within the second share of an element.
+COMPARED, SHIFT = 256, 0.1
+
+Values = dict[str, Tensor]
 
 
 class Sites(NamedTuple):
@@ -120,6 +124,16 @@ class Stencil:
         return torch.einsum("bcqn,bcn->bcq", weights, own)
 
 
+def _outlines(simplices: Simplices, positions: Tensor) -> Tensor:
+    """The corners of the straight elements that fit the curved ones best.
+
+    Their own vertices would not do: a sliver that has them all on a sphere lies wholly outside their hull.
+    """
+    dimensions, nodes = positions.shape[-1], positions[:, simplices.elements]
+    centred = lattice(dimensions, simplices.degree).to(positions).T / simplices.degree - 1 / (dimensions + 1)
+    return nodes.mean(2, keepdim=True) + dimensions / centred.square().sum() * centred @ nodes
+
+
 def _candidates(corners: Tensor, targets: Tensor, count: int) -> Tensor:
     """For each target, the straight elements in which its least barycentric coordinate is largest."""
     inverse = _with_first(_inverse(corners[:, :, 1:] - corners[:, :, :1])[0], 0.0)
@@ -145,14 +159,14 @@ def _candidates(corners: Tensor, targets: Tensor, count: int) -> Tensor:
 
 def _search(simplices: Simplices, positions: Tensor, targets: Tensor, count: int) -> tuple[Sites, Tensor]:
     """The best of `count` candidates, and how deep in it each target is. Outside it that is negative."""
-    corners = positions[:, simplices.elements[:, : positions.shape[-1] + 1]]
+    count = min(count, len(simplices.elements))
+    corners = _outlines(simplices, positions)
     elements = _candidates(corners, targets, count)
     own, targets = _gathered(corners, elements), targets[:, :, None]
     inverse = _inverse(own[..., 1:, :] - own[..., :1, :])[0]
-    moved = _with_first(((targets - own[..., 0, :])[..., None] * inverse).sum(-2), 1.0).flatten(1, 2)[
-        :, :, None
-    ]
-    targets, elements = targets.expand(-1, -1, count, -1).flatten(1, 2)[:, :, None], elements.flatten(1)
+    straight = _with_first(((targets - own[..., 0, :])[..., None] * inverse).sum(-2), 1.0)
+    moved, elements = straight.flatten(1, 2)[:, :, None], elements.flatten(1)
+    targets = targets.expand(-1, -1, count, -1).flatten(1, 2)[:, :, None]
     for _ in range(MOST_STEPS):
         before, moved = moved, _within_reach(moved)
         step = Stencil(simplices, positions, Sites(elements, moved)).step_to(targets)
@@ -160,9 +174,11 @@ def _search(simplices: Simplices, positions: Tensor, targets: Tensor, count: int
         if not torch.compiler.is_exporting() and not (step.abs() > CONVERGED)[before.amin(-1) > -REACH].any():
             break
     depth = (moved.amin(-1) - step.abs().amax(-1))[..., 0].unflatten(1, (-1, count))
-    depth, best = depth.max(-1)
+    # In a pinched element the steps may diverge, which does not put the target far outside.
+    depth, best = depth.maximum(straight.amin(-1).clamp(max=0) - REACH).max(-1)
     best = best + count * torch.arange(best.shape[1], device=best.device)
-    return Sites(elements.gather(1, best), _gathered(_within_reach(moved[:, :, 0]), best[..., None])), depth
+    sites = Sites(elements.gather(1, best), _gathered(_within_reach(moved[:, :, 0]), best[..., None]))
+    return sites, depth
 
 
 def _within_reach(barycentric: Tensor) -> Tensor:
@@ -181,15 +197,13 @@ def locate(simplices: Simplices, positions: Tensor, points: Points) -> Stencil:
     targets = _stacked(simplices, points).to(positions)
     fixed, wanted = positions.detach(), targets.detach()
     if torch.compiler.is_exporting():
-        sites = _search(simplices, fixed, wanted, min(CANDIDATES, len(simplices.elements)))[0]
-        return Stencil(simplices, positions, sites)
+        return Stencil(simplices, positions, _search(simplices, fixed, wanted, CANDIDATES)[0])
     sites, depth = _search(simplices, fixed, wanted, 1)
     # Beside a curved side, the straight outline may have pointed to the wrong element.
     doubtful = (depth < -CONVERGED) & (depth > -2 * REACH)
     for case in doubtful.any(1).nonzero()[:, 0].tolist():
         own, some = fixed[case % len(fixed), None], wanted[case % len(wanted), None, doubtful[case]]
-        again = _search(simplices, own, some, min(CANDIDATES, len(simplices.elements)))[0]
-        for whole, part in zip(sites, again, strict=True):
+        for whole, part in zip(sites, _search(simplices, own, some, CANDIDATES)[0], strict=True):
             whole[case, doubtful[case]] = part[0]
     stencil = Stencil(simplices, positions, sites)
     if not positions.requires_grad:
@@ -210,6 +224,31 @@ def holds(simplices: Simplices, positions: Tensor, points: Points, part: str | N
             inside[..., None].expand(-1, -1, points.shape[simplices.time]), points, simplices.time
         )
     return inside.view(-1, *points.shape)
+
+
+def side_by_side(first: ElementValues, second: ElementValues) -> tuple[Tensor, Values, Values] | None:
+    """A rule's weights, and both sets' values at its points. None unless they are steady, on like meshes.
+
+    No point is searched for. Half are spread by area and half by element, so they crowd where the mesh does.
+    """
+    simplices, dimensions, count = first.simplices, first.positions.shape[-1], COMPARED
+    if not simplices.is_steady_like(second.simplices):
+        return None
+    corners = first.positions[0, simplices.elements[:, : dimensions + 1]]
+    areas = _inverse(corners[:, 1:] - corners[:, :1])[1].abs()
+    shares = (areas / areas.sum() + 1 / len(areas)) / 2
+    elements = torch.searchsorted(shares.cumsum(0), (torch.arange(count).to(shares) + 0.5) / count)[None]
+    places = torch.from_numpy(np.random.default_rng(0).dirichlet(np.ones(dimensions + 1), (1, count, 1)))
+    here, there = (Stencil(simplices, own.positions, Sites(elements, places)) for own in (first, second))
+    step = there.step_to(here.positions)
+    if not step.abs().max() < SHIFT:
+        return None
+    there = Stencil(simplices, second.positions, Sites(elements, places + step))
+
+    def read(stencil: Stencil, cases: ElementValues) -> Values:
+        return {name: stencil.of(own, (0,) * dimensions)[..., 0] for name, own in cases.values.items()}
+
+    return here.determinant[..., 0].abs() / shares[elements], read(here, first), read(there, second)
 
 
 def _on_grid(values: Tensor, points: Points, time: int) -> Tensor:

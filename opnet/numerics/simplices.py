@@ -64,6 +64,9 @@ class Simplices:
     regions: dict[str, Tensor]
     time: int | None = None
 
+    def is_steady_like(self, other: Simplices) -> bool:
+        return self.time is None and self.elements.equal(other.elements)
+
 
 @dataclass(frozen=True, eq=False)
 class InTime:

@@ -6,7 +6,6 @@ from itertools import combinations
 from textwrap import shorten
 
 import numpy as np
-import torch
 
 from opnet.errors import UserError
 from opnet.problem.equations import Equation
@@ -51,11 +50,11 @@ def picture(solver: Solver | None) -> bytes:
     kinds = list(dict.fromkeys(conditions.values()))
     labels = [shorten(";  ".join(own.text for own in kind), LONGEST_LABEL) for kind in kinds]
     groups = np.array([kinds.index(conditions[piece]) for piece in answers.mesh.pieces.tolist()])
-    names, positions = [name for name in solver.problem.domain if name != "t"], answers.positions()
-    boundary = outlines.boundary(answers.simplices, torch.from_numpy(positions))
+    names, positions = [name for name in solver.problem.domain if name != "t"], answers.positions([None])[0]
+    boundary = outlines.boundary(answers.simplices, positions)
     with sheet.style():
         if len(names) == 3:
             values = groups[:, None].repeat(boundary.points.shape[1], axis=1)
             return portraits.conditions_on_solid(outlines.surfaces(boundary, values), labels, names)
         edges = answers.simplices.elements.numpy()[:, list(combinations(range(3), 2))].reshape(-1, 2)
-        return portraits.conditions_in_plane(positions[edges], boundary.points, groups, labels, names)
+        return portraits.conditions_in_plane(positions.numpy()[edges], boundary.points, groups, labels, names)

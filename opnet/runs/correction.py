@@ -20,6 +20,7 @@ from opnet.config.choices import Choices
 from opnet.errors import UserError
 from opnet.fields import Field, Points, midpoints
 from opnet.model.chunks import count_cases
+from opnet.numerics.curved import side_by_side
 from opnet.planning.facts import find_solver, solver_tolerance
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
@@ -134,7 +135,9 @@ class Corrector:
 
         def note(attempts: Iterator[tuple[Batch, Distances]]) -> None:
             for batch, distances in attempts:
-                centered = distances.centered.maximum(batch.solution.error)
+                centered = distances.centered.maximum(
+                    batch.solver.error_shares[:, None] * batch.solution.error
+                )
                 columns = (centered * distances.shares).amax(0), centered.amax(0), batch.solution.error
                 for table, column in zip(found, columns, strict=True):
                     table[batch.cases[batch.kept]] = column[batch.kept]
@@ -224,6 +227,8 @@ class Corrector:
             found = superposed(correct, self.problem, sample, max(solver.error, solver.tolerance / 100) / 10)
         else:
             found = correct(sample)
+        if found.mesh:  # Finite elements give each case its likely error, not its worst.
+            return found
         return replace(found, error=(found.error / optimism).maximum(found.error.clamp(max=solver.error)))
 
     def _finer(self, need: float, last: Solver | None, finest: float) -> Solver | None:
@@ -267,11 +272,7 @@ class Corrector:
         solver, _, sample, solution, kept = batch
         if not kept.any():
             return Distances(solution.error[None], torch.ones(1, len(kept)))
-        moves = self.problem.shape and self.problem.shape.inputs
-        points, weights = solution.rule(self.spans, (MOVING_POINTS if moves else POINTS)[len(self.spans)])
-        outputs = {name: Field(name, (0,) * len(self.spans)) for name in self.problem.outputs}
-        solved = batch.at(as_expressions(outputs), points)
-        found = answer(self.run.operator, sample.sensors, points, outputs)
+        weights, solved, found = self._side_by_side(batch)
         flat = flat_outputs(self.problem, sample.sensors, solved, solver.error)
         rows = []
         for name, true in solved.items():
@@ -288,6 +289,19 @@ class Corrector:
                 torch.stack([(miss / spread).nan_to_num(torch.inf, torch.inf), (spread / size).nan_to_num(1)])
             )
         return Distances(*torch.stack(rows, dim=1))
+
+    def _side_by_side(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
+        """The weights of some points, and the solver's and the operator's outputs there."""
+        operator, inputs, mesh = self.run.operator, batch.sample.sensors, batch.solution.mesh
+        own = answers_on_mesh(self.run, inputs).mesh if mesh and operator.like.is_cpu else None
+        if mesh and own and (paired := side_by_side(mesh, own)):
+            return paired
+        moves = self.problem.shape and self.problem.shape.inputs
+        points, weights = batch.solution.rule(
+            self.spans, (MOVING_POINTS if moves else POINTS)[len(self.spans)]
+        )
+        outputs = {name: Field(name, (0,) * len(self.spans)) for name in self.problem.outputs}
+        return weights, batch.at(as_expressions(outputs), points), answer(operator, inputs, points, outputs)
 
     @cached_property
     def _usual(self) -> dict[str, tuple[float, float]]:

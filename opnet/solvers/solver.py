@@ -75,6 +75,8 @@ class Solver(ABC):
     title: str
     #: The estimated relative error on the few draws.
     error: float
+    #: Each output's usual error as a share of the worst one's, if that is known.
+    error_shares: Tensor = torch.ones(1)
     #: About how many floating-point operations one more case takes.
     cost: float
 

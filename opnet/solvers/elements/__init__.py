@@ -1,4 +1,4 @@
-"""Adaptive finite elements, from NGSolve (Schöberl, 2014), for steady problems in space."""
+"""Adaptive finite elements, from NGSolve (Schöberl, 2014), for problems in a plane or a solid."""
 
 from opnet.solvers.elements.solver import Elements
 

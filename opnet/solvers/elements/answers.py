@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from opnet.fields import Field, Fields, Points
@@ -15,7 +17,7 @@ from opnet.numerics.simplices import ElementValues, Simplices, lagrange
 from opnet.numerics.subsample import subsample
 from opnet.problem.equations import named_boundary
 from opnet.solvers.elements.discretisation import Case, Discretisation
-from opnet.solvers.elements.lagrange import numbered
+from opnet.solvers.elements.lagrange import Lagrange, numbered
 
 #: Each axis is described by no more positions than this.
 MOST_NODES = 256
@@ -23,16 +25,25 @@ MOST_NODES = 256
 BATCH = 2**15
 
 
+class Nodal(NamedTuple):
+    """A solved case: each output as (times, nodes), the `positions` that its `Case` has, and its error."""
+
+    values: Sequence[np.ndarray]
+    positions: np.ndarray
+    error: float
+
+
 class Answers:
-    """Where elements meet, a node has the mean of their values. Only derivatives differ between them."""
+    """Its nodes are the basis's, except that each material has its own."""
 
     def __init__(self, equations: Discretisation) -> None:
         mesh, basis, problem = equations.mesh, equations.basis, equations.system.problem
+        self.equations, self.outputs = equations, problem.outputs
         self.mesh, self.basis, self.curved = mesh, basis, mesh.curved(equations.degree)
         self.nodes = numbered(mesh.vertices, basis.lattice, mesh.cells).ravel()
-        self.counts = np.bincount(self.nodes)
+        _, self.first, self.counts = np.unique(self.nodes, return_index=True, return_counts=True)
         #: For each node, the same one in the basis, where materials share their nodes.
-        self.joined = basis.nodes.ravel()[np.unique(self.nodes, return_index=True)[1]]
+        self.joined = basis.nodes.ravel()[self.first]
 
         whole = [(low, high) for low, high in problem.domain.values()]
         pieces = {
@@ -53,23 +64,51 @@ class Answers:
         axes = [torch.from_numpy(own).unique() for own in mesh.geometry.physical(mesh.points.round(12)).T]
         self.axes = [own[subsample(len(own), MOST_NODES)] for own in axes]
 
-    def of(self, equations: Discretisation, case: Case, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A case's values, (outputs, nodes), and its nodes' positions."""
-        equations.load(case)
-        return self.averaged(equations, state), self.positions(case)
+    def values(self, equations: Discretisation, cases: Iterable[Case], states: np.ndarray) -> np.ndarray:
+        """(outputs, states, nodes), from (states, 1 + rates, size).
 
-    def on_mesh(self, equations: Discretisation, solved: Iterable[tuple[Case, np.ndarray]]) -> ElementValues:
-        found = [self.of(equations, case, state) for case, state in solved]
-        values, positions = (torch.from_numpy(np.stack(own)) for own in zip(*found, strict=True))
-        outputs = dict(zip(equations.system.problem.outputs, values.unbind(1), strict=True))
-        return ElementValues(self.simplices, positions[: None if equations.motion else 1], outputs)
+        A formula, such as a stress, is averaged where elements meet.
+        """
+        if not equations.system.explicit:
+            return np.stack([states[:, 0, block] @ own.T for own, block in self._evaluations])
+        found = equations.along(cases, states, equations.nodes).transpose(2, 0, 1)
+        return np.array([[np.bincount(self.nodes, own) for own in output] for output in found]) / self.counts
 
-    def averaged(self, equations: Discretisation, state: np.ndarray) -> np.ndarray:
-        values = equations.values(state, equations.nodes)
-        return np.stack([np.bincount(self.nodes, own) for own in values.T]) / self.counts
+    def read(self, equations: Discretisation, case: Case, state: np.ndarray, error: float = 0.0) -> Nodal:
+        """A steady case."""
+        return Nodal(list(self.values(equations, [case], state[None, None])), case.positions, error)
 
-    def positions(self, case: Case | None = None) -> np.ndarray:
-        return self.mesh.geometry.physical((case or self.basis).positions)[self.joined]
+    @cached_property
+    def _evaluations(self) -> list[tuple[csr_array, slice]]:
+        """For each output, the matrix that gives its values, and the coefficients that it takes."""
+        equations = self.equations
+        matrices = {own: own.evaluation(self.basis.barycentric, self.first) for own in set(equations.bases)}
+        places = map(equations.names.index, self.outputs)
+        return [(matrices[equations.bases[i]], equations.blocks[i]) for i in places]
+
+    def states(self, values: Mapping[str, Tensor]) -> np.ndarray:
+        """The other way: from each output as (cases, nodes), to (cases, coefficients)."""
+        pairs = zip(self.equations.names, self.equations.bases, strict=True)
+        return np.hstack([values[name].numpy() @ self._interpolations[basis].T for name, basis in pairs])
+
+    @cached_property
+    def _interpolations(self) -> dict[Lagrange, csr_array]:
+        elements, degree = self.simplices.elements.numpy(), self.simplices.degree
+        return {basis: basis.interpolation(elements, degree) for basis in set(self.equations.bases)}
+
+    def positions(self, cases: Sequence[Nodal | None]) -> Tensor:
+        """(1 or cases, nodes, dimensions). A case that is missing has the mesh at rest."""
+        moved = cases if self.equations.motion else [None]
+        positions = np.stack([own.positions if own else self.basis.positions for own in moved])
+        return torch.from_numpy(self.mesh.geometry.physical(positions[:, self.joined]))
+
+    def on_mesh(self, cases: Sequence[Nodal | None]) -> ElementValues:
+        """Steady cases together."""
+        missing = np.full((len(self.outputs), 1, len(self.first)), np.nan)
+        values = torch.from_numpy(np.concatenate([own.values if own else missing for own in cases], axis=1))
+        return ElementValues(
+            self.simplices, self.positions(cases), dict(zip(self.outputs, values, strict=True))
+        )
 
     def fields(self, solved: ElementValues) -> Fields:
         """NaN outside the shape. Derivatives take each element as straight, as it is on a box."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +75,8 @@ class Discretisation(Forms):
         self.nodes = self.points(self.basis.barycentric)
         ends = np.cumsum([0, *(basis.space.ndof for basis in self.bases)])
         self.size, self.blocks = int(ends[-1]), [slice(*ends[i : i + 2]) for i in range(len(self.names))]
+        #: Each unknown's coefficients of the vertices' functions, which alone make up a constant.
+        self.uniform = [slice(own.start, own.start + len(mesh.points)) for own in self.blocks]
 
         #: For each unknown, the nodes at which it is fixed and its value there.
         self.holds: list[list[tuple[np.ndarray, Node]]] = [self._holds(name) for name in self.names]
@@ -194,17 +196,26 @@ class Discretisation(Forms):
             own -= self.leaks[name] * self.length * integrals
         return np.where(self.fixed, 0, residuals)
 
-    def factorised(self, state: np.ndarray) -> Factors | None:
-        """The inverse of the Jacobian, until the next is taken; or None if it is singular or not finite."""
+    def factorised(self, state: np.ndarray, lasting: bool = False) -> Factors | None:
+        """The Jacobian's inverse, or None if it is singular. Unless it is `lasting`, the next spoils it."""
+        form = self.new_jacobian(condense=True) if lasting else self.jacobian
         self.take(state)
         # Cholesky's method is the faster only in three dimensions, and it does not show its pivots.
         cholesky = self.linear and self.mesh.dimensions == 3 and not self.system.multipliers
         try:
-            factors = Factors(self.jacobian.Assemble(), self.coupled, cholesky)
+            factors = Factors(form.Assemble(), self.coupled, cholesky)
         except (RuntimeError, NgException):
             return None
         self.work += factors.work + 10.0 * self.size * len(self.names) * len(self.basis.lattice) ** 2
         return factors
+
+    def joined(self, coefficients: Mapping[Lagrange, np.ndarray]) -> np.ndarray:
+        """The state in which each unknown has those of its basis."""
+        return np.concatenate([coefficients[basis] for basis in self.bases])
+
+    def spread(self, numbers: np.ndarray) -> np.ndarray:
+        """Each unknown's number, for all of its coefficients."""
+        return np.repeat(numbers, [block.stop - block.start for block in self.blocks])
 
     def owners(self, coefficients: np.ndarray) -> list[str]:
         """The unknowns to which these coefficients belong."""
@@ -233,6 +244,14 @@ class Discretisation(Forms):
         """(points, outputs), for the present case."""
         self.take(state)
         return self.outputs(points).reshape(len(points), -1)
+
+    def along(self, cases: Iterable[Case], states: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """The same for each of these cases in turn."""
+        values = []
+        for case, state in zip(cases, states, strict=True):
+            self.load(case)
+            values.append(self.values(state, points))
+        return np.stack(values)
 
     def interpolated(self, function: Callable[[Lagrange], np.ndarray]) -> np.ndarray:
         """The state through a function's values, (nodes, outputs), at each basis's nodes."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import partial
@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opnet.fields import Field, Points
+from opnet.fields import Field, Points, midpoints
 from opnet.numerics.curved import fields_of, holds
 from opnet.numerics.simplices import ElementValues
 from opnet.problem.inputs import Sample
+from opnet.solvers.elements.answers import Nodal
 from opnet.solvers.elements.discretisation import Discretisation
 from opnet.solvers.elements.family import LANES, Effort, Family, likely_cases
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.radau import History, Radau
-from opnet.solvers.elements.recording import Nodal, Recorder
+from opnet.solvers.elements.recording import Recorder
 from opnet.solvers.elements.refinement import Trial
 from opnet.solvers.elements.starts import Starts
 from opnet.solvers.solver import Solution, Unsolved
@@ -70,8 +71,8 @@ class MarchedTrial(Trial):
     tolerance: float
 
     def run(self, sample: Sample, starts: Starts) -> None:
-        self.sample, self.histories, self.cause = sample, dict[int, list[History]](), ""
-        self.errors, self.strict = np.full((2, len(sample)), np.inf)
+        self._begin(sample)
+        self.histories: dict[int, list[History]] = {}
         self.radau = Radau(self.equations, self.scales.of_unknowns, self.tolerance)
         check = Radau(self.finer, self.scales.of_unknowns, self.tolerance / TIGHTER, staggered=True)
         for i in range(len(sample)):
@@ -82,15 +83,18 @@ class MarchedTrial(Trial):
                 self.cause = f": {cause}"
                 continue
             times, shares = _looks(better.track.times)
-            rough = _values(self.equations, own, times, self.points)
-            values = _values(self.finer, better, times, self.finer_points)
+            rough = self.equations.along(*own.moments(self.equations, times), self.points)
+            values = self.finer.along(*better.moments(self.finer, times), self.finer_points)
             if not self.sound:
                 state = better.states(times[-1:], len(self.finer.initial))[0]
                 self._check_conditions(state, check.pencil.undetermined())
-            whole = np.array(self._compare(rough, values, shares))
-            late = np.array(self._compare(rough, values, shares * (shares.cumsum() > EARLY), steers=False))
-            self.errors[i], self.strict[i] = late.clip(whole / EARLY_FACTOR, whole)
-            self.histories[i] = [own, better]
+            whole = self._compare(rough, values, shares)
+            late = self._compare(rough, values, shares * (shares.cumsum() > EARLY), steers=False)
+            if whole and late:
+                self._note(
+                    i, whole._replace(misses=late.misses.clip(whole.misses / EARLY_FACTOR, whole.misses))
+                )
+                self.histories[i] = [own, better]
 
     def meshes(self) -> tuple[Sample, list[ElementValues], list[float] | None]:
         start, end = self.equations.system.problem.domain["t"]
@@ -105,6 +109,9 @@ class MarchedTrial(Trial):
                 recorder.joined([recorder.kept(recorder.read(equations, own)) for own in histories])
             )
         return self.sample.take(torch.tensor(list(self.histories))), meshes, times.tolist()
+
+    def states(self) -> dict[int, np.ndarray]:
+        return {i: _snapshots(own) for i, (own, _) in self.histories.items()}
 
 
 def _together(jobs: Sequence[Callable[[Event], Result]]) -> list[Result]:
@@ -127,8 +134,9 @@ def _looks(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return marks[1::2], np.diff(marks[::2]) / np.ptp(ends)
 
 
-def _values(equations: Discretisation, history: History, times: np.ndarray, points: np.ndarray) -> np.ndarray:
-    return np.stack([equations.values(state, points) for state in history.visit(equations, times)])
+def _snapshots(history: History) -> np.ndarray:
+    """The states at even times."""
+    return history.states(midpoints(history.track.times[[0, -1]], COMPARED).numpy(), 0)[:, 0]
 
 
 class Evolution(Family):
@@ -170,35 +178,41 @@ class Evolution(Family):
         better = not self.problem.inputs and self.error > self.effort.enough
         histories = [pair[better] for pair in trial.histories.values()]
         self.equations = trial.finer if better else trial.equations
-        self.marchers, self.only = [trial.radau], None if self.problem.inputs else histories[0]
+        self.marchers = [trial.radau]
         tolerance = KEPT_SHARE * min(self.error, self.effort.enough)
         self.recorder = Recorder(self.equations, _shared_breaks(histories), tolerance)
         self.answers, self.cost = self.recorder.answers, OVERHEAD * self.cost
+        #: The one case of a problem without inputs, which the trial has already marched.
+        self.only = None if self.problem.inputs else (histories[0], self.error_of(*trial.states().values()))
 
-    def solve(self, sample: Sample) -> Solution:
-        recorder, first = self.recorder, self.marchers[0]
+    def _marched(self, sample: Sample) -> Iterator[Nodal | None]:
+        first = self.marchers[0]
         while len(self.marchers) < min(LANES, len(sample)):
-            own = Discretisation(self.conditions, self.equations.mesh, self.equations.degree, self.stages)
-            self.marchers.append(Radau(own, first.scales, first.tolerance))
+            self.marchers.append(Radau(self.twin(), first.scales, first.tolerance))
 
         def run(radau: Radau, cases: Tensor, abandoned: Event) -> list[Nodal | None]:
             found: list[Nodal | None] = [None] * len(cases)
             for i, case in enumerate(cases):
                 with suppress(Unsolved):
-                    found[i] = recorder.read(radau.equations, radau.march(sample.take(case[None]), abandoned))
+                    history = radau.march(sample.take(case[None]), abandoned)
+                    found[i] = self._recorded(radau.equations, history, self.error_of(_snapshots(history)))
             return found
 
-        kept: list[Nodal | None] = []
-        if self.only:
-            kept = [recorder.kept(recorder.read(self.equations, self.only))]
-        for batch in () if self.only else torch.arange(len(sample)).split(BATCH):
+        for batch in torch.arange(len(sample)).split(BATCH):
             lanes = zip(self.marchers, batch.tensor_split(len(self.marchers)), strict=True)
             for found in _together([partial(run, *lane) for lane in lanes]):
-                kept += map(recorder.kept, found)
+                yield from found
+
+    def _recorded(self, equations: Discretisation, history: History, error: float) -> Nodal:
+        case = self.recorder.read(equations, history)
+        return case._replace(error=max(error, case.error))
+
+    def solve(self, sample: Sample) -> Solution:
+        recorder = self.recorder
+        cases = [self._recorded(self.equations, *self.only)] if self.only else self._marched(sample)
+        kept = [recorder.kept(own) for own in cases]
         solved = recorder.joined(kept)
-        errors = torch.tensor(
-            [max(self.error, own.error) if own else np.inf for own in kept], dtype=torch.float64
-        )
+        errors = torch.tensor([own.error if own else np.inf for own in kept], dtype=torch.float64)
 
         def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
             inside = holds(solved.simplices, solved.positions, points)

@@ -16,6 +16,8 @@ PIVOT = 1e-5
 LOST = 1e-4
 #: A matrix is symmetric if it differs from its transpose by less than this share of each row.
 ROUNDING = 1e-9
+#: Factors that may serve again are kept up to so many entries in all.
+MOST_ENTRIES = 2e7
 
 
 def as_csr(form: Any) -> csr_array:
@@ -49,11 +51,13 @@ class Factors:
         if cholesky and (abs(matrix @ probe - probe @ matrix) < ROUNDING * self.largest).all():
             chosen = ngsolve.BitArray(np.isin(np.arange(size), coupled).tolist())
             self.cholesky = form.mat.Inverse(chosen, inverse="sparsecholesky")
-            self.work = 4.0 * self.cholesky.nze**2 / len(coupled)
+            self.entries = 2 * self.cholesky.nze
+            self.work = self.entries**2 / len(coupled)
         else:
             ordering = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
             self.lu = splu(self.scaled.tocsc(), diag_pivot_thresh=PIVOT, **ordering)
-            self.work = 2.0 * self.lu.nnz**2 / len(coupled)
+            self.entries = self.lu.nnz
+            self.work = 2.0 * self.entries**2 / len(coupled)
 
     @property
     def scaled(self) -> csr_array:

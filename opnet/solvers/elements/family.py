@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -10,21 +11,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from opnet.numerics.simplices import ElementValues
 from opnet.problem.expression import Leaf, Symbol, leaves, name_of
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source, seeded
 from opnet.problem.structure import nonlinear_term
-from opnet.solvers.elements.answers import Answers
+from opnet.solvers.elements.answers import Answers, Nodal
 from opnet.solvers.elements.coefficients import probe, resolving
 from opnet.solvers.elements.conditions import Conditions
-from opnet.solvers.elements.discretisation import Discretisation
+from opnet.solvers.elements.discretisation import Case, Discretisation
 from opnet.solvers.elements.divergence import System
 from opnet.solvers.elements.files import first_mesh
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.motion import stages_for
 from opnet.solvers.elements.newton import Newton
+from opnet.solvers.elements.norm import Norm
 from opnet.solvers.elements.quantities import graded_for_quantities, quantity_errors
 from opnet.solvers.elements.refinement import Trial
 from opnet.solvers.elements.scales import Scales
@@ -75,6 +76,9 @@ LANES, FEWEST_A_LANE = 2, 3
 MOST_ROUNDS, BLIND_ROUNDS = 16, 2
 #: Newton's tolerance as a share of the mesh's error, and its limits.
 NEWTON_SHARE, NEWTON_LIMITS = 0.01, (1e-9, 1e-6)
+#: A case is credited with no less than the draws' error over the first of these. Its terms of highest degree
+#: count as at least the second share of that error, since smaller ones are not what causes it.
+BELOW_DRAWS, LEAST_TAIL = 3.0, 0.1
 
 
 def _factorised_once(problem: Problem) -> bool:
@@ -123,6 +127,7 @@ class Family:
             )
         self.equations, self.quantity_errors = trial.equations, quantity_errors(trial)
         self.cost = trial.equations.work / len(trial.errors)
+        self._calibrate(trial)
         self._adopt(trial)
 
     def _effort(self, mesh: Mesh) -> Effort:
@@ -157,6 +162,7 @@ class Family:
 
     def _adopt(self, trial: Trial) -> None:
         self.lanes, self.answers = [trial.newton], Answers(trial.equations)
+        self.newton_tolerance = float(np.clip(NEWTON_SHARE * self.error, *NEWTON_LIMITS))
 
     def _middle(self) -> dict[Leaf, float]:
         """The inputs on which the shape depends, each at the middle of its range."""
@@ -198,34 +204,59 @@ class Family:
             raise Unsolved(f"finite elements found no solution{trial.cause}")
         return trial
 
+    def _calibrate(self, trial: Trial) -> None:
+        """Find the cases' usual level, and how their errors go with their terms of highest degree."""
+        self.norm, states = Norm(trial.equations, self.scales.of_unknowns), trial.states()
+        self.level = self.norm.level(np.concatenate(list(states.values())).mean(0))
+        levels = np.mean([own.means for own in trial.differences.values()], axis=0)
+        errors = np.array([trial.differences[i].errors(levels) for i in states])
+        tails = np.array([self._tail(own) for own in states.values()])
+        usual = np.median(errors / tails[:, None], axis=0).clip(np.finfo(float).tiny)
+        self.error_a_tail, self.error_shares = float(usual.max()), torch.from_numpy(usual / usual.max())
+        self.usual_error = self.error_a_tail * float(np.median(tails))
+
+    def _tail(self, states: np.ndarray) -> float:
+        """The share of the next degree's terms, if they fall off as those up to the highest did."""
+        highest = self.norm.highest * np.sqrt(np.square(states).mean(0, keepdims=True))
+        share = (self.norm.sizes(highest) / self.norm.variation(states, self.level)).max()
+        return float(share + LEAST_TAIL * self.error + np.finfo(float).eps) ** (1 + 1 / self.equations.degree)
+
+    def error_of(self, states: np.ndarray) -> float:
+        """A case's own error, against its variation about the usual level."""
+        return max(self.error_a_tail * self._tail(states), self.error / BELOW_DRAWS)
+
+    def read(self, equations: Discretisation, case: Case, state: np.ndarray | None) -> Nodal | None:
+        if state is None:
+            return None
+        found = self.answers.read(equations, case, state, self.error_of(state[None]))
+        return found if np.isfinite(found.values).all() else None
+
+    def solution(self, cases: Sequence[Nodal | None]) -> Solution:
+        answers, mesh = self.answers, self.answers.on_mesh(cases)
+        errors = torch.tensor([own.error if own else np.inf for own in cases], dtype=torch.float64)
+        return Solution(answers.fields(mesh), errors.isfinite(), errors, answers.axes, mesh)
+
+    def twin(self) -> Discretisation:
+        """The same equations again, for another thread."""
+        return Discretisation(self.conditions, self.equations.mesh, self.equations.degree, self.stages)
+
     def solve(self, sample: Sample) -> Solution:
-        answers, equations = self.answers, self.equations
-        values = np.full((len(self.problem.outputs), len(sample), len(answers.counts)), np.nan)
-        positions = answers.positions()[None].repeat(len(sample) if equations.motion else 1, axis=0)
+        found: list[Nodal | None] = [None] * len(sample)
         keys = self.starts.keys_of(sample)
-        order = np.arange(len(sample)) if equations.linear else np.array(tour(keys))
+        order = np.arange(len(sample)) if self.equations.linear else np.array(tour(keys))
         count = LANES if len(sample) >= LANES * FEWEST_A_LANE else 1
         while len(self.lanes) < count:
-            own = Discretisation(self.conditions, equations.mesh, equations.degree, self.stages)
-            self.lanes.append(Newton(own, self.scales.of_unknowns))
+            self.lanes.append(Newton(self.twin(), self.scales.of_unknowns))
 
         def run(newton: Newton, chosen: np.ndarray) -> Starts:
             own, starts = newton.equations, copy.copy(self.starts)
-            tolerance = float(np.clip(NEWTON_SHARE * self.error, *NEWTON_LIMITS))
             for i, case in zip(chosen, own.cases(sample.take(torch.from_numpy(chosen))), strict=True):
-                if (state := newton.solve(case, starts.near(keys[i]), tolerance)) is None:
-                    continue
-                values[:, i], positions[i if own.motion else 0] = answers.of(own, case, state)
-                if not own.linear:
+                state = newton.solve(case, starts.near(keys[i]), self.newton_tolerance)
+                found[i] = self.read(own, case, state)
+                if state is not None and not own.linear:
                     starts.add(keys[i], state)
             return starts
 
         with ThreadPoolExecutor(min(count, torch.get_num_threads())) as pool:
             self.starts.join(list(pool.map(run, self.lanes, np.array_split(order, count))))
-        failed = ~np.isfinite(values).all((0, 2))
-        values[:, failed] = np.nan
-        converged = torch.from_numpy(~failed)
-        outputs = dict(zip(self.problem.outputs, torch.from_numpy(values), strict=True))
-        solved = ElementValues(answers.simplices, torch.from_numpy(positions), outputs)
-        errors = torch.full((len(sample),), self.error, dtype=torch.float64).where(converged, torch.inf)
-        return Solution(answers.fields(solved), converged, errors, answers.axes, solved)
+        return self.solution(found)

@@ -46,6 +46,15 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 Term = tuple[Any, Node, Any]
 """A factor, an expression and a test function. The factor is held fixed in the Jacobian."""
 
+Product = tuple[Any, Any]
+"""A coefficient, and the test function or the pair of trial and test functions that it multiplies."""
+
+
+def _summed(products: list[Product]) -> Any:
+    """NGSolve evaluates an integrand once for each of its test and trial functions, but a cache only once."""
+    coefficients, functions = zip(*products, strict=True)
+    return ngsolve.fem.CacheCF(CF(coefficients).Compile()) * CF(functions)
+
 
 def mass(space: Any) -> Any:
     products = [u * v for u, v in zip(*space.TnT(), strict=True)]
@@ -99,6 +108,13 @@ class Forms:
             integrand = self.translated(value) * self._tests[rate.field.name]
             self.initial[self.system.time_order(rate)] += integrand * ngsolve.dx(intrules=rules)
 
+    def new_jacobian(self, condense: bool) -> Any:
+        """The same form, with a matrix of its own."""
+        form = ngsolve.BilinearForm(self.space, condense=condense)
+        for integrator in self.jacobian.integrators:
+            form.Add(integrator)
+        return form
+
     def translated(self, node: Node) -> Any:
         """An expression as one of NGSolve's coefficient functions."""
         if isinstance(node, float):
@@ -141,24 +157,18 @@ class Forms:
         return ngsolve.grad(function)[along.index(1)] / self.length if any(along) else function
 
     def _add(self, terms: list[Term], measure: Any) -> None:
-        values: list[Any] = []
-        changes: list[list[Any]] = [[] for _ in self.jacobians]
+        values: list[Product] = []
+        changes: list[list[Product]] = [[] for _ in self.jacobians]
         for factor, node, test in terms:
             if node != 0.0:
-                values.append(factor * self.translated(node) * test)
-            slopes = {leaf: partial(node, leaf) for leaf in self.system.readings(node)}
-            self.slopes += slopes.values()
-            for order, own in enumerate(changes):
-                parts = [
-                    self.translated(slope) * self._derivative(self._trials, leaf)
-                    for leaf, slope in slopes.items()
-                    if self.system.time_order(leaf) == order
-                ]
-                if parts:
-                    own.append(factor * sum(parts[1:], parts[0]) * test)
-        for form, integrands in zip([self.residual, *self.jacobians], [values, *changes], strict=True):
-            if integrands:
-                form += sum(integrands[1:], integrands[0]).Compile() * measure
+                values.append((factor * self.translated(node), test))
+            for leaf in self.system.readings(node):
+                self.slopes.append(slope := partial(node, leaf))
+                trial = self._derivative(self._trials, leaf)
+                changes[self.system.time_order(leaf)].append((factor * self.translated(slope), trial * test))
+        for form, products in zip([self.residual, *self.jacobians], [values, *changes], strict=True):
+            if products:
+                form += _summed(products) * measure
 
     def _inner_terms(self) -> list[Term]:
         terms: list[Term] = []

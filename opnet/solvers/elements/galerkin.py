@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import ngsolve
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,13 +23,8 @@ class Galerkin:
     """
 
     def __init__(self, family: Family, cases: Mapping[str, Tensor], most: int) -> None:
-        self.equations = equations = family.lanes[0].equations
-        values = np.zeros((len(equations.basis.first), len(next(iter(cases.values())))))
-        blocks = []
-        for name in equations.names:
-            values[family.answers.joined] = cases[name].T.numpy()
-            blocks.append(equations.basis.coefficients @ values)
-        states = np.concatenate(blocks).T
+        self.equations = equations = family.equations
+        states = family.answers.states(cases)
         rows = torch.cat([own / (own.norm() or 1.0) for own in cases.values()], 1).numpy()
         scaled = np.diag(1 / np.linalg.norm(rows, axis=1).clip(np.finfo(float).tiny))
 
@@ -53,9 +47,7 @@ class Galerkin:
 
     def systems(self, sample: Sample) -> Tensor:
         """(cases, modes, modes + 1): each case's matrix for the modes' coefficients, and its right side."""
-        equations, form = self.equations, ngsolve.BilinearForm(self.equations.space)
-        for integrator in equations.jacobian.integrators:
-            form.Add(integrator)
+        equations, form = self.equations, self.equations.new_jacobian(condense=False)
         tests, systems = self.states[:, self.lifts :].T, []
         for case in equations.cases(sample):
             equations.load(case)

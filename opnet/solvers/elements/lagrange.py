@@ -6,12 +6,13 @@ from typing import Any
 
 import ngsolve
 import numpy as np
+import torch
 from scipy.sparse import csr_array
 
-from opnet.numerics.simplices import lattice
+from opnet.numerics.simplices import lagrange, lattice
 
-#: An entry of an element's inverse Vandermonde matrix that is smaller than this is a zero.
-ROUNDING = 1e-8
+#: An entry of one of an element's matrices that is smaller than this is a zero.
+ROUNDING = 1e-9
 
 
 def numbered(vertices: np.ndarray, weights: np.ndarray, labels: np.ndarray | None = None) -> np.ndarray:
@@ -33,6 +34,12 @@ def mapped(mesh: Any, barycentric: np.ndarray) -> np.ndarray:
     return mesh.MapToAllElements(rule, ngsolve.VOL)
 
 
+def _rows(entries: np.ndarray, columns: np.ndarray, width: int) -> csr_array:
+    """A matrix from each row's entries and their columns."""
+    kept = np.abs(entries) > ROUNDING
+    return csr_array((entries[kept], columns[kept], np.append(0, kept.sum(1).cumsum())), (len(kept), width))
+
+
 class Lagrange:
     """A continuous space and its nodes. `coefficients` is the matrix that takes the values at the nodes."""
 
@@ -51,13 +58,10 @@ class Lagrange:
         _, examples, kinds = np.unique(vertices.argsort(1), axis=0, return_index=True, return_inverse=True)
         self.examples, self.kinds = examples.tolist(), kinds
         inverses = np.linalg.inv(self._vandermonde(self.barycentric))
-        inverses[np.abs(inverses) < ROUNDING] = 0
         numbers = [self.space.GetDofNrs(ngsolve.ElementId(element)) for element in range(len(vertices))]
-        self.numbers, size = np.array(numbers), len(self.lattice)
-        element, local = np.divmod(np.unique(numbers, return_index=True)[1], size)
-        entries = (inverses[kinds[element], local].ravel(), self.nodes[element].ravel())
-        self.coefficients = csr_array((*entries, size * np.arange(len(element) + 1)))
-        self.coefficients.eliminate_zeros()
+        self.numbers = np.array(numbers)
+        element, local = np.divmod(np.unique(self.numbers, return_index=True)[1], len(self.lattice))
+        self.coefficients = _rows(inverses[kinds[element], local], self.nodes[element], len(self.first))
 
     def _vandermonde(self, barycentric: np.ndarray) -> np.ndarray:
         """(kinds of element, places, functions)."""
@@ -67,9 +71,14 @@ class Lagrange:
     def evaluation(self, barycentric: np.ndarray, chosen: np.ndarray) -> csr_array:
         """The matrix from coefficients to values at some of these places, numbered through all elements."""
         element, place = np.divmod(chosen, len(barycentric))
-        entries = self._vandermonde(barycentric)[self.kinds[element], place].ravel()
-        starts = len(self.lattice) * np.arange(len(chosen) + 1)
-        return csr_array((entries, self.numbers[element].ravel(), starts), (len(chosen), self.space.ndof))
+        entries = self._vandermonde(barycentric)[self.kinds[element], place]
+        return _rows(entries, self.numbers[element], self.space.ndof)
+
+    def interpolation(self, elements: np.ndarray, degree: int) -> csr_array:
+        """The matrix to coefficients from values at the nodes of this degree, which `elements` numbers."""
+        element, place = np.divmod(self.first, len(self.lattice))
+        table = lagrange(torch.from_numpy(self.barycentric), degree).numpy()
+        return self.coefficients @ _rows(table[place], elements[element], elements.max() + 1)
 
     def gather(self, values: np.ndarray) -> np.ndarray:
         """Values at the nodes, from a row for each node of each element in turn."""

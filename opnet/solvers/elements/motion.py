@@ -52,6 +52,7 @@ class Motion:
         self.checked: np.ndarray | None = None
         self.field = ngsolve.GridFunction(ngsolve.VectorH1(curved, order=self.degree))
         self.points = mapped(curved, basis.barycentric)
+        self.evaluation = basis.evaluation(basis.barycentric, basis.first)
         self.determinant = ngsolve.Det(ngsolve.specialcf.JacobianMatrix(mesh.dimensions))
         unmoved = self.determinant(self.points).reshape(len(mesh), -1)
         self.means = unmoved.mean(1, keepdims=True)
@@ -148,8 +149,7 @@ class Motion:
         return usable
 
     def at_nodes(self, displacement: np.ndarray) -> np.ndarray:
-        self.field.vec.FV().NumPy()[:] = displacement.ravel()
-        return self.basis.gather(self.field(self.points))
+        return self.evaluation @ displacement.T
 
 
 def stages_for(mesh: Mesh, degree: int, corners: Sample) -> int:

@@ -50,15 +50,6 @@ class Newton:
                 return state
         return None
 
-    @np.errstate(over="ignore", invalid="ignore")
-    def polished(self, case: Case, near: np.ndarray, tolerance: float) -> np.ndarray | None:
-        """The same from a state so near that it needs no continuation, and any like Jacobian serves."""
-        if not self.equations.load(case):
-            return None
-        state, zero = near.copy(), np.zeros_like(near)
-        state[self.equations.fixed] = case.fixed
-        return self._stage(state, zero, zero, tolerance)
-
     def _starts(self, case: Case) -> Iterator[np.ndarray]:
         system = self.equations.system
         if system.problem.guess or not (system.degenerate or self._adrift(case.guess)):
@@ -94,14 +85,12 @@ class Newton:
 
         Each unknown is at its largest fixed value, or else just past where its equation balances as a whole.
         """
-        equations, vertices = self.equations, len(self.equations.mesh.points)
+        equations = self.equations
         given, state = np.zeros((2, equations.size))
         given[equations.fixed] = case.fixed
-        # Only the vertices' functions are needed to make a constant.
-        uniform = [slice(block.start, block.start + vertices) for block in equations.blocks]
-        for own in uniform:
+        for own in equations.uniform:
             state[own] = max(given[own], key=abs) or 1.0
-        for own in uniform:
+        for own in equations.uniform:
             signs: set[float] = set()
             for level in () if equations.fixed[own].any() else (*LEVELS, 1.0):
                 state[own] = level

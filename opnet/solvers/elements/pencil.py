@@ -12,11 +12,8 @@ from scipy.sparse import csc_array, csr_array, diags_array, eye_array
 from scipy.sparse.linalg import splu
 
 from opnet.solvers.elements.discretisation import Discretisation
-from opnet.solvers.elements.factors import PIVOT, ROUNDING, as_csr, lost
+from opnet.solvers.elements.factors import MOST_ENTRIES, PIVOT, ROUNDING, as_csr, lost
 from opnet.solvers.elements.forms import mass
-
-#: Factors are kept for later steps of the same length, up to so many entries in all.
-MOST_ENTRIES = 2e7
 
 
 class Inverse(NamedTuple):

@@ -18,9 +18,9 @@ from netgen.meshing import NgException
 
 from opnet.problem.inputs import Sample
 from opnet.solvers.elements.discretisation import Case, Discretisation
-from opnet.solvers.elements.factors import as_csr
 from opnet.solvers.elements.forms import mass
 from opnet.solvers.elements.newton import anderson
+from opnet.solvers.elements.norm import Norm
 from opnet.solvers.elements.pencil import Pencil
 from opnet.solvers.landmarks import landmarks
 from opnet.solvers.marching.tableau import tableau
@@ -63,15 +63,13 @@ class History(NamedTuple):
         """(times, 1 + rates, size)."""
         return np.concatenate([self.track.at(times, order) for order in range(1 + rates)], axis=1)
 
-    def visit(self, equations: Discretisation, times: np.ndarray) -> Iterator[np.ndarray]:
-        """The state at each time, with the case loaded for that time."""
-        moments, states = (
-            equations.at_times(self.case, self.inputs, times),
-            self.states(times, len(equations.initial)),
-        )
-        for case, state in zip(moments, states, strict=True):
-            equations.load(case)
-            yield state
+    def moments(self, equations: Discretisation, times: np.ndarray) -> tuple[Iterator[Case], np.ndarray]:
+        """The case at each time, worked out only if it is read, and its states."""
+
+        def cases() -> Iterator[Case]:
+            yield from equations.at_times(self.case, self.inputs, times)
+
+        return cases(), self.states(times, len(equations.initial))
 
 
 class Radau:
@@ -91,16 +89,12 @@ class Radau:
         self.staggered = staggered
         self.equations, self.scales, self.tolerance = equations, scales, tolerance
         self.method, self.pencil, system = tableau(STAGES), Pencil(equations), equations.system
-        self.lengths = [block.stop - block.start for block in equations.blocks]
-        self.evolving = np.repeat([system.time_orders[name] > 0 for name in equations.names], self.lengths)
+        self.evolving = equations.spread(np.array([system.time_orders[name] > 0 for name in equations.names]))
         # A pressure follows from the flow, and is not smooth enough to judge a step by.
         self.judged = np.array(
             [name in system.primary or system.time_orders[name] > 0 for name in equations.names]
         )
-        self.mass = ngsolve.BilinearForm(mass(equations.space))
-        if equations.motion:
-            equations.motion.move(None)
-        self.norm = np.sqrt(as_csr(self.mass.Assemble()).diagonal() / equations.mesh.volumes.sum())
+        self.mass, self.norm = ngsolve.BilinearForm(mass(equations.space)), Norm(equations, scales)
 
     @np.errstate(all="ignore")
     def march(self, inputs: Sample, abandoned: Event) -> History:
@@ -114,8 +108,8 @@ class Radau:
         self.earlier: dict[float, list[tuple[np.ndarray, np.ndarray]]] = {}
         self.reported = time.monotonic()
         self.state = self._initial()
-        self.level = self._level(self.state[0])
-        self.sizes = self._sizes(self.state[:1] - self.level)
+        self.level = self.norm.level(self.state[0])
+        self.sizes = self.norm.sizes(self.state[:1] - self.level)
         if not (equations.one_matrix and self.pencil.entries):
             self._renew(self.case, self.state)
         stops, kinks = _stops(equations, inputs)
@@ -142,24 +136,11 @@ class Radau:
         state[0, ~self.evolving] = self.case.guess[~self.evolving]
         return state
 
-    def _level(self, state: np.ndarray) -> np.ndarray:
-        """The uniform state at each unknown's mean. Only the vertices' functions are needed for that."""
-        level = np.zeros_like(state)
-        for block in self.equations.blocks:
-            own = slice(block.start, block.start + len(self.equations.mesh.points))
-            level[own] = np.average(state[own], weights=self.norm[own] ** 2)
-        return level
-
-    def _sizes(self, states: np.ndarray) -> np.ndarray:
-        """About each unknown's largest root mean square over these states."""
-        weighted = states * self.norm
-        return np.array([np.linalg.norm(weighted[:, own], axis=1).max() for own in self.equations.blocks])
-
     def _weights(self, stages: np.ndarray) -> np.ndarray:
         """Those of the norm in which a step's error is measured."""
-        sizes = np.maximum(self.sizes, self._sizes(stages - self.level))
-        scales = self.scales(np.maximum(sizes, 1e-7 * self._sizes(stages)))
-        return self.norm * np.repeat(self.judged / scales, self.lengths)
+        sizes = np.maximum(self.sizes, self.norm.sizes(stages - self.level))
+        scales = self.scales(np.maximum(sizes, 1e-7 * self.norm.sizes(stages)))
+        return self.norm.weights * self.equations.spread(self.judged / scales)
 
     def _cross(self, start: float, end: float, kink: bool) -> None:
         span, done, held_until = end - start, 0.0, 0
@@ -204,7 +185,7 @@ class Radau:
         moments = self._moments(start, end - start, 1 - LONGEST, LONGEST)
         stages = self._held(self.state[0], moments)
         response = stages + self._chord(moments, LONGEST * (end - start), stages)
-        self.sizes = np.fmax(self.sizes, FORESIGHT * self._sizes(response - self.level))
+        self.sizes = np.fmax(self.sizes, FORESIGHT * self.norm.sizes(response - self.level))
 
     def _jump(self, start: float, span: float) -> None:
         """A flow takes on new boundary values at once, by an impulse of pressure that is left out."""
@@ -220,7 +201,7 @@ class Radau:
         self.state = stages[-1]
         self.times.append(now)
         self.series.append(series[:, None])
-        self.sizes = np.maximum(self.sizes, self._sizes(stages[:, 0] - self.level))
+        self.sizes = np.maximum(self.sizes, self.norm.sizes(stages[:, 0] - self.level))
         equations = self.equations
         if len(self.series) > MOST_STEPS:
             raise Unsolved(f"it takes more than {MOST_STEPS:,} steps; shorten the time")

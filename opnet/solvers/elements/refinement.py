@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import ngsolve
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from opnet.solvers.elements.discretisation import Case, Discretisation
 from opnet.solvers.elements.lagrange import Lagrange
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.newton import Newton
+from opnet.solvers.elements.norm import FLAT
 from opnet.solvers.elements.scales import Scales
 from opnet.solvers.elements.starts import Starts, tour
 from opnet.solvers.solver import Unsolved
@@ -27,8 +30,6 @@ CORNER_FACTOR, CORNER_PASSES = 4.0, 5
 #: No element is made smaller than the first of these. Those below the second surround a singular point,
 #: where a pressure may have no finite norm, and are left out of the error.
 SMALLEST, SINGULAR = 1e-6, 5e-5
-#: An output is refined for its variation, unless that is below this share of its size.
-FLAT = 1e-3
 #: A point may fix a level, but not bear more than this share of the loads.
 POINT_LOAD = 0.02
 #: A net flow of this share is no error of the first mesh.
@@ -37,6 +38,23 @@ LEAK = 0.2
 TOLERANCE = 1e-5
 #: Nodes are moved this share of the way into their elements before they are sought in a coarser mesh.
 INSET = 1e-3
+
+
+class Difference(NamedTuple):
+    """Each output's root mean square difference between two degrees, its mean, and its spread about that.
+
+    An output that is zero has the spread at which it would matter. `leak` is the share of any net flow.
+    """
+
+    misses: np.ndarray
+    means: np.ndarray
+    spreads: np.ndarray
+    leak: float
+
+    def errors(self, levels: np.ndarray | float) -> np.ndarray:
+        """Each output's, against its variation about these levels."""
+        variation, sizes = (np.hypot(self.spreads, own) for own in (self.means - levels, self.means))
+        return (self.misses / np.maximum(variation, FLAT * sizes)).clip(self.leak)
 
 
 class Trial:
@@ -65,9 +83,9 @@ class Trial:
         self.cause = ""
 
     def run(self, sample: Sample, starts: Starts) -> None:
-        self.sample, equations, keys = sample, self.equations, starts.keys_of(sample)
+        self._begin(sample)
+        equations, keys = self.equations, starts.keys_of(sample)
         cases, finer_cases = list(equations.cases(sample)), list(self.finer.cases(sample))
-        self.errors, self.strict = np.full((2, len(sample)), np.inf)
         #: Each solved case with its state, at this degree and at the next.
         self.solved: dict[int, tuple[tuple[Case, np.ndarray], tuple[Case, np.ndarray]]] = {}
         for i in tour(keys):
@@ -77,16 +95,33 @@ class Trial:
             if (better := self._improved(state, finer_cases[i])) is not None:
                 rough = equations.values(state, self.points)[None]
                 values = self.finer.values(better, self.finer_points)[None]
-                self.errors[i], self.strict[i] = self._compare(rough, values, np.ones(1))
-                self.solved[i] = (cases[i], state), (finer_cases[i], better)
+                if difference := self._compare(rough, values, np.ones(1)):
+                    self._note(i, difference)
+                    self.solved[i] = (cases[i], state), (finer_cases[i], better)
                 if not equations.linear:
                     starts.add(keys[i], state)
 
+    def _begin(self, sample: Sample) -> None:
+        self.sample, self.differences = sample, dict[int, Difference]()
+        self.errors, self.strict = np.full((2, len(sample)), np.inf)
+
+    def _note(self, case: int, difference: Difference) -> None:
+        self.differences[case] = difference
+        self.errors[case] = difference.errors(0.0).max()
+        self.strict[case] = difference.errors(difference.means).max()
+
     def meshes(self) -> tuple[Sample, list[ElementValues], list[float] | None]:
         """The solved cases' inputs, their values at both degrees, and the times at which to compare those."""
-        degrees = zip((self.equations, self.finer), zip(*self.solved.values(), strict=True), strict=True)
-        meshes = [Answers(equations).on_mesh(equations, solved) for equations, solved in degrees]
+        meshes = []
+        for degree, equations in enumerate((self.equations, self.finer)):
+            answers = Answers(equations)
+            cases = [answers.read(equations, *own[degree]) for own in self.solved.values()]
+            meshes.append(answers.on_mesh(cases))
         return self.sample.take(torch.tensor(list(self.solved))), meshes, None
+
+    def states(self) -> dict[int, np.ndarray]:
+        """For each solved case, its states at a few times, or its only one."""
+        return {i: state[None] for i, ((_, state), _) in self.solved.items()}
 
     def _improved(self, state: np.ndarray, case: Case) -> np.ndarray | None:
         """The solution at the next degree, by one step of Newton's method."""
@@ -122,12 +157,12 @@ class Trial:
 
     def _compare(
         self, rough: np.ndarray, values: np.ndarray, durations: np.ndarray, steers: bool = True
-    ) -> tuple[float, float]:
+    ) -> Difference | None:
         """Each is (times, points, outputs). A steady case has one time. If it `steers`, it marks elements."""
         shape = len(durations), len(self.mesh), len(self.weights), -1
         values, misses = values.reshape(shape), (rough - values).reshape(shape)
         if not np.isfinite(misses).all():
-            return np.inf, np.inf
+            return None
         shares = self.mesh.volumes / self.mesh.volumes.sum()
         counted = shares * (self.sizes > SINGULAR)
 
@@ -139,9 +174,10 @@ class Trial:
 
         sizes = norm(values)
         scales = self.scales.of_outputs(sizes, norm(misses))
-        variation = np.maximum(norm(values - mean(values)), FLAT * sizes)
-        variation = np.where(scales == sizes, variation, scales)
+        means = np.where(scales == sizes, mean(values), 0)
+        spreads = np.where(scales == sizes, norm(values - means), scales)
         if steers:
+            variation = np.maximum(spreads, FLAT * sizes)
             self.indicators += shares * (durations @ self._unresolved(values / variation))
         # Both degrees would spread the same net flow, if the conditions allow no other solution.
         leaks = [
@@ -152,7 +188,7 @@ class Trial:
                 "the conditions force a net flow through the boundary, or fix a pressure's level twice"
             )
         self.sound = True
-        return float(max(*norm(misses) / scales, *leaks, 0)), float(max(*norm(misses) / variation, *leaks, 0))
+        return Difference(norm(misses), means, spreads, max(leaks, default=0.0))
 
     def _unresolved(self, values: np.ndarray) -> np.ndarray:
         """The energy in each element of what the lower degree cannot hold.

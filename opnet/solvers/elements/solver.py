@@ -31,6 +31,7 @@ class Elements(Solver):
             raise Unsolved("NGSolve is not installed (pip install ngsolve; it has no wheel for Linux on ARM)")
         from netgen.meshing import NgException
 
+        from opnet.solvers.elements.corrections import Corrections
         from opnet.solvers.elements.evolution import Evolution
         from opnet.solvers.elements.family import Family
 
@@ -38,7 +39,9 @@ class Elements(Solver):
             self.family = (Evolution if "t" in self.problem.domain else Family)(source, seed, tolerance)
         except NgException as error:
             raise Unsolved(f"NGSolve failed ({str(error).splitlines()[0]})") from error
+        self._corrections = Corrections(self.family)
         self.error, self.cost = self.family.error, self.family.cost
+        self.error_shares = self.family.error_shares
         #: The estimated relative error of each of the problem's quantities.
         self.quantity_errors = self.family.quantity_errors
 
@@ -50,15 +53,15 @@ class Elements(Solver):
         return self.family.solve(sample)
 
     def correct(self, sample: Sample, start: Answers | None) -> Solution:
-        """Steady answers on this very mesh are finished by a step or two of Newton's method."""
-        from opnet.solvers.elements.weak_residual import WeakResidual
-
-        mesh = start.mesh if start else None
-        if not mesh or mesh.time or self.family.equations.one_matrix:
-            return self.solve(sample)
-        if not mesh.simplices.elements.equal(self.family.answers.simplices.elements):
-            return self.solve(sample)
-        return WeakResidual(self.family).corrected(sample, mesh)
+        """Where one factorisation serves all cases, a solve is as quick as a correction."""
+        family, mesh = self.family, start.mesh if start else None
+        if (
+            mesh
+            and mesh.simplices.is_steady_like(family.answers.simplices)
+            and not family.equations.one_matrix
+        ):
+            return self._corrections.solve(sample, mesh)
+        return self.solve(sample)
 
 
 def _beyond_polynomials(problem: Problem) -> bool:

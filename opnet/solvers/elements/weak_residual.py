@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
-import torch
 from scipy.optimize import NoConvergence, anderson
 
-from opnet.numerics.simplices import ElementValues, lagrange
+from opnet.numerics.simplices import ElementValues
 from opnet.problem.inputs import Sample
 from opnet.solvers.elements.discretisation import Case
 from opnet.solvers.elements.factors import Factors
-from opnet.solvers.elements.family import NEWTON_LIMITS, Family
-from opnet.solvers.elements.starts import tour
+from opnet.solvers.elements.family import Family
 from opnet.solvers.solver import Solution
 
 #: The steps that are taken with each preconditioner in turn. From rest, the first ones soon go stale.
 STEPS = (3, 6, 25, 25)
-#: A correction ends with a step of this share of the mesh's error.
-CORRECTED = 0.1
 #: Anderson's (1965) mixing remembers so many steps, within so many values.
 MEMORY, MOST_VALUES = 25, 2**25
 
@@ -36,9 +33,9 @@ class WeakResidual:
 
         `error` is the relative size of that change, in the output where it is largest.
         """
-        cases = list(self.equations.cases(sample))
-        states = [self.newton.step(*pair) for pair in zip(cases, self._states(answers), strict=True)]
-        found = self._on_mesh(cases, states)
+        cases, starts = list(self.equations.cases(sample)), self.family.answers.states(answers.values)
+        states = [self.newton.step(*pair) for pair in zip(cases, starts, strict=True)]
+        found = self._solution(cases, states)
         assert found.mesh
         for case in found.converged.nonzero()[:, 0].tolist():
             old, new = (
@@ -49,14 +46,6 @@ class WeakResidual:
             found.error[case] = (np.sqrt((new - old) ** 2 @ self.shares) / sizes).max()
         return found
 
-    def corrected(self, sample: Sample, answers: ElementValues) -> Solution:
-        """The solutions next to these answers. Like cases follow each other, and share a Jacobian."""
-        cases, starts = list(self.equations.cases(sample)), self._states(answers)
-        tolerance = max(CORRECTED * self.family.error, NEWTON_LIMITS[0])
-        order = tour(self.family.starts.keys_of(sample))
-        states = {i: self.newton.polished(cases[i], starts[i], tolerance) for i in order}
-        return self._on_mesh(cases, [states[i] for i in range(len(cases))])
-
     def balanced(
         self, sample: Sample, terms: np.ndarray, start: ElementValues | None, tolerance: float
     ) -> Solution:
@@ -66,18 +55,19 @@ class WeakResidual:
         Jacobian preconditions all cases (Powell and Elman, 2009), so that none is solved by itself.
         """
         cases = list(self.equations.cases(sample))
-        weights = terms.T @ np.array(self._states(start) if start else [case.guess for case in cases])
+        starts = self.family.answers.states(start.values) if start else np.array([own.guess for own in cases])
+        weights = terms.T @ starts
         keys = self.family.starts.keys_of(sample)
         central = int(np.square(keys - keys.mean(0)).sum(1).argmin())
         for steps in STEPS[-2:] if start or self.equations.linear else STEPS:
             self.equations.load(cases[central])
             self.newton.inverse = None  # a new factorisation spoils the last
             if not (inverse := self.equations.factorised(terms[central] @ weights)):
-                return self._on_mesh(cases, [None] * len(cases))
+                return self._solution(cases, [None] * len(cases))
             weights, left = self._descended(cases, terms, weights, inverse, steps, tolerance)
             if left <= tolerance:
                 break
-        return self._on_mesh(cases, list(terms @ weights))
+        return self._solution(cases, list(terms @ weights))
 
     def _descended(
         self,
@@ -101,7 +91,7 @@ class WeakResidual:
 
         first = improved(weights)
         sizes = np.array([np.linalg.norm(first[:, block]) for block in equations.blocks])
-        scales = self.family.scales.of_unknowns(sizes).repeat([b.stop - b.start for b in equations.blocks])
+        scales = equations.spread(self.family.scales.of_unknowns(sizes))
         best, least = weights, np.inf
 
         def step(scaled: np.ndarray) -> np.ndarray:
@@ -117,23 +107,6 @@ class WeakResidual:
             anderson(step, weights / scales, alpha=1, w0=1e-5, M=memory, line_search=None, **stop)
         return best, least
 
-    def _states(self, answers: ElementValues) -> list[np.ndarray]:
-        simplices, equations = answers.simplices, self.equations
-        values = torch.stack(list(answers.values.values()), -1)
-        tables = {
-            own: lagrange(torch.from_numpy(own.barycentric), simplices.degree) for own in equations.bases
-        }
-
-        def state(nodal: torch.Tensor) -> np.ndarray:
-            local = nodal[simplices.elements]
-            return equations.interpolated(lambda own: own.gather((tables[own] @ local).flatten(0, 1).numpy()))
-
-        return list(map(state, values))
-
-    def _on_mesh(self, cases: list[Case], states: list[np.ndarray | None]) -> Solution:
-        answers, missing = self.family.answers, np.full(self.equations.size, np.nan)
-        filled = [missing if own is None else own for own in states]
-        mesh = answers.on_mesh(self.equations, zip(cases, filled, strict=True))
-        converged = torch.stack([own.isfinite().all(1) for own in mesh.values.values()]).all(0)
-        errors = torch.full((len(cases),), self.family.error, dtype=torch.float64).where(converged, torch.inf)
-        return Solution(answers.fields(mesh), converged, errors, answers.axes, mesh)
+    def _solution(self, cases: list[Case], states: Sequence[np.ndarray | None]) -> Solution:
+        pairs = zip(cases, states, strict=True)
+        return self.family.solution([self.family.read(self.equations, *pair) for pair in pairs])

@@ -136,7 +136,7 @@ def _looks(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _snapshots(history: History) -> np.ndarray:
     """The states at even times."""
-    return history.states(midpoints(history.track.times[[0, -1]], COMPARED).numpy(), 0)[:, 0]
+    return history.states(midpoints(history.stops[[0, -1]].tolist(), COMPARED).numpy(), 0)[:, 0]
 
 
 class Evolution(Family):

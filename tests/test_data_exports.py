@@ -87,6 +87,14 @@ def test_a_run_says_how_it_read_a_clock_time_without_seconds(tmp_path):
     assert signature.domain == {"t": [1800, 3600]} and "hours and minutes" in cases.guesses[0]
 
 
+def test_a_spreadsheets_serial_numbers_are_not_taken_for_the_dates_of_training(tmp_path):
+    for name, days in {"dates": ["2024-03-10", "2024-03-11"], "serials": [45361, 45362]}.items():
+        pd.DataFrame({"a": A.repeat(2), "t": days * 12, "u": 1}).to_csv(tmp_path / f"{name}.csv")
+    for train, test in [("dates", "serials"), ("serials", "dates")]:
+        with pytest.raises(UserError, match="same unit, from the same origin"):
+            load(tmp_path / f"{train}.csv", coords=["t"], test=str(tmp_path / f"{test}.csv"))
+
+
 def test_text_is_decoded_by_all_of_it(tmp_path):
     text = "case,u\n" + "plain,1\n" * 30_000 + "Düse,\N{MINUS SIGN}2\n"
     (tmp_path / "t.csv").write_text(text, encoding="utf-8")
@@ -241,11 +249,13 @@ def test_each_file_of_a_folder_is_a_case(tmp_path, layout):
     np.testing.assert_allclose(np.sort(queries.read_inputs(tmp_path, signature)[0]["a"]), A)
 
 
-@pytest.mark.parametrize("name", ["a{a}_t{t}.csv", "t{t}_a{a}.npz", "a={a}/t{t}.npz", "run{run}/t={t}.csv"])
+@pytest.mark.parametrize(
+    "name", ["a{a}_t{t}.csv", "{step}_t{t}_a{a}.npz", "a={a}/t{t}.npz", "run{run}/t={t}.csv"]
+)
 def test_each_run_may_have_a_file_for_each_time(tmp_path, name):
     for run, a in enumerate(A.tolist()):
-        for t in T.tolist():
-            path = tmp_path / name.format(a=a, t=t, run=run)
+        for step, t in enumerate(T.tolist()):
+            path = tmp_path / name.format(a=a, t=t, run=run, step=step)
             path.parent.mkdir(exist_ok=True)
             if path.suffix == ".npz":
                 np.savez(path, x=X, u=truth(a, X, t))

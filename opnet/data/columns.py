@@ -147,7 +147,7 @@ def _guess(column: pd.Series, name: str) -> str:
 def _is_complex(column: pd.Series) -> bool:
     if column.dtype.kind != "O":
         return False
-    texts = (cell.strip() for cell in column.to_numpy() if isinstance(cell, str))
+    texts = (cell.strip() for cell in column.unique() if isinstance(cell, str))
     return any(text.endswith(("i", "j", ")")) and COMPLEX.fullmatch(text) for text in texts)
 
 

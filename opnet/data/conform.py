@@ -23,6 +23,8 @@ from opnet.errors import UserError
 #: A shorter input is a list of parameters, even where an axis of the outputs has its length.
 FEWEST_SENSORS = 5
 FEWEST_AT_RANDOM = 50
+#: So many times the length of the domain away from it, points have another unit or origin.
+FAR = 100
 
 
 def signature_of(reading: FileCases, naming: Naming) -> Signature:
@@ -160,6 +162,17 @@ def conform(reading: FileCases, naming: Naming, signature: Signature) -> None:
         }
         reading.grid = True
     reading.coords = {name: reading.coords[name] for name in signature.domain}
+
+
+def require_near(reading: FileCases, naming: Naming, signature: Signature) -> None:
+    """Test cases may reach past the training data's points, but not lie somewhere else altogether."""
+    for name, (low, high) in signature.domain.items():
+        first, last = float(reading.coords[name].min()), float(reading.coords[name].max())
+        if max(first - high, low - last) > FAR * (high - low):
+            raise UserError(
+                f"'{name}' in {naming.arrays.path} runs from {first:.10g} to {last:.10g}, but in training "
+                f"from {low:.10g} to {high:.10g}. Give both in the same unit, from the same origin."
+            )
 
 
 def require_inside(reading: FileCases, naming: Naming, signature: Signature) -> None:

@@ -23,12 +23,12 @@ def gather(arrays: Arrays, keys: Sequence[str], inputs: Collection[str], coords:
     folder, beside = arrays.path, Arrays(arrays.path, others)
     absent = [name for name in (*inputs, *coords) if name not in files[0].arrays and name not in beside]
     runs, notes = files, list[str]()
-    for name in absent:
-        if name in coords and (whole := _whole_runs(files, folder, key, name, inputs, coords)):
+    for time in (name for name in absent if name in coords):
+        whole = _whole_runs(files, key, time, inputs, coords)
+        # Beside a single run, a table of inputs has a row for each of its files, which must stay apart.
+        if len(whole) > 1 or (whole and not any(name in beside for name in inputs)):
             runs = whole
-            notes.append(
-                f"{name} is read from the files' names, and files that differ in it alone are one run."
-            )
+            notes.append(f"Files whose names differ only in {time} are read as one run.")
             break
     named = {}
     for name in absent:
@@ -57,7 +57,7 @@ def gather(arrays: Arrays, keys: Sequence[str], inputs: Collection[str], coords:
 
 
 def _whole_runs(
-    files: list[Run], folder: Path, key: str, time: str, inputs: Collection[str], coords: Collection[str]
+    files: list[Run], key: str, time: str, inputs: Collection[str], coords: Collection[str]
 ) -> list[Run]:
     """Runs that have a file for each value of the coordinate `time`, if that is what the files are."""
 
@@ -80,7 +80,9 @@ def _whole_runs(
     groups = grouped_without(time, files, inputs)
     if len(groups) == len(files):
         return []
-    return [Run(name, Arrays(group[0].place, joined(group, folder))) for name, group in groups.items()]
+    return [
+        Run(name, Arrays(group[0].place, joined(group, group[0].place))) for name, group in groups.items()
+    ]
 
 
 class Stack:
@@ -97,7 +99,7 @@ class Stack:
         self.coords = [array for name in coords for array in first.matches(name)]
         self.coords += [array for array in first.stored if array.cells and last_part(array.name) in [*"xyz"]]
         self.fixed = self.coords + [array for name in fixed for array in first.matches(name)]
-        mains = [run.arrays.find(key) for run in runs]
+        mains = [_main(run, key) for run in runs]
         self.lengths = [array.length for array in mains]
         has_points = mains[0].is_column and any(array.file == mains[0].file for array in self.coords)
         self.in_rows = has_points or len({array.shape for array in mains}) > 1
@@ -147,6 +149,16 @@ class Stack:
         return Stored(first.name, self.folder, shape, first.itemsize, fetch, is_complex, guess=first.guess)
 
 
+def _main(run: Run, key: str) -> Stored:
+    files = list(dict.fromkeys(array.file.name for array in run.arrays.matches(key)))
+    if len(files) > 1:
+        raise UserError(
+            f"Several files in {run.place} have '{key}', such as {files[0]} and {files[1]}. Name one. If "
+            "they are the times of a run, name the number that gives the time: 'data.coords={t:number}'."
+        )
+    return run.arrays.find(key)
+
+
 def _lines(mains: list[Stored]) -> np.ndarray | None:
     """Each row's line in its own file, if all are tables."""
     for array in mains:
@@ -182,6 +194,6 @@ def _filled(parts: list[Stored], shape: tuple[int, ...], lengths: Sequence[int])
 
 def _differ(first: Stored, other: Stored) -> UserError:
     return UserError(
-        f"{first} has shape {first.shape}, but in {other.file} it has {other.shape}. Runs may differ only in "
-        "their number of points, on a first axis that the coordinates have too."
+        f"{first} has shape {first.shape}, but in {other.file} it has {other.shape}. Only tables, and "
+        "arrays with a row for each point, may differ in length from run to run."
     )

@@ -139,12 +139,25 @@ def _number(text: str) -> float:
     return float(re.sub("[,pP]", ".", text))
 
 
-def grouped_without(word: str, runs: Sequence[Run], inputs: Collection[str]) -> dict[str, list[Run]]:
-    """By what is left of their names without `word` and its number."""
+def grouped_without(word: str, files: Sequence[Run], inputs: Collection[str]) -> dict[str, list[Run]]:
+    """Files by what is left of their names without `word` and its number, and without a count of steps."""
+    found = _search(word, files, inputs)
+    times, pieces = [], []
+    for file, match in zip(files, found, strict=True):
+        times.append(match["number"] if match else "")
+        rest = file.name[: match.start()] + file.name[match.end() :] if match else file.name
+        pieces.append(re.findall(rf"[^\W\d_]*[_= ]?{NUMBER}|.", rest))
+    # A count of steps is one to one with the times. So may an input be, which has to stay.
+    counts = {
+        at
+        for at, column in enumerate(zip(*pieces, strict=False))
+        if len(set(column)) == len(set(times)) == len(set(zip(column, times, strict=True))) > 1
+        and not column[0].lower().startswith(tuple(name.lower() for name in inputs))
+    }
     groups: dict[str, list[Run]] = {}
-    for run, match in zip(runs, _search(word, runs, inputs), strict=True):
-        rest = run.name[: match.start()] + run.name[match.end() :] if match else run.name
-        groups.setdefault(rest.strip("-_,. "), []).append(run)
+    for file, own in zip(files, pieces, strict=True):
+        name = "".join(piece for at, piece in enumerate(own) if at not in counts)
+        groups.setdefault(name.strip("-_,. "), []).append(file)
     return groups
 
 

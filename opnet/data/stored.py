@@ -12,7 +12,7 @@ import numpy as np
 from opnet.config.choices import Choices
 from opnet.data import files, holdout, split
 from opnet.data.cases import Cases, Observations, Signature
-from opnet.data.conform import conform, require_inside, signature_of, with_layout
+from opnet.data.conform import conform, require_inside, require_near, signature_of, with_layout
 from opnet.data.file_cases import FileCases
 from opnet.data.layouts import read_arrays
 from opnet.data.meshes import cells_of
@@ -80,6 +80,8 @@ def _observations(reading: FileCases, naming: Naming, signature: Signature, boun
     conform(reading, naming, signature)
     if bounded:
         require_inside(reading, naming, signature)
+    else:
+        require_near(reading, naming, signature)
     for name, values in list(reading.values.items()):
         if np.isnan(np.fmax.reduce(values, None)):
             if not bounded or len(reading.values) == 1:

@@ -27,7 +27,8 @@ from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
 from opnet.report.wording import duration
-from opnet.runs.correction import corrector_of, own_solver
+from opnet.runs.correction import corrector_of
+from opnet.runs.correction.ladder import own_solver
 from opnet.runs.refusals import cases_outside
 from opnet.runs.solved import Question, as_expressions, gather, solved_in_batches
 from opnet.runs.surrogate import Surrogate
@@ -42,6 +43,8 @@ BUDGET, FEWEST_CASES, MOST_CASES = 3e10, 16, 256
 EACH, BEYOND = 4, 0.5
 #: A correction is asked for this share of the operator's median error.
 CORRECTED = 0.03
+#: An answer that is this wrong, or not finite, need only be called so.
+USELESS = 10.0
 
 Inputs = Mapping[str, Tensor]
 
@@ -57,7 +60,7 @@ class Compared(NamedTuple):
 
     @property
     def within_two(self) -> str:
-        ratios = self.estimated / self.true
+        ratios = self.estimated.clamp(max=USELESS) / self.true.clamp(max=USELESS)
         return f"{int(((ratios > 0.5) & (ratios < 2)).sum())} of {len(ratios)}"
 
 
@@ -103,16 +106,17 @@ class Trial:
             cases = [slice(case, case + 1) for case in range(count)]
             return torch.cat([self.true_errors(taken(inputs, own), taken(found, own)) for own in cases])
         misses = [
-            self.norm(torch.as_tensor(found[name]) - own) / self.norm(own) for name, own in truth.items()
+            self.norm(torch.as_tensor(found[name]).nan_to_num(math.inf) - own) / self.norm(own)
+            for name, own in truth.items()
         ]
         return torch.stack(misses).amax(0) if misses else torch.full((count,), math.nan)
 
     def norm(self, values: Tensor) -> Tensor:
-        return (self.roots * values.double()).nan_to_num().flatten(1).norm(dim=1)
+        return (self.roots * values.double()).nan_to_num(0, math.inf, math.inf).flatten(1).norm(dim=1)
 
     def compared(self, inputs: Inputs, drawn: Sample | None = None) -> Compared:
         true = self.true_errors(inputs, self.op.predict(inputs, self.grid, allow_outside=True), drawn)
-        found, known = self.corrector.estimates(inputs, ~cases_outside(self.op.run, inputs)), true.isfinite()
+        found, known = self.corrector.estimates(inputs, ~cases_outside(self.op.run, inputs)), ~true.isnan()
         accuracy = (found.solver * found.plain / found.centered).nan_to_num(0)
         return Compared(
             *(own[known].clamp(min=problems.FLOOR) for own in (true.maximum(accuracy), found.plain))
@@ -128,7 +132,7 @@ def outside(problem: Problem, family: Inputs) -> dict[str, Tensor]:
     if any(own.ndim > 1 for own in family.values()):
         few = taken(family, slice(EACH))
         return {
-            name: torch.cat(list(serving.strangers(own)) if own.ndim > 1 else [own] * 7)
+            name: unlike(own, family[name]) if own.ndim > 1 else torch.cat([own] * 7)
             for name, own in few.items()
         }
     if not problem.inputs:
@@ -137,6 +141,13 @@ def outside(problem: Problem, family: Inputs) -> dict[str, Tensor]:
     for case, row in enumerate(unit):
         row[case % len(row)] = 1 + BEYOND * row[case % len(row)]
     return problem.at(unit, torch.default_generator).sensors
+
+
+def unlike(few: Tensor, family: Tensor) -> Tensor:
+    """A positive function, such as a speed or a temperature, stays above the family's least value."""
+    if (least := family.min()) <= 0:
+        return torch.cat(list(serving.strangers(few)))
+    return least + torch.cat(list(serving.strangers(few - least))).abs()
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -149,6 +160,7 @@ def measured(name: str, op: Surrogate, reference: Callable | None) -> tuple[Comp
     """Prints the problem's row."""
     trial, generator = Trial(op, reference), torch.manual_seed(problems.SEED)
     count = int(min(max(BUDGET / trial.solver.cost, FEWEST_CASES), MOST_CASES))
+    count = count if trial.problem.inputs else 1
     drawn = trial.problem.draw(count, generator)
     family, fresh = drawn.sensors, trial.problem.draw(count, generator).sensors
     inside, beyond = trial.compared(family, drawn), trial.compared(outside(trial.problem, family))

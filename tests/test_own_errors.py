@@ -202,7 +202,7 @@ def test_a_strangers_reference_is_not_run_for_an_estimate(rough, tmp_path):
         config.replace("problem:\n", f"problem:\n  reference: {tmp_path}/theirs.py:f\n", 1)
     )
     assert np.isfinite(opnet.load(folder).error({"s": 0.5})).all()
-    unsolvable = mock.patch("opnet.runs.correction.find_solver", return_value=(None, "too hard"))
+    unsolvable = mock.patch("opnet.runs.correction.ladder.find_solver", return_value=(None, "too hard"))
     with unsolvable, pytest.raises(UserError, match="--trust"):
         opnet.load(folder).error({"s": 0.5})
     assert not (tmp_path / "ran").exists()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from opnet.fields import Field, Points, shrunk
+from opnet.fields import Field, Fields, Points, shrunk
 from opnet.model.operator import Operator
 
 MOST_CASES = 512
@@ -26,20 +27,36 @@ def case_slices(operator: Operator, cases: int, points: Points) -> Iterator[slic
     return (slice(start, min(start + size, cases)) for start in range(0, cases, size))
 
 
+def chunked(operator: Operator, inputs: Mapping[str, Tensor]) -> Fields:
+    """Fields as (cases, *points.shape), on the operator's device. Gradients pass through.
+
+    While the cases fit in one piece, the branch runs only for the first question.
+    """
+    like, cases = operator.like, count_cases(inputs)
+
+    @lru_cache(maxsize=1)
+    def of_cases(start: int, stop: int) -> Fields:
+        return operator({name: values[start:stop].to(like) for name, values in inputs.items()})
+
+    def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
+        points = points.to(like)
+        answers = {field: like.new_empty(cases, *points.shape) for field in wanted}
+        for rows in case_slices(operator, cases, points):
+            for where, block in _blocks(points.take(rows), _limits(operator, points)[0]):
+                found = of_cases(rows.start, rows.stop)(block, list(answers))
+                for field, values in answers.items():
+                    values[(rows, *where)] = found[field]
+        return answers
+
+    return fields
+
+
 def in_chunks(
     operator: Operator, inputs: Mapping[str, Tensor], points: Points, fields: Mapping[str, Field]
 ) -> dict[str, Tensor]:
-    """The named fields as (cases, *points.shape), on the operator's device. Gradients pass through."""
-    like, cases = operator.like, count_cases(inputs)
-    points = points.to(like)
-    answers = {name: like.new_empty(cases, *points.shape) for name in fields}
-    for rows in case_slices(operator, cases, points):
-        ask = operator({name: values[rows].to(like) for name, values in inputs.items()})
-        for where, block in _blocks(points.take(rows), _limits(operator, points)[0]):
-            found = ask(block, list(dict.fromkeys(fields.values())))
-            for name, field in fields.items():
-                answers[name][(rows, *where)] = found[field]
-    return answers
+    """The same for one question, by name."""
+    found = chunked(operator, inputs)(points, list(fields.values()))
+    return {name: found[field] for name, field in fields.items()}
 
 
 def coefficients_of(operator: Operator, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

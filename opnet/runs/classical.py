@@ -18,7 +18,7 @@ from opnet.problem.problem import Problem, read_problem
 from opnet.problem.source import Source
 from opnet.report.metrics import even_grid
 from opnet.report.wording import counted, percent
-from opnet.runs.correction import own_solver
+from opnet.runs.correction.ladder import own_solver
 from opnet.runs.predictions import Predictions
 from opnet.runs.questions import as_points, check_size, grid_order, read_coordinates, read_inputs
 from opnet.runs.refusals import UNSOLVED_THERE, listed, refuse_off_the_shape, refuse_outside_the_domain

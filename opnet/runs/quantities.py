@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opnet.fields import Field, Points
 from opnet.fit.plan import Plan
-from opnet.model.chunks import count_cases, in_chunks
+from opnet.model.chunks import chunked, count_cases
 from opnet.problem.answers import Answers
 from opnet.problem.parser import Scope
 from opnet.problem.problem import Problem
@@ -22,7 +22,7 @@ from opnet.runs.residuals import problem_of
 #: Quantities are worked out for so many cases at a time.
 CASES_AT_ONCE = 64
 
-Guard = Callable[[Points, Mapping[str, Field]], None]
+Guard = Callable[[Points, Sequence[Field]], None]
 """Raises if these fields may not be asked for at these points."""
 
 
@@ -38,12 +38,12 @@ def answers_of(run: StoredRun, inputs: Mapping[str, Tensor], guard: Guard | None
     """Their mesh, if any, is at rest and has no values."""
     operator, problem = run.operator, names_of(run)
     inputs = {name: values.to(operator.like) for name, values in inputs.items()}
+    unguarded = chunked(operator, inputs)
 
-    def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
-        named = {str(field): field for field in wanted}
+    def fields(points: Points, wanted: Sequence[Field]) -> Mapping[Field, Tensor]:
         if guard:
-            guard(points, named)
-        return {named[key]: values for key, values in in_chunks(operator, inputs, points, named).items()}
+            guard(points, wanted)
+        return unguarded(points, wanted)
 
     like = operator.like.expand(count_cases(inputs))
     return Answers(problem, problem.through(inputs), fields, like, operator.mesh_at_rest())

@@ -64,7 +64,7 @@ class PointRule(NamedTuple):
 
 
 def refuse_uncovered(
-    run: StoredRun, inputs: Mapping[str, Tensor], points: Points, fields: Mapping[str, Field]
+    run: StoredRun, inputs: Mapping[str, Tensor], points: Points, fields: Sequence[Field]
 ) -> None:
     refuse_unfinished(run)
     refuse_questions(run, points, fields)
@@ -73,12 +73,12 @@ def refuse_uncovered(
         _refuse_off_the_mesh(run, mesh, inputs, points)
 
 
-def refuse_questions(run: StoredRun, points: Points, fields: Mapping[str, Field]) -> None:
-    for field in fields.values():
+def refuse_questions(run: StoredRun, points: Points, fields: Sequence[Field]) -> None:
+    for field in fields:
         if any(field.orders):
             _refuse_unreliable_derivative(run, field)
     if points is not run.layout:
-        for output in dict.fromkeys(field.name for field in fields.values()):
+        for output in dict.fromkeys(field.name for field in fields):
             if reason := _points_outside(run, points, output):
                 raise Outside(reason)
 

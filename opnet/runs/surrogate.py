@@ -139,7 +139,7 @@ class Surrogate:
             place.points, count_cases(values), len(wanted) + len(expressions), self.run.operator.like.dtype
         )
         if not allow_outside:
-            refuse_uncovered(self.run, values, place.points, wanted)
+            refuse_uncovered(self.run, values, place.points, list(wanted.values()))
         inside = self._inside(place, values)
         if inside is not None and points is not None and not allow_outside:
             refuse_off_the_shape(self.run.signature, inside, place.points)

@@ -7,7 +7,6 @@ test cases did, or the input is unusual, the case is solved from nothing, with a
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -16,28 +15,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opnet.config.choices import Choices
-from opnet.errors import UserError
-from opnet.fields import Field, Points, midpoints
 from opnet.model.chunks import count_cases
-from opnet.numerics.curved import side_by_side
-from opnet.planning.facts import find_solver, solver_tolerance
+from opnet.planning.facts import solver_tolerance
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
-from opnet.problem.source import Source, seeded
-from opnet.report.metrics import answer
+from opnet.problem.source import Source
+from opnet.runs.correction.distances import Distances, Ruler
+from opnet.runs.correction.ladder import LEAST_STEP, MOST_STEP, STALLED, TIGHTEST, Ladder
 from opnet.runs.folder import CASES, StoredRun, open_cases, read_metrics
-from opnet.runs.quantities import answers_of, answers_on_mesh
 from opnet.runs.residuals import case_residuals, problem_of
-from opnet.runs.solved import Batch, as_expressions, solved_in_batches
+from opnet.runs.solved import Batch, solved_in_batches
 from opnet.runs.status import answers_whole_domain, last_answered
-from opnet.solvers.noise import flat_outputs
-from opnet.solvers.solver import Solution, Solver, Unsolved
+from opnet.solvers.solver import FIRST_LOOK, Solution, Solver, Unsolved
 from opnet.solvers.superposition import superposed
-from opnet.trust import require_settings
 
-#: The solver's error for a first look at unusual inputs. No solver aims below rounding.
-LOOSEST, TIGHTEST = 3e-2, 1e-13
 #: The only aim for a problem that no solver takes at its usual one. It accepts ten times this error.
 ROUGH = 3e-3
 #: A distance measures the operator once the solver's error, which errs on the high side, is this share of it.
@@ -46,21 +37,12 @@ RESOLVED = 0.75
 OPTIMISM = 8.0
 #: The first solver is this much better than an average case needs.
 MARGIN = 1.25
-#: From one solver to the next, the aim falls by a factor in this range. So many are set up to find one.
-TIGHTER, SEARCHES = (3.0, 100.0), 3
 #: A correction gives up once the solver's aim is this far below the tolerance.
 DEEPEST = 1e4
-#: A case that a solver leaves this far from its aim has taken all of its budget, and is not solved again.
-STALLED = 30
 #: A case is a surprise at this many times the error of the worst test case.
 SURPRISE = 3
 #: Unusual inputs are solved so many at a time, to find those that are answered well.
 SCREENED = 32
-#: Points at which two answers are compared, by the number of coordinates. On a shape that varies, finding
-#: them in each case's mesh would soon cost more than solving it.
-POINTS, MOVING_POINTS = {1: 1024, 2: 1024, 3: 4096, 4: 4096}, {2: 400, 3: 2048}
-#: An output is zero below this share of its spread on so many draws, and is then measured against that.
-ZERO, DRAWS = 1e-9, 16
 
 
 class Goal(NamedTuple):
@@ -74,17 +56,6 @@ class Goal(NamedTuple):
     finest: float
     optimism: float = 1.0
     patient: bool = True
-
-
-class Distances(NamedTuple):
-    """Of the operator's answers from the solver's, (outputs, cases).
-
-    The `centered` ones leave out an output's mean level, as the solver's own error does, and so do not depend
-    on its units. Times their `shares`, they are relative to the whole output.
-    """
-
-    centered: Tensor
-    shares: Tensor
 
 
 class Estimates(NamedTuple):
@@ -118,10 +89,9 @@ class Corrector:
         if not answers_whole_domain(run):
             self.spans["t"], figures = [self.spans["t"][0], last_answered(run)], figures[1:]
         spread = read_metrics(run.path).get("spread") or {}
-        tested = next(filter(None, map(spread.get, figures)), {"mean": LOOSEST, "worst": 0.0})
+        tested = next(filter(None, map(spread.get, figures)), {"mean": FIRST_LOOK, "worst": 0.0})
         self.mean_error, self.worst_error = tested["mean"], tested["worst"]
-        self._source: Source | None = None
-        self._solvers: dict[float, tuple[Solver | None, str]] = {}
+        self._first_asked: Mapping[str, Tensor] = {}
 
     def estimates(
         self, inputs: Mapping[str, Tensor], ordinary: Tensor, enough: float = 0.0, patient: bool = True
@@ -144,7 +114,7 @@ class Corrector:
 
         need = max(RESOLVED * self.mean_error, enough) / MARGIN
         note(self._ever_finer(sample, ordinary, need, goal, quickly=True))
-        note(self._ever_finer(sample, found.solver.isinf(), LOOSEST, goal, quickly=False))
+        note(self._ever_finer(sample, found.solver.isinf(), 1.0, goal, quickly=False))
         return found
 
     def errors_if_small(self, inputs: Mapping[str, Tensor], limit: float) -> Tensor:
@@ -179,17 +149,26 @@ class Corrector:
 
     def _sample(self, inputs: Mapping[str, Tensor]) -> Sample:
         inputs = {name: own.detach().to("cpu", torch.float64) for name, own in inputs.items()}
-        if self._source is None:
-            self._source = Source(self.problem, self._recorded(inputs))
+        self._first_asked = self._first_asked or inputs
         return self.problem.through(inputs)
 
-    def _recorded(self, asked: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    @cached_property
+    def _source(self) -> Source:
         """For inputs without a family: the run's own cases, or the first question's if those are gone."""
-        names = [name for name, item in self.problem.inputs.items() if not item.drawable]
+        names, known = [name for name, item in self.problem.inputs.items() if not item.drawable], None
         if names and (self.run.path / CASES).exists():
             cases = open_cases(self.run.path)
-            asked = known.inputs if (known := cases.train or cases.validation) else asked
-        return {name: asked[name] for name in names}
+            known = cases.train or cases.validation
+        inputs = known.inputs if known else self._first_asked
+        return Source(self.problem, {name: inputs[name] for name in names})
+
+    @cached_property
+    def _ladder(self) -> Ladder:
+        return Ladder(self.run.config, self._source, self.finest_aim, self.run.trusted)
+
+    @cached_property
+    def _ruler(self) -> Ruler:
+        return Ruler(self.run, self._source, self.spans)
 
     def _ever_finer(
         self, sample: Sample, cases: Tensor, need: float, goal: Goal, quickly: bool
@@ -199,11 +178,11 @@ class Corrector:
         The first solver's error is `need`. A quick solve that fails or surprises is not kept or repeated.
         """
         waiting, solver = cases.clone(), None
-        while waiting.any() and (solver := self._finer(need, solver, goal.finest)):
+        while waiting.any() and (solver := self._ladder.finer(need, solver, goal.finest)):
             excess = torch.zeros(len(sample), dtype=torch.float64)
             solve = partial(self._quick_solve, solver, goal.optimism) if quickly else solver.solve
             for batch in solved_in_batches(solver, sample, waiting, solve):
-                distances, own = self._distances(batch), batch.solution.error
+                distances, own = self._ruler.distances(batch, thorough=not quickly), batch.solution.error
                 largest = distances.centered.amax(0)
                 excess[batch.cases] = (own / goal.allowed(largest)).where(batch.kept, torch.inf)
                 if quickly:
@@ -211,17 +190,17 @@ class Corrector:
                     kept = batch.kept & (largest <= expected)
                     excess[batch.cases[~kept]], batch = 0, batch._replace(kept=kept)
                 elif solver.tolerance <= ROUGH or not goal.patient:
-                    stalled = own > max(STALLED * solver.tolerance, TIGHTER[0] * solver.error)
+                    stalled = own > max(STALLED * solver.tolerance, LEAST_STEP * solver.error)
                     excess[batch.cases[stalled]] = 0
                 yield batch, distances
             waiting = excess > 1
-            need = solver.error / float((TIGHTER[0] * excess.max()).clamp(*TIGHTER))
+            need = solver.error / float((LEAST_STEP * excess.max()).clamp(LEAST_STEP, MOST_STEP))
 
     @torch.no_grad()
     def _quick_solve(self, solver: Solver, optimism: float, sample: Sample) -> Solution:
         def correct(some: Sample) -> Solution:
             on_cpu = self.run.operator.like.is_cpu
-            return solver.correct(some, answers_on_mesh(self.run, some.sensors) if on_cpu else None)
+            return solver.correct(some, self._ruler.answers(some) if on_cpu else None)
 
         if self.run.plan["affine"] and self.problem.inputs:
             found = superposed(correct, self.problem, sample, max(solver.error, solver.tolerance / 100) / 10)
@@ -230,105 +209,3 @@ class Corrector:
         if found.mesh:  # Finite elements give each case its likely error, not its worst.
             return found
         return replace(found, error=(found.error / optimism).maximum(found.error.clamp(max=solver.error)))
-
-    def _finer(self, need: float, last: Solver | None, finest: float) -> Solver | None:
-        """A solver whose error is near `need`, or as near as may be. None if it is no better than `last`."""
-        if last and last.tolerance <= finest:
-            return None
-        aim, best, cause = min(need, last.tolerance / TIGHTER[0] if last else LOOSEST), None, ""
-        for search in range(SEARCHES):
-            # Aims are rounded, so that other questions find the same solvers.
-            aim = max(finest, 10 ** (math.floor(2 * math.log10(aim + TIGHTEST)) / 2))
-            solver, cause = self._solver(aim)
-            if solver:
-                best, aim = solver, min(aim, solver.tolerance)
-            if aim <= finest or (solver and solver.error <= need):
-                break
-            if solver:
-                aim /= min(max(solver.error / need, TIGHTER[0]), TIGHTER[1])
-            else:
-                aim = aim / TIGHTER[1] if search < SEARCHES - 2 else min(aim / TIGHTER[1], self.finest_aim)
-        if not (best or last):
-            raise Unsolved(cause)
-        return None if best and last and best.error >= last.error else best
-
-    def _solver(self, aim: float) -> tuple[Solver | None, str]:
-        usual, _ = self._solvers.get(self.finest_aim, (None, ""))
-        if usual and usual.takes_shapes and aim >= self.finest_aim:
-            return usual, ""
-        if aim not in self._solvers:
-            assert self._source
-            try:
-                found = own_solver(self.run.config, self._source, aim, self.run.trusted)
-            except UserError as error:
-                found = None, str(error)
-            self._solvers[aim] = found
-            if found[0]:
-                self._solvers[found[0].tolerance] = found
-        return self._solvers[aim]
-
-    @torch.no_grad()
-    def _distances(self, batch: Batch) -> Distances:
-        solver, _, sample, solution, kept = batch
-        if not kept.any():
-            return Distances(solution.error[None], torch.ones(1, len(kept)))
-        weights, solved, found = self._side_by_side(batch)
-        flat = flat_outputs(self.problem, sample.sensors, solved, solver.error)
-        rows = []
-        for name, true in solved.items():
-            (level, usual), known = self._usual[name], (weights * true.isfinite()).flatten(1)
-            miss, size, spread = (
-                ((own.where(true.isfinite(), 0).flatten(1).square() * known).sum(1) / known.sum(1)).sqrt()
-                for own in (found[name] - true, true, true - level)
-            )
-            if name in flat:
-                size = spread = torch.full_like(size, flat[name].size)
-            size, spread = (own.where(own > ZERO * usual, usual) for own in (size, spread))
-            spread = spread.minimum(size)
-            rows.append(
-                torch.stack([(miss / spread).nan_to_num(torch.inf, torch.inf), (spread / size).nan_to_num(1)])
-            )
-        return Distances(*torch.stack(rows, dim=1))
-
-    def _side_by_side(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
-        """The weights of some points, and the solver's and the operator's outputs there."""
-        operator, inputs, mesh = self.run.operator, batch.sample.sensors, batch.solution.mesh
-        own = answers_on_mesh(self.run, inputs).mesh if mesh and operator.like.is_cpu else None
-        if mesh and own and (paired := side_by_side(mesh, own)):
-            return paired
-        moves = self.problem.shape and self.problem.shape.inputs
-        points, weights = batch.solution.rule(
-            self.spans, (MOVING_POINTS if moves else POINTS)[len(self.spans)]
-        )
-        outputs = {name: Field(name, (0,) * len(self.spans)) for name in self.problem.outputs}
-        return weights, batch.at(as_expressions(outputs), points), answer(operator, inputs, points, outputs)
-
-    @cached_property
-    def _usual(self) -> dict[str, tuple[float, float]]:
-        """Each output's mean over a few draws, and its mean deviation from that."""
-        assert self._source
-        sample = self._source.draw(DRAWS, seeded(0, "sizes"))
-        grid = Points(tuple(midpoints(ends, 7) for ends in self.spans.values()), grid=True)
-        inside = torch.ones(1, *grid.shape, dtype=torch.bool)
-        if self.problem.shape and (held := answers_of(self.run, sample.sensors).contains(grid).cpu()).any():
-            inside = held
-        figures = {}
-        for name, values in answer(self.run.operator, sample.sensors, grid).items():
-            own = values.double()[inside.expand_as(values)]
-            figures[name] = float(own.nanmean()), float((own - own.nanmean()).abs().nanmean())
-        return figures
-
-
-def own_solver(config: Mapping, source: Source, aim: float | None, trust: bool) -> tuple[Solver | None, str]:
-    """One of opnet's solvers, which measure their own error, or failing that the one that `config` names."""
-    name, target = config["solver"]["name"], config["solver"]["_target_"]
-    own = {"name": "auto" if target or name == "reference" else name, "_target_": None}
-    # Collocation remembers its survey of a source, so that is not copied without need.
-    plain = source
-    if source.problem.reference:
-        plain = replace(source, problem=replace(source.problem, reference=None))
-    solver, cause = find_solver(Choices({**config, "solver": own}), plain, aim)
-    if solver or not (target or source.problem.reference):
-        return solver, cause
-    require_settings(config, trust)
-    return find_solver(Choices(config), source)

@@ -1,5 +1,5 @@
-# Steady flow past a cylinder in a channel, from the viscosity. At nu = 1e-3 the Reynolds number is 20, and
-# this is benchmark 2D-1 of Schäfer and Turek (1996).
+# Steady flow past a cylinder in a channel, from the viscosity.
+# At nu = 1e-3 the Reynolds number is 20, and this is benchmark 2D-1 of Schäfer and Turek (1996).
 name: cylinder
 domain: {x: [0, 2.2], y: [0, 0.41]}
 constants: {U: 0.3, height: 0.41, diameter: 0.1, force: (2 * U / 3)**2 * diameter / 2}

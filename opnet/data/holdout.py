@@ -35,7 +35,9 @@ def by_case(cases: Observations, test: Observations | None, choices: Choices, al
     if len(groups) > count:
         notes.append("Some cases have the same inputs, or nearly; those stay on one side of the split.")
     if held_out and len(held_out) >= 2 * (distinct := (parts == split.TEST).sum()):
-        remarks.append(f"The {len(held_out):,} test cases are copies or near-copies of only {distinct:,}.")
+        remarks.append(
+            f"The {len(held_out):,} test cases are duplicates or near-duplicates of only {distinct:,}."
+        )
     repeated = count > FEWEST_TO_TRAIN and bool(np.median(np.bincount(groups)) > 1)
     return Cases(
         train, validation, test or held_out, notes=notes, guesses=guesses + remarks, repeated=repeated

@@ -71,7 +71,7 @@ def test_a_solution_satisfies_every_equation_of_its_file(file):
     for equation in problem.equations:
         pins = {(None,) * len(places), *(leaf.pins for leaf in equation.leaves if hasattr(leaf, "pins"))}
         site = {held: points_of(equation, held) for held in pins}
-        values = equation.values(site, outputs, sample, problem.constants)
+        values = equation.values(site, outputs, sample, {})
         # The largest effect that the variation of one of its fields has on the equation.
         size = max(
             torch.as_tensor(evaluate(slope, values)).abs().max()
@@ -152,7 +152,7 @@ def test_a_solution_on_a_shape_satisfies_every_equation_of_its_file(file, monkey
     everywhere = scattered_rule(problem.equations[0], box, (1, 8), generator, like, sample.sensors).free
     for equation in problem.equations:
         rule = scattered_rule(equation, box, (1, 8), generator, like, sample.sensors)
-        values = Residual(equation, rule, outputs, sample, {}).values
+        values = Residual(equation, rule, outputs, sample).values
         usual = outputs(everywhere, [reading.field for reading in equation.slopes])
         size = max(
             torch.as_tensor(evaluate(slope, values)).abs().max() * usual[reading.field].abs().max()

@@ -8,7 +8,7 @@ from opnet.data.cases import Observations, Signature
 from opnet.fields import Points
 from opnet.model.branches import Identity, plain_encoder
 from opnet.model.operator import Operator, Trunk
-from opnet.report.metrics import answer, errors
+from opnet.report.metrics import answer, centered_error, errors
 
 SIGNATURE = Signature({"x": [0, 1], "t": [0, 1]}, {"a": {}}, ["u"])
 INPUTS = {"a": torch.tensor([1.0, 2.0, -3.0, 0.0], dtype=torch.float64)}
@@ -122,6 +122,7 @@ def test_a_few_cases_without_an_answer_are_counted_and_more_make_the_error_infin
     a[:lost] = torch.nan
     figures = errors(operator(), SIGNATURE, Observations({"a": a}, GRID, {"u": truth}), None)
     assert figures["refused_cases"] == refused
+    assert centered_error(operator(), SIGNATURE, Observations({"a": a}, GRID, {"u": truth})) == np.inf
     assert figures["interpolation"] == pytest.approx(error) == figures["spread"]["interpolation"]["worst"]
 
 

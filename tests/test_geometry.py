@@ -97,7 +97,7 @@ def test_random_points_keep_their_weights_in_tiny_units_and_single_precision():
 def test_a_residual_has_the_mean_square_and_slopes_of_its_equation():
     problem = problem_with({"eq": "u * u_x = x", "where": {"x": [1, 2]}}, guess={"u": "2 * x"})
     sample, (rule,) = problem.draw(1, seeded(0, "test")), gauss_rules(problem.equations, PARTITIONS, DOUBLE)
-    residual = Residual(problem.equations[0], rule, problem.guessed(sample), sample, {})
+    residual = Residual(problem.equations[0], rule, problem.guessed(sample), sample)
     assert float(residual.weighted().square().sum()) == pytest.approx(9 * 7 / 3, rel=1e-14)
     torch.testing.assert_close(residual.weighted(tamed=True), (3 * rule.free.along(0)).asinh() * rule.root)
     assert [float(rule.mean(slope)) for slope in residual.slopes().values()] == pytest.approx([2, 3])

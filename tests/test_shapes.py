@@ -163,7 +163,7 @@ def test_an_exact_solution_has_no_residual_on_a_shape_that_varies():
     sample = problem.draw(3, generator)
     for equation in problem.equations:
         rule = scattered_rule(equation, axes(problem), (1, 64), generator, DOUBLE, sample.sensors)
-        assert Residual(equation, rule, problem.guessed(sample), sample, {}).weighted().abs().max() < 1e-12
+        assert Residual(equation, rule, problem.guessed(sample), sample).weighted().abs().max() < 1e-12
     assert holds(problem, (1.2, 0.5), inputs={"r": torch.tensor([0.1, 0.3])}) == [[True], [False]]
 
 
@@ -180,7 +180,7 @@ def test_quantities_know_their_places():
     assert drop.expression == problem.scope.parse("0.5 * T(0.5, 0.5) - T(1.5, 0.5)")
     assert (
         evaluate(
-            problem.definitions["q"], dict.fromkeys(leaves(problem.scope.parse("T")), 3) | {Symbol("x"): 2}
+            problem.scope.parse("q"), dict.fromkeys(leaves(problem.scope.parse("T")), 3) | {Symbol("x"): 2}
         )
         == 6
     )

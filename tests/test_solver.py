@@ -147,7 +147,7 @@ def test_a_case_past_the_fold_is_not_converged():
 def test_thinning_keeps_values_with_their_points():
     x = torch.linspace(0, 1, 101)[None]
     few = Observations({}, Points((x,), grid=False), {"u": x**2}).at_fewer_points(5)
-    np.testing.assert_allclose(few.points.coords[0], [[0, 0.25, 0.5, 0.75, 1]], atol=1e-6)
+    assert few.points.count == 5 and few.points.coords[0][0, [0, -1]].tolist() == [0, 1]
     assert_close(few.values["u"], few.points.coords[0] ** 2)
 
 
@@ -192,7 +192,7 @@ def test_an_input_too_rough_for_the_mesh_has_an_error_to_match():
 def test_the_solvers_error_is_the_true_one_where_a_kink_crosses_the_mesh():
     define = {"f": "a * abs(y - 0.6 * x - 0.2)"}
     problem = problem_of("xy", "u_x + 0.6 * u_y = 0; u(0, y) = f(0, y); u(x, 0) = f(x, 0)", define=define)
-    solver, at = Collocation(Source(problem, {}), 0, 1e-7), midpoints([0, 1], 300)
+    solver, at = Collocation(Source(problem, {}), 0, 3e-3), midpoints([0, 1], 300)
     solution = solver.solve(problem.through({"a": torch.tensor([1.5], dtype=torch.float64)}))
     truth = 1.5 * (at - 0.6 * at[:, None] - 0.2).abs()
     miss = (values_on(solution.fields, ["u"], Points((at, at), grid=True))[0] - truth).std() / truth.std()

@@ -94,7 +94,6 @@ class Pod(Model):
         for branch, operator in search.fits():
             if branch == "polynomial" and search.history[-1][1] > (tolerance or GOOD_ENOUGH):
                 _validate_on_suspects(contest, supply, search, operator)
-            contest.validation = contest.validation and search.solve.observed(contest.validation)
             self._note(operator.to(self.dtype), branch)
             self.choices.note("data.cases", search.solved, "added in rounds, until more were of little use")
             partitions = search.snapshots.resolution.partitions

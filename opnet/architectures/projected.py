@@ -132,7 +132,6 @@ class Projected(Model):
         self._add(Sample.join([corners, supply.draw("basis", count - len(corners))]))
         if sum(map(len, self.samples)) < max(2, count // 2):
             return None
-        contest.validation = validation = self.solve.observed(validation)
         fit = self._fit(self.most_modes, validation)
         self.curve.append((attempted, fit.error))
         while attempted < self.most_cases:
@@ -154,7 +153,7 @@ class Projected(Model):
         _, cases = supply.observe(hard.take(torch.arange(len(hard))[:HARD_CASES]), points)
         if cases is None:
             return True
-        error = worst_error(fit.operator, self.facts.signature, self.solve.observed(cases))
+        error = worst_error(fit.operator, self.facts.signature, cases)
         return error <= HARD_FACTOR * self.goal
 
     def _goes_on(self, before: Fit, fit: Fit, rounds_left: float, to_beat: float) -> bool:

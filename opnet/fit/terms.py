@@ -79,7 +79,7 @@ class PhysicsTerms:
             fields = quadrature.asked_at_once(fields, self.equations, places)
         parts: dict[str, list[Tensor]] = defaultdict(list)
         for equation, rule in zip(self.equations, places, strict=True):
-            residual = quadrature.Residual(equation, rule, fields, sample, {}, FORGIVING)
+            residual = quadrature.Residual(equation, rule, fields, sample, FORGIVING)
             weighted = residual.weighted(tamed=equation in self.explosive)
             parts[equation.name].append(weighted.square().sum() / len(weighted))
         return {e.name: (weight, sum(parts[e.name][1:], parts[e.name][0])) for e, weight in self.terms}

@@ -41,29 +41,20 @@ def calibrate(choices: Choices, facts: Facts, fit: bool) -> Facts:
     """The facts of the fitted problem. Without `fit`, each unknown is taken to be its guess."""
     problem, stored = facts.problem, facts.stored
     assert problem and stored
-    guesses = {
-        name: {"coefficients": [own.guess or 1.0] + [0.0] * (own.size - 1)}
-        for name, own in problem.unknowns.items()
-    }
-    at_guesses = _with_values(choices, facts, guesses)
     _refuse_too_many(problem)
     if not fit:
-        told = {"read": [*stored.notes, ROLE_OF_READINGS], "notes": stored.guesses}
-        return (
-            replace(generated, calibration=told)
-            if (generated := _generated(choices, at_guesses))
-            else at_guesses
-        )
+        facts, told = _at_guesses(choices, facts), [*stored.notes, ROLE_OF_READINGS]
+        generated = _generated(choices, facts)
+        return replace(generated, calibration={"read": told, "notes": stored.guesses}) if generated else facts
 
     readings = Readings(_all_cases(choices, facts), problem.domain)
     report: dict[str, Any] = {}
     if problem.unknowns:
         forward: Forward = Solved(choices, problem, readings.cases)
-        if _lacks_conditions(problem) and not forward.prepare(
-            guessed([*problem.unknowns.values()]), rough=True
-        ):
+        guess = guessed([*problem.unknowns.values()])
+        if _lacks_conditions(problem) and not forward.prepare(guess, rough=True):
             readings = Readings(_merged(stored.train, stored.validation), problem.domain)
-            forward = _assimilation(at_guesses, problem, readings)
+            forward = _assimilation(_at_guesses(choices, facts), problem, readings)
         elif not choices.peek("data.test"):
             # No reading is held out of the fit, so solved cases are the operator's test.
             train = stored.train if choices.peek("data.cases") else _merged(stored.train, _held_out(facts))
@@ -115,6 +106,15 @@ def _with_values(choices: Choices, facts: Facts, fitted: Fitted) -> Facts:
     problem = read_problem(choices.config["problem"], fitted)
     source = Source(problem, facts.source.recorded)
     return replace(facts, problem=problem, source=source, nonlinear=nonlinear_part(problem))
+
+
+def _at_guesses(choices: Choices, facts: Facts) -> Facts:
+    assert facts.problem
+    guesses = {
+        name: {"coefficients": [own.guess or 1.0] + [0.0] * (own.size - 1)}
+        for name, own in facts.problem.unknowns.items()
+    }
+    return _with_values(choices, facts, guesses)
 
 
 def _lacks_conditions(problem: Problem) -> bool:

@@ -40,11 +40,7 @@ def find_constraints(choices: Choices, problem: Problem) -> Constraints:
     coordinates = list(problem.domain)
     if kind == "auto":
         found.periodic.update(periodic_axes(equations, problem))
-    fixed = [
-        (*both, equation)
-        for equation in equations
-        if (both := structure.fixed_face(equation, problem.domain))
-    ]
+    fixed = [(*both, e) for e in equations if (both := structure.fixed_face(e, problem.domain))]
     for face, value, equation in sorted(fixed, key=lambda item: (item[0].order, item[1] != 0)):
         if (face.output, face.axis) in found.periodic or face in found.faces:
             continue

@@ -23,37 +23,26 @@ def _where(equation: Equation) -> str:
 
 def description(facts: Facts, models: Sequence[Model]) -> str:
     signature, choices = facts.signature, models[0].choices
-    rows = [
-        (
-            "domain",
-            ", ".join(f"{name} in [{low:g}, {high:g}]" for name, (low, high) in signature.domain.items())
-            or "none",
-        )
-    ]
+    box = ", ".join(f"{name} in [{low:g}, {high:g}]" for name, (low, high) in signature.domain.items())
+    rows = [("domain", box or "none")]
     for name, sensors in signature.sensors.items():
         counts = " x ".join(str(len(positions)) for positions in sensors.values())
-        rows.append(
-            (f"input {name}", f"over {', '.join(sensors)}, at {counts} sensors" if sensors else "a number")
-        )
+        kind = f"over {', '.join(sensors)}, at {counts} sensors" if sensors else "a number"
+        rows.append((f"input {name}", kind))
     rows.append(("outputs", ", ".join(signature.outputs)))
     sections = {"Problem": aligned(rows)}
     if problem := facts.problem:
         stated = {equation.name: equation for equation in reversed(problem.equations)}
-        sections["Equations"] = aligned(
-            [
-                (e.name, e.text, e.kind, _where(e))
-                for e in sorted(stated.values(), key=problem.equations.index)
-            ]
-        )
+        in_order = sorted(stated.values(), key=problem.equations.index)
+        sections["Equations"] = aligned([(e.name, e.text, e.kind, _where(e)) for e in in_order])
         sections["Boundary"] = aligned(boundaries.listed(facts.solver))
         constants = {name: f"{value:g}" for name, value in problem.constants.items()}
         for name, own in problem.fitted.items():
             kind = f"an unknown function of {', '.join(own.over)}" if own.over else "unknown"
             constants[name] = f"{kind}, guessed at {own.guess:g}; the decisions may change once it is fitted"
         sections["Constants"] = aligned(list(constants.items()))
-    sections["Cases"] = lines = list(
-        facts.stored.notes if facts.stored else facts.calibration.get("read", [])
-    )
+    lines = list(facts.stored.notes if facts.stored else facts.calibration.get("read", []))
+    sections["Cases"] = lines
     if facts.solver:
         lines.append(f"Solved by {facts.solver.title}, whose own error is about {facts.solver.error:.1e}.")
         choices.read |= TEST_SETTINGS
@@ -70,8 +59,6 @@ def description(facts: Facts, models: Sequence[Model]) -> str:
     sections["Tried next, if the validation error is not small enough"] = aligned(later)
     choices.given("tolerance")
     idle = [f"The setting {key} does nothing in this run." for key in choices.idle()]
-    sections["Notes"] = [
-        *(facts.stored.guesses if facts.stored else facts.calibration.get("notes", [])),
-        *idle,
-    ]
+    guesses = facts.stored.guesses if facts.stored else facts.calibration.get("notes", [])
+    sections["Notes"] = [*guesses, *idle]
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)

@@ -8,10 +8,8 @@ from opnet.errors import UserError
 from opnet.planning.axes import POLYNOMIAL_MAPS
 from opnet.planning.facts import Facts
 from opnet.planning.needs import Needs, survey_of
+from opnet.planning.recipes import SINGLE_FLOOR
 from opnet.solvers.collocation.discretisation import MOST_UNKNOWNS
-
-#: Gradient steps in single precision do not get reliably below this error.
-STEPS_FLOOR = 1e-5
 
 
 def wants_lstsq(choices: Choices, facts: Facts, model_can: bool) -> bool:
@@ -39,7 +37,7 @@ def wants_lstsq(choices: Choices, facts: Facts, model_can: bool) -> bool:
     if not problem or clash or term or facts.stored or choices.changed(["optimizer", "model.branch"]):
         return False
     order = max(sum(r.field.orders) for equation in problem.equations for r in equation.readings)
-    stalls = (order > 2 and len(problem.domain) > 1) or (choices.peek("tolerance") or 1.0) < STEPS_FLOOR
+    stalls = (order > 2 and len(problem.domain) > 1) or (choices.peek("tolerance") or 1.0) < SINGLE_FLOOR
     return stalls and survey_of(choices, facts, exact=True).converged
 
 

@@ -91,9 +91,10 @@ def find_needs(
     if not weights.data:
         train, inputs = None, {}
     records = {name: Record(train, name, facts.signature.domain) for name in train.values} if train else {}
-    found = (
-        weighted_survey(choices, facts, weights, exact) if weights.physics else record_survey(choices, facts)
-    )
+    if weights.physics:
+        found = weighted_survey(choices, facts, weights, exact)
+    else:
+        found = record_survey(choices, facts)
     why, shown = "from a collocation solve of separate draws" if found else "from the record", records
     unmeasured = set(facts.signature.outputs) - set(records)
     if unmeasured and weights.physics and facts.problem and facts.problem.needs_mesh:
@@ -212,16 +213,11 @@ def from_record(facts: Facts, physics: bool, records: Mapping[str, Record]) -> t
             )
         solved = survey(facts.source, facts.seed).scales
         scales = replace(solved, means={**solved.means}, spreads={**solved.spreads}, rates={**solved.rates})
-    axes = (
-        first_meshes(problem, 1)
-        if problem
-        else [Partition(ends, [1]) for ends in facts.signature.domain.values()]
-    )
-    partitions = []
+    whole = [Partition(ends, [1]) for ends in facts.signature.domain.values()]
+    axes, partitions = first_meshes(problem, 1) if problem else whole, []
     for number, axis in enumerate(axes):
-        length = min(record.length(number) for record in records.values()) * (
-            axis.breaks[-1] - axis.breaks[0]
-        )
+        share = min(record.length(number) for record in records.values())
+        length = share * (axis.breaks[-1] - axis.breaks[0])
         terms = [min(MOST_RECORD_TERMS, 10 + int(2.2 * (high - low) / length)) for low, high in axis.pieces]
         partitions.append(Partition(axis.breaks, terms))
     for name, record in records.items():

@@ -48,11 +48,7 @@ def with_equations(
     problem = facts.source.problem
     if needs.weights.physics or not problem.needs_mesh:
         plan = replace(plan, term_sizes=_term_sizes(needs, facts.source))
-    met = [
-        equation
-        for equation in problem.equations
-        if needs.constraints.meets(equation, problem, shape.wrapped)
-    ]
+    met = [e for e in problem.equations if needs.constraints.meets(e, problem, shape.wrapped)]
     names = ", ".join(dict.fromkeys(equation.name for equation in met))
     choices.note("exact conditions", names or "none", "built into the model")
     if not needs.weights.physics:
@@ -98,7 +94,7 @@ def with_residual(plan: Plan, facts: Facts, operator: Operator, partitions: Sequ
 
     scales, rules = measured(problem, fields, partitions), gauss_rules(problem.equations, partitions, DOUBLE)
     sizes = [
-        scales.of_terms(e, rule, fields, sample, {}) for e, rule in zip(problem.equations, rules, strict=True)
+        scales.of_terms(e, rule, fields, sample) for e, rule in zip(problem.equations, rules, strict=True)
     ]
     return replace(plan, term_sizes=sizes, meshes=[asdict(axis) for axis in partitions])
 
@@ -120,7 +116,7 @@ def _term_sizes(needs: Needs, source: Source) -> list[TermSizes]:
     rules = gauss_rules(
         equations, needs.partitions, DOUBLE, 1.0 if len(needs.partitions) < 3 else 0.3, sample.sensors
     )
-    return [scales.of_terms(e, rule, fields, sample, {}) for e, rule in zip(equations, rules, strict=True)]
+    return [scales.of_terms(e, rule, fields, sample) for e, rule in zip(equations, rules, strict=True)]
 
 
 def _batch(choices: Choices, facts: Facts, needs: Needs, shape: Shape) -> tuple[int, int, int | None]:

@@ -136,10 +136,8 @@ class Supply:
         return batch
 
     def _values(self, solution: Solution, sample: Sample, points: Points) -> dict[str, Tensor]:
-        shape, wanted = (
-            self.problem.shape,
-            [Field(name, (0,) * len(points.coords)) for name in self.problem.outputs],
-        )
+        shape = self.problem.shape
+        wanted = [Field(name, (0,) * len(points.coords)) for name in self.problem.outputs]
         fields = fields_of(solution.mesh) if shape and shape.inputs and solution.mesh else solution.fields
         values = {
             key.name: own.expand(len(sample), *points.shape) for key, own in fields(points, wanted).items()
@@ -164,11 +162,8 @@ class Supply:
         )
         snapshots.add(replace(solution, converged=solved))
         basis = snapshots.basis()
-        fields = (
-            basis.operator(Part(), Part())
-            .double()
-            .fields(dict(zip(basis.trunks, basis.coefficients, strict=True)))
-        )
+        operator = basis.operator(Part(), Part()).double()
+        fields = operator.fields(dict(zip(basis.trunks, basis.coefficients, strict=True)))
         return Answers(self.problem, sample, fields, like, partitions=snapshots.resolution.partitions)
 
     def inputs(self, converged: bool) -> dict[str, Tensor]:

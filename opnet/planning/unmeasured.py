@@ -10,8 +10,7 @@ import torch
 
 from opnet.errors import UserError
 from opnet.fields import Field
-from opnet.problem.equations import Equation
-from opnet.problem.expression import Reading
+from opnet.problem.equations import Equation, vanishing
 from opnet.problem.problem import Problem
 from opnet.solvers.collocation.posedness import free_output
 from opnet.solvers.collocation.survey import Survey
@@ -49,21 +48,7 @@ def refuse_without_condition(survey: Survey, measured: Collection[str]) -> None:
     problem = survey.problem
     if survey.too_large or set(problem.outputs) <= set(measured):
         return
-    count, spans = (
-        len(problem.domain),
-        {axis: (low, high) for axis, (low, high) in enumerate(problem.domain.values())},
-    )
-    held = [
-        Equation(
-            name,
-            name,
-            Reading(Field(name, (0,) * count), (None,) * count),
-            spans,
-            list(problem.domain),
-            [name],
-        )
-        for name in measured
-    ]
+    held = [vanishing(name, Field(name, (0,) * len(problem.domain)), problem.domain) for name in measured]
     case, solved = survey.sample.take(torch.arange(1)), survey.trial.solution.coefficients[:1]
     fields = survey.trial.system.space.fields(solved)
     free = free_output(replace(problem, equations=[*problem.equations, *held]), survey.scales, fields, case)

@@ -13,18 +13,8 @@ from opnet.fields import Fields, Points
 from opnet.numerics.chebyshev import Partition
 from opnet.numerics.curved import holds
 from opnet.numerics.simplices import ElementValues
-from opnet.problem.expression import (
-    Leaf,
-    Node,
-    Pins,
-    Reading,
-    evaluate,
-    leaves,
-    name_of,
-    normal_axis,
-    part_of,
-)
-from opnet.problem.inputs import Sample
+from opnet.problem.expression import Leaf, Node, Reading, evaluate, leaves, name_of, normal_axis, part_of
+from opnet.problem.inputs import Sample, held
 from opnet.problem.problem import Problem
 from opnet.problem.unknowns import STD
 
@@ -52,10 +42,10 @@ class Answers:
         rest = [leaf for leaf in leaves(node) if leaf not in values]
         outputs = [own for own in rest if isinstance(own, Reading) and name_of(own) in self.problem.outputs]
         for pins in dict.fromkeys(own.pins for own in outputs):
-            held = _held(points, pins)
-            found = self.fields(held, [own.field for own in outputs if own.pins == pins])
-            if self.problem.shape and held is not points:
-                inside = self.contains(held).to(self.like.device)
+            there = held(points, pins)
+            found = self.fields(there, [own.field for own in outputs if own.pins == pins])
+            if self.problem.shape and there is not points:
+                inside = self.contains(there).to(self.like.device)
                 found = {key: answer.where(inside, torch.nan) for key, answer in found.items()}
             values |= {Reading(key, pins): answer for key, answer in found.items()}
         values |= {leaf: self._given(leaf, points.to(self.like)) for leaf in rest if leaf not in values}
@@ -72,19 +62,7 @@ class Answers:
         if normal_axis(leaf) is not None:
             raise UserError("A normal exists only on a boundary. Use it in a quantity with 'boundary: NAME'.")
         if isinstance(leaf, Reading) and self.problem.shape and (part := part_of(leaf)):
-            return self.contains(_held(points, leaf.pins), part).to(self.like)
+            return self.contains(held(points, leaf.pins), part).to(self.like)
         if name_of(leaf).endswith(STD):
             return self.problem.fitted[name_of(leaf).removesuffix(STD)].std(points)
         return self.sample.read(leaf, points, list(self.problem.domain))
-
-
-def _held(points: Points, pins: Pins) -> Points:
-    """With these coordinates fixed, and as few points as broadcast against the others."""
-    if all(pin is None for pin in pins):
-        return points
-    single = points.grid or None not in pins
-    coords = (
-        x if pin is None else x.new_full((1,) * x.ndim, pin) if single else torch.full_like(x, pin)
-        for x, pin in zip(points.coords, pins, strict=True)
-    )
-    return Points(tuple(coords), points.grid)

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from opnet.errors import UserError, suggest
 from opnet.fields import Field, Fields, Points
 from opnet.geometry.box import Box
-from opnet.geometry.domain import REST, Domain, Place, Region, spatial_axes
+from opnet.geometry.domain import REST, Bounds, Domain, Place, Region, spatial_axes
 from opnet.problem.entries import CUT_AT_COMMA, blaming, mapping
 from opnet.problem.expression import (
     Leaf,
@@ -26,6 +25,7 @@ from opnet.problem.expression import (
     normal_axis,
     partial,
     substitute,
+    unpinned,
 )
 from opnet.problem.inputs import Sample
 from opnet.problem.parser import Scope
@@ -100,27 +100,26 @@ class Equation:
         return requests
 
     def values(
-        self,
-        rule: Mapping[Pins, Points],
-        outputs: Fields,
-        sample: Sample,
-        constants: Mapping[str, Any],
-        marks: Mapping[Leaf, Tensor] | None = None,
+        self, rule: Mapping[Pins, Points], outputs: Fields, sample: Sample, known: Mapping[Leaf, Tensor]
     ) -> dict[Leaf, Tensor]:
-        """Every leaf at a quadrature rule's points. They broadcast against each other."""
-        free = rule[(None,) * len(self.coordinates)]
-        values = dict(marks or {})
+        """Every leaf at a quadrature rule's points, beside the `known` ones. They broadcast together."""
+        values = dict(known)
         for pins, wanted in self._requests.items():
             values.update({Reading(key, pins): value for key, value in outputs(rule[pins], wanted).items()})
         for leaf in self.leaves:
+            if leaf in values:
+                continue
             if isinstance(leaf, Reading):
-                if leaf not in values:
-                    values[leaf] = sample.functions[leaf.field.name].at(rule[leaf.pins], leaf.field.orders)
-            elif leaf.name in constants:
-                values[leaf] = torch.as_tensor(constants[leaf.name], dtype=free.coords[0].dtype)
+                values[leaf] = sample.functions[leaf.field.name].at(rule[leaf.pins], leaf.field.orders)
             else:
-                values[leaf] = sample.read(leaf, free, self.coordinates)
+                values[leaf] = sample.read(leaf, rule[(None,) * len(self.coordinates)], self.coordinates)
         return values
+
+
+def vanishing(name: str, field: Field, domain: Bounds) -> Equation:
+    """The equation that an output, or a derivative of it, is zero throughout a box."""
+    spans = {axis: (low, high) for axis, (low, high) in enumerate(domain.values())}
+    return Equation(name, "", unpinned(field), spans, list(domain), [field.name])
 
 
 def read_equations(entries: Any, scope: Scope, domain: Domain) -> list[Equation]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opnet.errors import UserError
-from opnet.fields import MAX_ORDER, Field
+from opnet.fields import MAX_ORDER, Field, Orders
 
 MAX_NODES = 10_000
 MAX_DEPTH = 150
@@ -50,13 +50,17 @@ def name_of(leaf: Leaf) -> str:
     return leaf.name if isinstance(leaf, Symbol) else leaf.field.name
 
 
+def unpinned(field: Field) -> Reading:
+    return Reading(field, (None,) * len(field.orders))
+
+
 # Parts and normals are read like fields. Their names are not valid ones, so they cannot meet the user's.
 def inside(part: str, dimensions: int) -> Reading:
-    return Reading(Field(f"inside {part}", (0,) * dimensions), (None,) * dimensions)
+    return unpinned(Field(f"inside {part}", (0,) * dimensions))
 
 
 def normal(axis: int, dimensions: int) -> Reading:
-    return Reading(Field(f"normal {axis}", (0,) * dimensions), (None,) * dimensions)
+    return unpinned(Field(f"normal {axis}", (0,) * dimensions))
 
 
 def part_of(leaf: Leaf) -> str | None:
@@ -227,11 +231,11 @@ def _slope(node: Call, index: int) -> Node:
         ),
         "sin": lambda: call("cos", a),
         "cos": lambda: call("*", -1.0, call("sin", a)),
-        "tan": lambda: call("+", 1.0, call("**", node, 2.0)),
+        "tan": lambda: call("+", 1.0, _square(node)),
         "exp": lambda: node,
         "log": lambda: call("/", 1.0, a),
         "sqrt": lambda: call("/", 0.5, node),
-        "tanh": lambda: call("-", 1.0, call("**", node, 2.0)),
+        "tanh": lambda: call("-", 1.0, _square(node)),
         "sinh": lambda: call("cosh", a),
         "cosh": lambda: call("sinh", a),
         "sech": lambda: call("*", call("*", -1.0, node), call("tanh", a)),
@@ -292,3 +296,17 @@ def differentiate(
         return Reading(Field(name, tuple(n + 1 if i == axis else n for i, n in enumerate(orders))), leaf.pins)
 
     return _chain(node, of_leaf, across_steps)
+
+
+def derivative(
+    node: Node,
+    orders: Orders,
+    coordinates: Iterable[str],
+    axes_of: Mapping[str, tuple[int, ...]],
+    across_steps: bool = False,
+) -> Node:
+    """The same, so many times along each coordinate."""
+    for axis, (coordinate, order) in enumerate(zip(coordinates, orders, strict=True)):
+        for _ in range(order):
+            node = differentiate(node, axis, coordinate, axes_of, across_steps)
+    return node

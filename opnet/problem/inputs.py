@@ -19,10 +19,11 @@ from opnet.problem.expression import (
     Pins,
     Reading,
     Symbol,
-    differentiate,
+    derivative,
     evaluate,
     leaves,
     partial,
+    unpinned,
 )
 from opnet.problem.ranges import Range
 
@@ -64,10 +65,7 @@ class Input:
 
     def derivative(self, orders: Orders) -> tuple[Node, list[Leaf]]:
         if orders not in self._derivatives:
-            node = self.expression
-            for axis, order in enumerate(orders):
-                for _ in range(order):
-                    node = differentiate(node, axis, self.coordinates[axis], {SERIES: self.axes})
+            node = derivative(self.expression, orders, self.coordinates, {SERIES: self.axes})
             self._derivatives[orders] = node, leaves(node)
         return self._derivatives[orders]
 
@@ -201,7 +199,7 @@ class Sample:
     def read(self, leaf: Leaf, points: Points, coordinates: Sequence[str]) -> Tensor:
         """A coordinate, an input or a derivative of one, at the points."""
         if isinstance(leaf, Reading):
-            return self.functions[leaf.field.name].at(_held(points, leaf.pins), leaf.field.orders)
+            return self.functions[leaf.field.name].at(held(points, leaf.pins), leaf.field.orders)
         if leaf.name in self.functions:
             return self.functions[leaf.name].at(points, (0,) * len(coordinates))
         return points.along(coordinates.index(leaf.name))
@@ -221,13 +219,18 @@ class Sample:
         return Sample({name: batch.to(like) for name, batch in self.functions.items()})
 
 
-def _held(points: Points, pins: Pins) -> Points:
-    coords = list(points.coords)
+def held(points: Points, pins: Pins) -> Points:
+    """With these coordinates fixed, and as few points as broadcast against the others."""
+    if all(pin is None for pin in pins):
+        return points
+    single, coords = points.grid or None not in pins, list(points.coords)
     for axis, pin in enumerate(pins):
         if pin is not None:
-            coords[axis] = coords[axis].new_full((1,) if points.grid else coords[axis].shape, pin)
+            coords[axis] = coords[axis].new_full(
+                (1,) * coords[axis].ndim if single else coords[axis].shape, pin
+            )
     return Points(tuple(coords), points.grid)
 
 
 def plain_series(dimensions: int) -> Reading:
-    return Reading(Field(SERIES, (0,) * dimensions), (None,) * dimensions)
+    return unpinned(Field(SERIES, (0,) * dimensions))

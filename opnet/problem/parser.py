@@ -24,12 +24,13 @@ from opnet.problem.expression import (
     Reading,
     Symbol,
     call,
-    differentiate,
+    derivative,
     inside,
     leaves,
     name_of,
     normal,
     substitute,
+    unpinned,
 )
 from opnet.problem.syntax import GRAMMAR, MAX_CHARACTERS, NUMBER, Syntax
 
@@ -105,10 +106,7 @@ class Scope(Calculus):
         return substitute(tree, {leaf: self._written_out(leaf) for leaf in read}) if read else tree
 
     def _written_out(self, reading: Reading) -> Node:
-        node = self.fitted[reading.field.name]
-        for axis, (letter, order) in enumerate(zip(self.domain, reading.field.orders, strict=True)):
-            for _ in range(order):
-                node = differentiate(node, axis, letter, {})
+        node = derivative(self.fitted[reading.field.name], reading.field.orders, self.domain, {})
         return self.held(node, reading.pins)
 
     def number(self, text: Any) -> float:
@@ -162,22 +160,16 @@ class Reader(Syntax):
                 return call("*", -1.0 if isinstance(op, ast.USub) else 1.0, self.read(operand))
             case ast.Name(word):
                 return self.name(self.word(word))
-            case ast.Call(ast.Name(word), arguments, []) if self.word(word) == "inside" and self.is_free(
-                word
-            ):
-                return self.inside(arguments)
             case ast.Call(ast.Name(word), arguments, []):
+                if self.word(word) == "inside" and self.is_free("inside"):
+                    return self.inside(arguments)
                 return self.apply(self.word(word), [self.read(a) for a in arguments])
         raise UserError(f"It is not arithmetic. {GRAMMAR}")
 
-    def is_free(self, placeholder: str) -> bool:
+    def is_free(self, word: str) -> bool:
         """Whether a word keeps its built-in meaning here: names that the problem declares come first."""
         scope = self.scope
-        return bool(scope.outputs) and self.word(placeholder) not in {
-            *scope.values,
-            *scope.axes_of,
-            *scope.definitions,
-        }
+        return bool(scope.outputs) and word not in {*scope.values, *scope.axes_of, *scope.definitions}
 
     def inside(self, arguments: list[ast.expr]) -> Node:
         match arguments:
@@ -201,11 +193,8 @@ class Reader(Syntax):
         if word[0] == "n" and word[1:] in normals:
             return normals[word[1:]]
         stem = word.removesuffix("_n")
-        if (
-            not normals
-            or stem == word
-            or not read_field(stem, [*scope.axes_of, *scope.definitions], coordinates)
-        ):
+        functions = [*scope.axes_of, *scope.definitions]
+        if not normals or stem == word or not read_field(stem, functions, coordinates):
             return None
         node = self.name(stem)
         terms = [call("*", scope.expanded(call("diff", node, Symbol(x))), n) for x, n in normals.items()]
@@ -222,7 +211,7 @@ class Reader(Syntax):
         if word in scope.definitions:
             return scope.definitions[word]
         if found := self.field(word):
-            return Reading(found, (None,) * len(scope.domain))
+            return unpinned(found)
         if word in scope.withheld:
             raise UserError(f"'{word}' {scope.withheld[word]}.")
         if (derived := self.derived(word)) is not None:

@@ -22,7 +22,7 @@ from opnet.problem.expression import (
     Node,
     Reading,
     Symbol,
-    differentiate,
+    derivative,
     evaluate,
     leaves,
     name_of,
@@ -69,10 +69,6 @@ class Problem:
     quantities: dict[str, Quantity] = field(default_factory=dict)
     scope: Scope = field(default_factory=lambda: Scope({}))
     fitted: dict[str, Unknown] = field(default_factory=dict)
-
-    @property
-    def definitions(self) -> dict[str, Node]:
-        return {name: self.scope.expanded(node) for name, node in self.scope.definitions.items()}
 
     @property
     def needs_mesh(self) -> str | None:
@@ -123,10 +119,8 @@ class Problem:
         axes_of = {name: item.axes for name, item in self.inputs.items()}
 
         def at(points: Points, wanted: Field) -> Tensor:
-            node = self.guess.get(wanted.name, 0.0)
-            for axis, order in enumerate(wanted.orders):
-                for _ in range(order):
-                    node = differentiate(node, axis, coordinates[axis], axes_of, across_steps=True)
+            guess = self.guess.get(wanted.name, 0.0)
+            node = derivative(guess, wanted.orders, coordinates, axes_of, across_steps=True)
             values = {leaf: sample.read(leaf, points, coordinates) for leaf in leaves(node)}
             return points.coords[0].new_zeros(len(sample), *points.shape) + evaluate(node, values)
 

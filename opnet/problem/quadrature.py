@@ -27,7 +27,7 @@ Inputs = Mapping[str, Tensor] | None
 class Quadrature:
     """One equation's points, for each way in which it pins them, and each axis's weights for a mean.
 
-    `marks` has the values there of the normals and of `inside`.
+    `marks` has the values there of the normals, of `inside`, and of anything recorded.
     """
 
     points: dict[Pins, Points]
@@ -61,11 +61,10 @@ class Residual:
         rule: Quadrature,
         outputs: Fields,
         sample: Sample,
-        constants: Mapping[str, Any],
         functions: Mapping[str, Callable[..., Any]] = FUNCTIONS,
     ) -> None:
         self.equation, self.rule, self.functions = equation, rule, functions
-        self.values = equation.values(rule.points, outputs, sample, constants, rule.marks)
+        self.values = equation.values(rule.points, outputs, sample, rule.marks)
 
     def weighted(self, tamed: bool = False) -> Tensor:
         """(cases, *shape): each case's squares sum to its mean square residual.

@@ -41,17 +41,10 @@ class Scales:
         """The same for outputs that change just once across the domain."""
         return replace(self, rates=dict.fromkeys(self.spreads, slowest_rates(problem)))
 
-    def of_terms(
-        self,
-        equation: Equation,
-        rule: Quadrature,
-        outputs: Fields,
-        sample: Sample,
-        constants: Mapping[str, Any],
-    ) -> TermSizes:
+    def of_terms(self, equation: Equation, rule: Quadrature, outputs: Fields, sample: Sample) -> TermSizes:
         """The sizes of an equation's terms, with slopes that depend on the outputs taken at `outputs`."""
         sizes = []
-        for reading, slope in Residual(equation, rule, outputs, sample, constants).slopes().items():
+        for reading, slope in Residual(equation, rule, outputs, sample).slopes().items():
             squares = (torch.ones_like(rule.weight) * slope**2).nan_to_num(0, 0, 0)
             sizes.append((self.size(reading.field), float(rule.mean(squares).mean().sqrt())))
         return sizes

@@ -9,10 +9,7 @@ from typing import Any
 
 from opnet.errors import UserError
 from opnet.problem.entries import blaming, listed, mapping
-from opnet.problem.expression import (
-    Node,
-    Symbol,
-)
+from opnet.problem.expression import Node, Symbol
 from opnet.problem.parser import Scope
 
 KEYS = [

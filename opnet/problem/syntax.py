@@ -10,9 +10,7 @@ from itertools import accumulate
 from typing import TypeVar
 
 from opnet.errors import UserError
-from opnet.problem.expression import (
-    MAX_DEPTH,
-)
+from opnet.problem.expression import MAX_DEPTH
 
 MAX_CHARACTERS = 4000
 MAX_BRACKETS = 32
@@ -44,11 +42,8 @@ class Syntax:
         # Every word becomes a placeholder, so that `lambda` is a name and Python sees no keyword or literal.
         code = " ".join(WORD.sub(self.placeholder, text.translate(TYPESET)).split())
         if stray := re.search(rf"[^w0-9 +\-*/(),{signs}]", code):
-            name = (
-                ""
-                if stray[0].isascii()
-                else f" ({unicodedata.name(stray[0], 'a control character').lower()})"
-            )
+            name = unicodedata.name(stray[0], "a control character").lower()
+            name = "" if stray[0].isascii() else f" ({name})"
             raise UserError(f"'{stray[0]}'{name} is not arithmetic. {GRAMMAR}")
         try:
             return read(ast.parse(code, mode="eval").body)

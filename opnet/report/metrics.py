@@ -122,6 +122,14 @@ def largest_error(
     return name, error
 
 
+def centered_error(
+    operator: Operator | dict[str, Tensor], signature: Signature, cases: Observations
+) -> float:
+    """To choose between fits by. One that leaves a case unanswered must not gain by that."""
+    figures = errors(operator, signature, cases, None)
+    return math.inf if figures["refused_cases"] else figures["centered"] or 0.0
+
+
 def worst_error(operator: Operator, signature: Signature, cases: Observations) -> float:
     """The figure that a verdict judges, or 0 if these cases have nothing to measure."""
     return largest_error(errors(operator, signature, cases, None)["outputs"])[1] or 0.0

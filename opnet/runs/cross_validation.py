@@ -13,7 +13,7 @@ from opnet.data import copies, split
 from opnet.data.cases import Observations, Signature
 from opnet.fit.regression.resampling import joined
 from opnet.planning.model import Candidate
-from opnet.report.metrics import answer, case_errors, errors
+from opnet.report.metrics import answer, case_errors, centered_error
 
 #: Fewer validation cases than this cannot judge a candidate by themselves.
 FEW = 16
@@ -59,7 +59,7 @@ class Folds:
 
     def error(self, answers: dict[str, Tensor], signature: Signature) -> float:
         """On the scale of a validation error."""
-        return errors(answers, signature, self._held(torch.cat(self.parts)), None)["centered"] or 0.0
+        return centered_error(answers, signature, self._held(torch.cat(self.parts)))
 
     def by_part(self, answers: dict[str, Tensor], signature: Signature) -> list[tuple[Tensor, Tensor]]:
         """Each part's cases, and their errors."""

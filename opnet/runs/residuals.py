@@ -39,7 +39,7 @@ def scaled_residuals(run: StoredRun, problem: Problem, sample: Sample, rules: li
     """(cases, points of all equations): each relative residual, weighted for a mean square."""
     fields = run.operator(sample.sensors)
     parts = [
-        Residual(equation, rule, fields, sample, {}, FORGIVING).weighted().flatten(1)
+        Residual(equation, rule, fields, sample, FORGIVING).weighted().flatten(1)
         for equation, rule in zip(Plan.read(run.plan).balanced(problem), rules, strict=True)
     ]
     return torch.cat(parts, dim=1)

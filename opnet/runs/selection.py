@@ -15,7 +15,7 @@ from opnet.fit.loop import GradientDescent
 from opnet.model.operator import Operator
 from opnet.planning.devices import device_for_steps
 from opnet.planning.model import Candidate, Contest, Model
-from opnet.report.metrics import errors, worst_error
+from opnet.report.metrics import centered_error, worst_error
 from opnet.report.wording import percent
 from opnet.runs.cross_validation import FEW, Folds
 
@@ -121,7 +121,7 @@ def validation_error(operator: Operator, signature: Signature, cases: Observatio
     """
     if generated:
         return worst_error(operator, signature, cases)
-    return errors(operator, signature, thinned(cases), None)["centered"] or 0.0
+    return centered_error(operator, signature, thinned(cases))
 
 
 def _candidates(model: Model, contest: Contest, optional: bool) -> Iterator[Candidate]:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opnet.data.cases import Observations
 from opnet.fields import Field, Points
 from opnet.numerics.resolution import values_on
 from opnet.problem.equations import Equation
@@ -127,10 +126,6 @@ class Denoised:
         if mesh := solution.mesh:
             mesh = replace(mesh, values={name: self._levelled(name, v) for name, v in mesh.values.items()})
         return replace(solution, fields=fields, mesh=mesh)
-
-    def observed(self, cases: Observations) -> Observations:
-        """Cases that were solved elsewhere, without the same noise."""
-        return replace(cases, values={name: self._levelled(name, own) for name, own in cases.values.items()})
 
     def _values(self, solution: Solution) -> dict[str, Tensor]:
         outputs, spans = self.solver.problem.outputs, dict(self.solver.problem.domain)

@@ -184,14 +184,12 @@ def _mean_of_cases(values: Tensor) -> Tensor:
     return values.mean(tuple(range(1, values.dim())), keepdim=True)
 
 
-def _judge(
-    equation: Equation, fit: _Fit, sample: Sample, constants: Mapping[str, float]
-) -> tuple[Tensor, Tensor]:
+def _judge(equation: Equation, fit: _Fit, sample: Sample) -> tuple[Tensor, Tensor]:
     """The miss and its doubt, each as (cases, panels)."""
     (rule,) = grid_rules([equation], lambda axis, _: (fit.axes[axis].inner, DOUBLE), DOUBLE)
     pins_of = {points: pins for pins, points in rule.points.items()}
     values = equation.values(
-        rule.points, lambda at, fields: {key: fit.at(key, pins_of[at]) for key in fields}, sample, constants
+        rule.points, lambda at, fields: {key: fit.at(key, pins_of[at]) for key in fields}, sample, {}
     )
     single = DOUBLE.new_ones(1, 1)
     windows = [
@@ -244,7 +242,7 @@ def misses(problem: Problem, sample: Sample, solve: Callable[[Points], Mapping[s
     def miss(equation: Equation) -> Miss:
         judged: list[tuple[Tensor, Tensor]] = []
         for terms in reversed(term_counts):
-            judged.append(_judge(equation, fit(terms, finest=not judged), sample, problem.constants))
+            judged.append(_judge(equation, fit(terms, finest=not judged), sample))
             if judged[-1][1].max() < SURE:
                 break
         least, doubt = (torch.cat(parts, dim=1) for parts in zip(*judged, strict=True))

@@ -63,7 +63,6 @@ class Windows:
         assert contest.supply
         solve = Denoised(contest.supply.solver, contest.supply.solve, self.facts.record_end)
         cases, train = self._solved(contest.supply, solve)
-        contest.validation = contest.validation and solve.observed(contest.validation)
         checks = [own for own in (contest.validation, train) if own]
         operator, error = self._best_fit(cases, checks, contest.best)
         if not error < 1:

@@ -32,7 +32,7 @@ def suspects(problem: Problem, operator: Operator, sample: Sample) -> Tensor:
     ]
     fields, excess = operator(sample.sensors), torch.zeros(len(sample), dtype=torch.float64)
     for equation, rule in zip(problem.equations, gauss_rules(problem.equations, box, DOUBLE), strict=True):
-        residual = Residual(equation, rule, fields, sample, {}, FORGIVING)
+        residual = Residual(equation, rule, fields, sample, FORGIVING)
         terms = size_of_terms(equation.residual, residual.values) * rule.root
         shares = (residual.weighted().flatten(1).norm(dim=1) / terms.flatten(1).norm(dim=1)).nan_to_num(0, 0)
         excess = excess.maximum(shares / (FAR * shares.quantile(USUAL)).clamp(min=HARMLESS))

@@ -13,7 +13,7 @@ from torch import Tensor
 from opnet.fields import Field, Points
 from opnet.problem import structure
 from opnet.problem.equations import Equation
-from opnet.problem.expression import Call, Leaf, Node, Reading, call, leaves, walk
+from opnet.problem.expression import Call, Leaf, Node, Reading, call, leaves, unpinned, walk
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.solvers.solver import Unsolved
@@ -147,4 +147,4 @@ def _factors(node: Node) -> list[Node]:
 
 
 def _free(name: str, derivative: int) -> Reading:
-    return Reading(Field(name, (derivative,)), (None,))
+    return unpinned(Field(name, (derivative,)))

@@ -24,8 +24,8 @@ def solve_cases(survey: Survey, sample: Sample) -> Tensor:
     tolerance = max(survey.tolerance, survey.uncertainty / 10)
     # Like cases share a batch, and so a preconditioner.
     order = torch.cdist(wanted, known).argmin(1).argsort(stable=True)
-    for turn in (order, order):
-        for batch in filter(len, turn[answers[turn, 0].isnan()].split(BATCH)):
+    for _ in range(2):
+        for batch in filter(len, order[answers[order, 0].isnan()].split(BATCH)):
             start = solved[torch.cdist(wanted[batch], known).argmin(1)]
             answers[batch] = iterate(trial, sample.take(batch), start, tolerance)
             good = batch[answers[batch, 0].isfinite()]

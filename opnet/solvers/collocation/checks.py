@@ -54,7 +54,7 @@ def missed_feature(trial: Trial) -> str | None:
     def defects(meshes: list[Partition]) -> Tensor:
         """The mean absolute residuals, which are what a narrow source adds to a solution."""
         rules = grid_rules(equations, lambda axis, span: meshes[axis].nodes(span)[:2], DOUBLE)
-        residuals = (Residual(*pair, fields, case, {}) for pair in zip(equations, rules, strict=True))
+        residuals = (Residual(*pair, fields, case) for pair in zip(equations, rules, strict=True))
         return torch.stack([(own.weighted().abs() * own.rule.root).sum() for own in residuals])
 
     dense, allowed = defects(graded), (MISSED * defects(trial.meshes).max()).clamp(min=HARMLESS)

@@ -17,8 +17,8 @@ from opnet.geometry.box import rounding
 from opnet.model.polynomials import polynomials
 from opnet.numerics.chebyshev import Partition
 from opnet.problem import structure
-from opnet.problem.equations import Equation
-from opnet.problem.expression import Reading, leaves, name_of
+from opnet.problem.equations import Equation, vanishing
+from opnet.problem.expression import leaves, name_of, unpinned
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
 from opnet.problem.quadrature import Residual, gauss_rules
@@ -46,9 +46,8 @@ ROUNDING = 1e-11
 
 def first_meshes(problem: Problem, terms: int) -> list[Partition]:
     """Each axis, cut wherever a coefficient or an input has a kink, or an equation starts or stops."""
-    expressions = [e.residual for e in problem.equations] + [
-        item.expression for item in problem.inputs.values()
-    ]
+    expressions = [equation.residual for equation in problem.equations]
+    expressions += [item.expression for item in problem.inputs.values()]
     meshes = []
     for axis, (name, (low, high)) in enumerate(problem.domain.items()):
         ends = {end for equation in problem.equations for end in equation.spans.get(axis, ())}
@@ -67,11 +66,9 @@ def with_waves(problem: Problem, meshes: list[Partition], fields: Fields, sample
     waves = [0.0] * len(meshes)
     inside = [equation for equation in problem.equations if not equation.pinned]
     for equation, rule in zip(inside, gauss_rules(inside, meshes, DOUBLE), strict=True):
-        slopes = Residual(equation, rule, fields, sample, {}).slopes()
+        slopes = Residual(equation, rule, fields, sample).slopes()
         for name, axis in product(problem.outputs, range(len(waves))):
-            value, bend = (
-                Reading(Field(name, along(axis, n, problem.domain)), (None,) * len(waves)) for n in (0, 2)
-            )
+            value, bend = (unpinned(Field(name, along(axis, n, problem.domain))) for n in (0, 2))
             if value in slopes and bend in slopes:
                 squares = (torch.ones_like(rule.weight) * slopes[value] / slopes[bend]).nan_to_num(0, 0, 0)
                 waves[axis] = max(waves[axis], float(rule.mean(squares.clamp(min=0).sqrt()).median()))
@@ -140,22 +137,15 @@ class Discretisation:
     def on(self, meshes: list[Partition]) -> Discretisation:
         return replace(self, meshes=meshes)
 
-    def rows(
-        self,
-        outputs: Fields,
-        sample: Sample,
-        equations: Sequence[Equation] | None = None,
-    ) -> list[Rows]:
+    def rows(self, outputs: Fields, sample: Sample, equations: Sequence[Equation] = ()) -> list[Rows]:
         """The equations, each divided by its size at these outputs."""
         equations = equations or self.problem.equations
-        rows = []
-        for equation, rule in zip(
-            equations, gauss_rules(equations, self.meshes, DOUBLE, DENSITY), strict=True
-        ):
+        rules, rows = gauss_rules(equations, self.meshes, DOUBLE, DENSITY), []
+        for equation, rule in zip(equations, rules, strict=True):
             if self._built_in(equation):
                 continue
             gain = 1.0 if equation.kind == "residual" else CONDITION_GAIN
-            terms = self.scales.of_terms(equation, rule, outputs, sample, {})
+            terms = self.scales.of_terms(equation, rule, outputs, sample)
             if self.tilted:
                 falling = [w * torch.linspace(0, -TILT, len(w)).exp() for w in rule.weights]
                 rule, gain = replace(rule, weights=falling), gain * (TILTED_GAIN if equation.pinned else 1)
@@ -225,9 +215,6 @@ def _flat_equations(problem: Problem) -> list[Equation]:
         if equation.pinned and len(equation.readings) == 1 and not any(equation.readings[0].field.orders)
         if not structure.nonlinear_term([equation], problem.outputs)
     ]
-    coordinates = list(problem.domain)
-    spans = {axis: (low, high) for axis, (low, high) in enumerate(problem.domain.values())}
-    for name, axis in product(problem.outputs, spans):
-        slope = Reading(Field(name, along(axis, 1, coordinates)), (None,) * len(spans))
-        equations.append(Equation("flat", "", slope, spans, coordinates, [name]))
+    for name, axis in product(problem.outputs, range(len(problem.domain))):
+        equations.append(vanishing("flat", Field(name, along(axis, 1, problem.domain)), problem.domain))
     return equations

@@ -10,6 +10,7 @@ import math
 import torch
 from torch import Tensor
 
+from opnet.numerics.chebyshev import Partition
 from opnet.numerics.linear import conjugate_gradients
 from opnet.problem.answers import Answers
 from opnet.problem.inputs import Sample
@@ -93,20 +94,14 @@ class Collocation(Solver):
         most = min(most, 2 * len(self.problem.outputs) * MOST_ON_AN_AXIS ** len(own.meshes))
         rough = [True] * len(own.meshes)
         for _ in range(4 if own.direct else 2 if len(rough) == 1 else 1):
-            options = (
-                [
-                    new if r else old
-                    for old, new, r in zip(trial.meshes, rescaled(trial.meshes, g), rough, strict=True)
-                ]
-                for g in (LARGE_STEPS + SMALL_STEPS if trial is own else LARGE_STEPS)
-            )
+            steps = LARGE_STEPS + SMALL_STEPS if trial is own else LARGE_STEPS
+            options = (_lengthened(trial.meshes, rough, factor) for factor in steps)
             meshes = next((option for option in options if unknowns(self.problem, option) <= most), None)
             if meshes is None or not (finer := trial.on(meshes, self.tolerance)).finite:
                 break
             trial = finer
-            tails = [
-                max(piece.tail for piece in axis) for axis in inspect(trial.system.space, trial.solution)
-            ]
+            axes = inspect(trial.system.space, trial.solution)
+            tails = [max(piece.tail for piece in pieces) for pieces in axes]
             if max(tails) < self.tolerance / 100:
                 break
             rough = [tail >= max(tails) / 30 for tail in tails]
@@ -176,3 +171,8 @@ class Collocation(Solver):
         before = Linearised(state.space, state.rows, sample, start)
         ratio = (state.cost / before.cost).sqrt().nan_to_num(0).clamp(max=STAYS)
         return ratio == STAYS, state.space.relative(finer - start, finer) * ratio / (1 - ratio)
+
+
+def _lengthened(meshes: list[Partition], chosen: list[bool], factor: float) -> list[Partition]:
+    longer = rescaled(meshes, factor)
+    return [longer[axis] if chosen[axis] else mesh for axis, mesh in enumerate(meshes)]

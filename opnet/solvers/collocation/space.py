@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from opnet.model.polynomials import Piecewise
 from opnet.model.trunks import Series, tables
 from opnet.numerics.chebyshev import Partition
 from opnet.problem.equations import Equation
-from opnet.problem.expression import Reading, Symbol, call
+from opnet.problem.expression import Leaf, Node, Reading, Symbol, call, unpinned
 from opnet.problem.inputs import Sample
 from opnet.problem.quadrature import Quadrature, Residual
 from opnet.solvers.collocation.jacobian import Term, normal_matrix
@@ -91,12 +90,11 @@ class Space:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """An equation at its quadrature rule. It counts `gain` times; `known` has values for its symbols."""
+    """An equation at its quadrature rule. It counts `gain` times."""
 
     equation: Equation
     rule: Quadrature
     gain: float
-    known: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def root(self) -> Tensor:
@@ -106,20 +104,17 @@ class Rows:
 def observed_rows(observed: Observations, gains: Mapping[str, float]) -> list[Rows]:
     """Observations as equations: each output equals its recorded value, wherever there is one."""
     points = observed.points
-    free, coordinates = (None,) * len(points.coords), [""] * len(points.coords)
+    axes, seen, recorded = len(points.coords), Symbol("(seen)"), Symbol("(recorded)")
     shapes = [(size,) for size in points.shape] if points.grid else [(1, points.count)]
-    rule = Quadrature(
-        {free: points}, [torch.full(shape, 1 / shape[-1], dtype=torch.float64) for shape in shapes]
-    )
+    weights = [torch.full(shape, 1 / shape[-1], dtype=torch.float64) for shape in shapes]
     rows = []
     for name, values in observed.values.items():
-        output = Reading(Field(name, (0,) * len(free)), free)
-        residual = call("*", Symbol("(seen)"), call("-", output, Symbol("(recorded)")))
-        seen = values.isfinite().double()
-        known = {"(seen)": seen if seen.min() == 0 else 1.0, "(recorded)": values.nan_to_num()}
-        rows.append(
-            Rows(Equation("data", "data", residual, {}, coordinates, [name]), rule, gains[name], known)
-        )
+        residual: Node = call("-", unpinned(Field(name, (0,) * axes)), recorded)
+        marks: dict[Leaf, Tensor] = {recorded: values.nan_to_num().double()}
+        if not values.isfinite().all():
+            residual, marks[seen] = call("*", seen, residual), values.isfinite().double()
+        equation = Equation("data", "data", residual, {}, [""] * axes, [name])
+        rows.append(Rows(equation, Quadrature({(None,) * axes: points}, weights, marks), gains[name]))
     return rows
 
 
@@ -129,7 +124,7 @@ class Linearised:
     def __init__(self, space: Space, rows: Sequence[Rows], sample: Sample, coefficients: Tensor) -> None:
         self.space, self.rows = space, rows
         fields = space.fields(coefficients)
-        self.evaluated = [Residual(row.equation, row.rule, fields, sample, row.known) for row in rows]
+        self.evaluated = [Residual(row.equation, row.rule, fields, sample) for row in rows]
         self.residuals = [own.weighted() * row.gain for row, own in zip(rows, self.evaluated, strict=True)]
         #: (cases, rows): the weighted mean square of each residual.
         self.misfits = torch.stack(

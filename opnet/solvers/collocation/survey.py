@@ -72,15 +72,9 @@ class Survey:
         start, self.scales = first_guess(problem, meshes, self.sample)
         if self._affordable(wavy := with_waves(problem, meshes, start, self.sample)):
             self.meshes = wavy
-        # A mild evolution in space needs no better start than a flat one.
-        scales, far = self.scales, self.nonlinear and not self.too_large
-        if far and len(meshes) > 1 and starting_axis(problem) is not None:
-            self._solve(start)
-            if self.trial.stationary:
-                start, far = self.trial.fields, False
-            else:
-                self.scales = scales
-        if not (far and self._follow_other_solver()):
+        if self.nonlinear and not self.too_large:
+            self._explore_nonlinear(start)
+        else:
             self._explore(start)
         if not self.trial.finite:
             equation = next(e for e, misfit in self.trial.misfits.items() if not math.isfinite(misfit))
@@ -101,6 +95,18 @@ class Survey:
                 if kind.name != "collocation":
                     return kind(source, self.seed, ROUGH_TOLERANCE)
         return None
+
+    def _explore_nonlinear(self, start: Fields) -> None:
+        # A mild evolution in space needs no better start than a flat one.
+        if len(self.meshes) > 1 and starting_axis(self.problem) is not None:
+            scales = self.scales
+            self._solve(start)
+            if self.trial.stationary:
+                self._explore(self.trial.fields)
+                return
+            self.scales = scales
+        if not self._follow_other_solver():
+            self._explore(start)
 
     def _follow_other_solver(self) -> bool:
         """Start from its answers, if it has any: from a flat guess, a nonlinear solve may stall or stray."""

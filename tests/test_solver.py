@@ -189,11 +189,12 @@ def test_an_input_too_rough_for_the_mesh_has_an_error_to_match():
         assert 1e-5 < float((u - truth).std() / max(truth.std(), 0.3)) / 3 < claimed < 10 * error(u, truth)
 
 
-def test_the_solvers_error_is_the_true_one_where_a_kink_crosses_the_mesh():
-    define = {"f": "a * abs(y - 0.6 * x - 0.2)"}
-    problem = problem_of("xy", "u_x + 0.6 * u_y = 0; u(0, y) = f(0, y); u(x, 0) = f(x, 0)", define=define)
-    solver, at = Collocation(Source(problem, {}), 0, 3e-3), midpoints([0, 1], 300)
-    solution = solver.solve(problem.through({"a": torch.tensor([1.5], dtype=torch.float64)}))
-    truth = 1.5 * (at - 0.6 * at[:, None] - 0.2).abs()
-    miss = (values_on(solution.fields, ["u"], Points((at, at), grid=True))[0] - truth).std() / truth.std()
-    assert miss / 2 < solver.error <= solution.error < 2 * miss
+def test_the_solvers_error_is_the_true_one_where_a_kink_moves_across_the_mesh():
+    problem = problem_of("x", "u_x = sign(x - a / 3); u(0) = a / 3")
+    solver, x = Collocation(Source(problem, {}), 0, 3e-3), midpoints([0, 1], 2000)
+    sample = problem.draw(20, seeded(1, "cases"))
+    solution, truth = solver.solve(sample), (x - sample.sensors["a"][:, None] / 3).abs()
+    misses = values_on(solution.fields, ["u"], Points((x,), grid=True))[0] - truth
+    true = misses.square().mean(1).sqrt().mean() / truth.std()
+    assert solution.converged.all()
+    assert true / 2 < solver.error < solution.error.mean() < 4 * true

@@ -107,7 +107,9 @@ equations: ['u_xx + u_yy = 0', {{eq: u = 0, boundary: notch}}, {{eq: 'u = {exact
     x, y = torch.rand(2, 1, 20000, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * 2 - 1
     field = Field("u", (0, 0))
     u = found.solve(found.problem.draw(1, torch.Generator())).fields(Points((x, y), False), [field])[field]
-    assert (u.isnan() == ((x < 0) & (y < 0))).all()
+    depth = -x.maximum(y)
+    assert u[depth > 1e-3].isnan().all() and u[depth <= 0].isfinite().all()
+    u = u.where(depth <= 0, torch.nan)
     true = (x**2 + y**2) ** (1 / 3) * (2 / 3 * torch.atan2(y - x, x + y)).cos()
     error = float((u - true).nan_to_num().norm() / u.nan_to_num().norm())
     assert error < 3e-6

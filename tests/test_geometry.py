@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from opnet.errors import UserError
-from opnet.fields import Points
 from opnet.geometry.box import Box
 from opnet.geometry.domain import Place
 from opnet.geometry.resolution import Grid, Scatter, gauss_axes, stratified_axes
@@ -50,7 +49,9 @@ def test_every_resolution_gives_a_regions_mean_from_points_in_it(resolution, tol
     region = BOX.region(extent and Place(extent))
     nodes = region.quadrature(resolution())
     assert mean(nodes, lambda x, y: x**2 * y) == pytest.approx(expected, rel=tolerance)
-    assert region.contains(nodes.points).all()
+    for x, span in zip(nodes.points.coords, region.extent, strict=True):
+        low, high = span if isinstance(span, tuple) else (span, span)
+        assert low <= x.min() and x.max() <= high
 
 
 def test_normals_satisfy_the_divergence_theorem():
@@ -77,13 +78,6 @@ def test_normals_satisfy_the_divergence_theorem():
 )
 def test_an_equations_region_has_a_normal_on_a_face_only(equation, normals):
     assert problem_with(equation).equations[0].region.quadrature(gauss()).normals == normals
-
-
-@pytest.mark.parametrize(("start", "length"), [(0, 600), (EPOCH, 600), (EPOCH, 0.6), (0, 6e-12)])
-def test_what_a_region_contains_does_not_depend_on_offset_or_unit(start, length):
-    times = start + length * torch.tensor([-1e-4, 0, 0.5, 1 + 1e-12, 1.0001, math.nan], dtype=torch.float64)
-    inside = Box({"t": [start, start + length]}).region().contains(Points((times,), grid=True))
-    assert inside.tolist() == [[False, True, True, True, False, False]]
 
 
 def test_random_points_keep_their_weights_in_tiny_units_and_single_precision():

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from opnet.errors import UserError
+from opnet.fields import Field, Points
 from opnet.problem.problem import read_problem
 from opnet.problem.source import Source
 from opnet.solvers.elements.solver import Elements
@@ -70,6 +71,25 @@ def test_a_files_groups_are_its_boundaries_and_materials(tmp_path, name, dimensi
     assert list(problem.domain.values()) == [[1, 3], *[[0, 1]] * (dimensions - 1)]
     x = mesh.positions[..., 0]
     torch.testing.assert_close(mesh.values["T"], torch.minimum(3 * (x - 1), x + 1))
+
+
+@pytest.mark.parametrize("names", ["x, y, t", "t, x, y"])
+def test_a_mesh_takes_a_problem_in_time(tmp_path, names):
+    (path := tmp_path / "a.msh").write_text(gmsh_text(2))
+    ends = {"x": [1, 3], "y": [0, 1], "t": [0, 1]}
+    equations = [
+        "T_t = T_xx + T_yy",
+        f"T({names.replace('t', '0')}) = (x - 1)**2",
+        f"T({names.replace('x', '1')}) = 2 * t",
+        {"eq": "T_n = 4", "boundary": "hot end"},
+        {"eq": "T_n = 0", "boundary": "rest"},
+    ]
+    domain = {name: ends[name] for name in names.split(", ")}
+    file = {"domain": domain, "shape": {"file": str(path)}, "outputs": ["T"], "equations": equations}
+    problem, T = read_problem(file), Field("T", (0, 0, 0))
+    solution = Elements(Source(problem, {}), 0, 1e-7).solve(problem.draw(1, torch.Generator()))
+    point = [torch.tensor([{"x": 2.5, "y": 0.3, "t": 0.7}[name]], dtype=torch.float64) for name in domain]
+    assert float(solution.fields(Points(tuple(point), grid=True), [T])[T]) == pytest.approx(1.5**2 + 1.4)
 
 
 def test_a_mesh_is_refined_until_it_resolves_the_solution(tmp_path):

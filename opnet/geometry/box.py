@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from opnet.fields import Points
@@ -42,14 +41,6 @@ class BoxRegion(Region):
             self._grid(resolution) if isinstance(resolution, Grid) else self._scatter(resolution)
         )
         return Nodes(points, weights, self._normal())
-
-    def contains(self, points: Points, inputs: Mapping[str, Tensor] | None = None) -> Tensor:
-        inside = torch.ones(1, *points.shape, dtype=torch.bool, device=points.coords[0].device)
-        for axis, (place, ends) in enumerate(zip(self.extent, self.box.bounds.values(), strict=True)):
-            low, high = place if isinstance(place, tuple) else (place, place)
-            x, slack = points.along(axis), rounding(*ends)
-            inside = inside & (x >= low - slack) & (x <= high + slack)
-        return inside
 
     def _grid(self, grid: Grid) -> tuple[Points, list[Tensor]]:
         axes = [

@@ -60,10 +60,6 @@ class Region(ABC):
     @abstractmethod
     def quadrature(self, resolution: Resolution, inputs: Mapping[str, Tensor] | None = None) -> Nodes: ...
 
-    @abstractmethod
-    def contains(self, points: Points, inputs: Mapping[str, Tensor] | None = None) -> Tensor:
-        """Whether each point is in the region, up to rounding: (1 or cases, *points.shape)."""
-
 
 class Domain(ABC):
     @abstractmethod

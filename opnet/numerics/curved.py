@@ -214,15 +214,17 @@ def locate(simplices: Simplices, positions: Tensor, points: Points) -> Stencil:
 
 def holds(simplices: Simplices, positions: Tensor, points: Points, part: str | None = None) -> Tensor:
     """Whether each point is in the mesh or on it, and so for `part`: (1 or cases, *points.shape)."""
-    stencil = locate(simplices, positions, points)
-    step = stencil.step_to(_stacked(simplices, points).to(positions)[:, :, None])
+    return _holds(simplices, locate(simplices, positions, points), points, part)
+
+
+def _holds(simplices: Simplices, stencil: Stencil, points: Points, part: str | None = None) -> Tensor:
+    step = stencil.step_to(_stacked(simplices, points).to(stencil.nodes)[:, :, None])
     inside = (stencil.sites.barycentric - step.abs()).amin((2, 3)) > -ON_A_SIDE
     if part:
         inside = inside & torch.isin(stencil.sites.elements, simplices.regions[part].to(inside.device))
     if points.grid and simplices.time is not None:
-        return _on_grid(
-            inside[..., None].expand(-1, -1, points.shape[simplices.time]), points, simplices.time
-        )
+        at_all_times = inside[..., None].expand(-1, -1, points.shape[simplices.time])
+        return _on_grid(at_all_times, points, simplices.time)
     return inside.view(-1, *points.shape)
 
 
@@ -312,19 +314,23 @@ def in_time(
     return found
 
 
-def fields_of(cases: ElementValues) -> Fields:
+def fields_of(cases: ElementValues, bounded: bool = False) -> Fields:
+    """Outside the mesh they are NaN if `bounded`, and otherwise a near element's polynomial."""
+
+    def read(stencil: Stencil, points: Points, field: Field) -> Tensor:
+        values, orders = cases.values[field.name], field.orders
+        if time := cases.time:
+            return in_time(values, time.modes[field.name], time.breaks, stencil, points, orders)
+        if len(cases.positions) == 1 and points.shared and not torch.compiler.is_exporting():
+            return modes_at(stencil, values, orders)[0].T.reshape(-1, *points.shape)
+        return stencil.of(values, orders).reshape(-1, *points.shape)
+
     def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
         stencil = locate(cases.simplices, cases.positions, points)
-        if time := cases.time:
-            return {
-                key: in_time(
-                    cases.values[key.name], time.modes[key.name], time.breaks, stencil, points, key.orders
-                )
-                for key in wanted
-            }
-        return {
-            field: stencil.of(cases.values[field.name], field.orders).reshape(-1, *points.shape)
-            for field in wanted
-        }
+        found = {field: read(stencil, points, field) for field in wanted}
+        if not bounded:
+            return found
+        inside = _holds(cases.simplices, stencil, points)
+        return {field: own.where(inside, torch.nan) for field, own in found.items()}
 
     return fields

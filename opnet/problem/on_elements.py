@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import cast
 
 import torch
@@ -19,7 +20,6 @@ from opnet.problem.expression import (
     Leaf,
     Node,
     Reading,
-    call,
     leaves,
     name_of,
     normal_axis,
@@ -27,6 +27,7 @@ from opnet.problem.expression import (
     substitute,
 )
 from opnet.problem.problem import Problem
+from opnet.problem.substitution import Substitution
 
 Sides = dict[int | None, Tensor]
 """Elements, by the vertex opposite the side that is meant. None stands for the whole element."""
@@ -93,9 +94,7 @@ def _values(
     if time is not None:
         coords.insert(time, torch.full_like(coords[0], cast(float, place.extent[time])))
     for leaf in leaves(node):
-        if not isinstance(leaf, Reading):
-            continue
-        if any(pin not in (None, span) for pin, span in zip(leaf.pins, place.extent, strict=True)):
+        if not (isinstance(leaf, Reading) and _is_read_at(leaf, place)):
             continue
         if name_of(leaf) in mesh.values:
             nodal = mesh.values[name_of(leaf)]
@@ -171,25 +170,20 @@ def _in_slopes(node: Node, place: Place, problem: Problem) -> Node:
 
     The output's own values were averaged where elements meet, which hides how much they differ there.
     """
-    formulas, whole = {}, [tuple(ends) for ends in problem.domain.values()]
-    for equation in problem.equations:
-        if equation.kind != "residual" or equation.part or list(equation.spans.values()) != whole:
-            continue
-        own, *others = equation.readings
-        plain = all(name_of(leaf) != name_of(own) and sum(leaf.field.orders) < 2 for leaf in others)
-        if plain and not any(own.field.orders) and isinstance(equation.slopes[own], float):
-            formulas[own.field] = call(
-                "/", substitute(equation.residual, {own: 0.0}), call("-", 0.0, equation.slopes[own])
-            )
-    for _ in formulas:
-        here = [
-            leaf
-            for leaf in leaves(node)
-            if isinstance(leaf, Reading) and leaf.field in formulas
-            if all(pin in (None, span) for pin, span in zip(leaf.pins, place.extent, strict=True))
-        ]
-        node = substitute(node, {leaf: formulas[leaf.field] for leaf in here})
-    return node
+    formulas, replacements = _formulas(problem), {}
+    for leaf in leaves(node):
+        if isinstance(leaf, Reading) and name_of(leaf) in formulas and not any(leaf.field.orders):
+            replacements[leaf] = formulas[name_of(leaf)] if _is_read_at(leaf, place) else leaf
+    return substitute(node, replacements)
+
+
+@lru_cache(maxsize=4)
+def _formulas(problem: Problem) -> dict[str, Node]:
+    return Substitution(problem, lambda slope: slope != 0.0).explicit
+
+
+def _is_read_at(reading: Reading, place: Place) -> bool:
+    return all(pin in (None, span) for pin, span in zip(reading.pins, place.extent, strict=True))
 
 
 def _unsettled(values: Tensor, numbers: Tensor) -> Tensor:

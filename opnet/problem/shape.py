@@ -16,11 +16,9 @@ from opnet.geometry.box import Box
 from opnet.geometry.domain import WHOLE, Bounds, Domain, Nodes, Place, Region, spatial_axes
 from opnet.geometry.primitives import Surface
 from opnet.geometry.resolution import Grid, Resolution, Scatter
-from opnet.geometry.solids import Combination, Primitive, Solid, Solids, even, primitives
+from opnet.geometry.solids import Solid, Solids, even, primitives
 from opnet.numerics.chebyshev import Partition
 from opnet.problem.expression import Leaf, Symbol, evaluate, leaves, name_of
-
-__all__ = ["Combination", "Primitive", "Shape", "Solid", "primitives"]
 
 #: A fixed region's points are drawn from a pool of at least this many, which is made once.
 POOL = 2**14
@@ -129,11 +127,6 @@ class ShapeRegion(Region):
         weights = resolution.like.new_full((1, count), 1 / count)
         on_boundary = self.place.on_boundary(self.shape.axes)
         return Nodes(Points(tuple(coords), grid=False), [weights], tuple(outward) if on_boundary else None)
-
-    def contains(self, points: Points, inputs: Mapping[str, Tensor] | None = None) -> Tensor:
-        """A boundary counts as all of the shape within its extent."""
-        in_box = Box(self.shape.bounds).region(self.place).contains(points)
-        return in_box & self.shape.contains(points, inputs, self.place.part)
 
     @staticmethod
     def _uniform(scatter: Scatter, *shape: int) -> Tensor:

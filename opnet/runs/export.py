@@ -23,10 +23,10 @@ from opnet.data.cases import Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.files import check_output, write_output
-from opnet.geometry.solids import Solids
+from opnet.geometry.solids import Solids, primitives
 from opnet.numerics.curved import holds
 from opnet.problem.expression import Leaf, Symbol, evaluate
-from opnet.problem.shape import Shape, primitives
+from opnet.problem.shape import Shape
 from opnet.runs.folder import StoredRun
 from opnet.runs.onnx_doubles import exact_scalar, with_stand_ins
 from opnet.runs.refusals import moving_mesh, point_rules, refuse_unfinished, shape_of

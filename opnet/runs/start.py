@@ -28,7 +28,6 @@ from opnet.runs.coverage import Coverage
 from opnet.runs.folder import StoredRun
 from opnet.runs.residuals import problem_of
 from opnet.runs.selection import Selection, select
-from opnet.solvers.elements import Elements
 from opnet.trust import require_settings
 
 #: A record spans its family if it leaves out less than this share of it.
@@ -54,9 +53,8 @@ def start(
             "solver": supply.solver.title,
             "solver_error": supply.error,
             "solver_seconds": supply.seconds_a_case,
+            "solver_quantity_errors": dict(supply.solver.quantity_errors),
         }
-        if isinstance(supply.solver, Elements):
-            history["solver_quantity_errors"] = supply.solver.quantity_errors
         untested = f"{supply.solver.title} could not solve most of the test cases"
     history["untested"] = untested
     holes = _holes(facts)

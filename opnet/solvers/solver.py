@@ -77,6 +77,8 @@ class Solver(ABC):
     error: float
     #: Each output's usual error as a share of the worst one's, if that is known.
     error_shares: Tensor = torch.ones(1)
+    #: The estimated relative error of any of the problem's quantities that has its own.
+    quantity_errors: Mapping[str, float] = {}
     #: About how many floating-point operations one more case takes.
     cost: float
 

@@ -1,9 +1,9 @@
-"""Solved cases in the forms that the rest of opnet reads: on the mesh's nodes, and at any points."""
+"""Solved cases in the form that the rest of opnet reads: by their values at the mesh's nodes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +11,8 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from opnet.fields import Field, Fields, Points
 from opnet.geometry.domain import REST, Place
-from opnet.numerics.simplices import ElementValues, Simplices, lagrange
+from opnet.numerics.simplices import ElementValues, Simplices
 from opnet.numerics.subsample import subsample
 from opnet.problem.equations import named_boundary
 from opnet.solvers.elements.discretisation import Case, Discretisation
@@ -21,8 +20,6 @@ from opnet.solvers.elements.lagrange import Lagrange, numbered
 
 #: Each axis is described by no more positions than this.
 MOST_NODES = 256
-#: Points are evaluated so many at a time.
-BATCH = 2**15
 
 
 class Nodal(NamedTuple):
@@ -39,7 +36,7 @@ class Answers:
     def __init__(self, equations: Discretisation) -> None:
         mesh, basis, problem = equations.mesh, equations.basis, equations.system.problem
         self.equations, self.outputs = equations, problem.outputs
-        self.mesh, self.basis, self.curved = mesh, basis, mesh.curved(equations.degree)
+        self.mesh, self.basis = mesh, basis
         self.nodes = numbered(mesh.vertices, basis.lattice, mesh.cells).ravel()
         _, self.first, self.counts = np.unique(self.nodes, return_index=True, return_counts=True)
         #: For each node, the same one in the basis, where materials share their nodes.
@@ -109,50 +106,3 @@ class Answers:
         return ElementValues(
             self.simplices, self.positions(cases), dict(zip(self.outputs, values, strict=True))
         )
-
-    def fields(self, solved: ElementValues) -> Fields:
-        """NaN outside the shape. Derivatives take each element as straight, as it is on a box."""
-
-        def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
-            if self.mesh.geometry.scalars:
-                raise ValueError("Cases whose shapes differ are read from their mesh.")
-            positions = torch.stack(torch.broadcast_tensors(*points.scattered().coords), -1).double().numpy()
-            found = {}
-            for field in wanted:
-                values = solved.values[field.name]
-                rows = [values] if points.shared else values.split(1)
-                parts = [
-                    self._at(own, place, field.orders) for own, place in zip(rows, positions, strict=True)
-                ]
-                found[field] = torch.cat(parts).reshape(len(values), *points.shape)
-            return found
-
-        return fields
-
-    def _at(self, values: Tensor, positions: np.ndarray, orders: Sequence[int]) -> Tensor:
-        mesh, parts = self.mesh, []
-        for start in range(0, len(positions), BATCH):
-            places = self.curved(*mesh.geometry.unit(positions[start : start + BATCH]).T)
-            elements = places["nr"].clip(0)
-            reference = np.stack([places[name] for name in "xyz"[: mesh.dimensions]], 1)
-            barycentric = torch.from_numpy(np.column_stack([reference, 1 - reference.sum(1)]))
-            weights = self._weights(barycentric, elements, orders).detach()
-            weights[places["nr"] < 0] = torch.nan
-            nodes = self.simplices.elements[elements]
-            parts.append(
-                torch.nn.functional.embedding_bag(nodes, values.T, mode="sum", per_sample_weights=weights)
-            )
-        return torch.cat(parts).T
-
-    def _weights(self, barycentric: Tensor, elements: np.ndarray, orders: Sequence[int]) -> Tensor:
-        """Each node's polynomial at the points, or a derivative of it."""
-        if not any(orders):
-            return lagrange(barycentric, self.simplices.degree)
-        corners = self.mesh.geometry.physical(self.mesh.points[self.mesh.vertices[elements]])
-        axis = int(np.flatnonzero(orders)[0])
-        slopes = np.linalg.inv(np.concatenate([corners, np.ones_like(corners[..., :1])], -1))[:, axis]
-        lower = [order - (other == axis) for other, order in enumerate(orders)]
-        lowered = partial(self._weights, elements=elements, orders=lower)
-        return torch.autograd.functional.jvp(
-            lowered, barycentric, torch.from_numpy(slopes), create_graph=True
-        )[1]

@@ -19,9 +19,9 @@ from opnet.problem.expression import (
     normal_axis,
     part_of,
     partial,
-    substitute,
 )
 from opnet.problem.structure import spell
+from opnet.problem.substitution import root
 from opnet.solvers.elements.divergence import System, total
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.solver import Unsolved
@@ -122,9 +122,7 @@ class Conditions:
 
     def _root(self, node: Node, reading: Reading) -> Node | None:
         """The reading's value, if the expression is linear in it."""
-        if self.system.readings(slope := partial(node, reading)):
-            return None
-        return call("/", call("-", 0.0, substitute(node, {reading: 0.0})), slope)
+        return None if self.system.readings(partial(node, reading)) else root(node, reading)
 
     def _add_initial(self, equation: Equation) -> None:
         system, node = self.system, self._node(equation)

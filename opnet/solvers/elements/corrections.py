@@ -6,11 +6,11 @@ import numpy as np
 
 from opnet.numerics.simplices import ElementValues
 from opnet.problem.inputs import Sample
+from opnet.solvers.elements.anderson import anderson
 from opnet.solvers.elements.answers import Nodal
 from opnet.solvers.elements.discretisation import Case
 from opnet.solvers.elements.factors import MOST_ENTRIES, Factors
 from opnet.solvers.elements.family import NEWTON_LIMITS, Family
-from opnet.solvers.elements.newton import anderson
 from opnet.solvers.solver import Solution
 
 #: A correction ends with a step of this share of the mesh's error, which leaves far less than that.

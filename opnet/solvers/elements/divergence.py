@@ -10,8 +10,6 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from opnet.errors import UserError
-from opnet.fields import Field
-from opnet.geometry.domain import spatial_axes
 from opnet.problem.equations import Equation
 from opnet.problem.expression import (
     Call,
@@ -19,8 +17,6 @@ from opnet.problem.expression import (
     Reading,
     Symbol,
     call,
-    differentiate,
-    inside,
     leaves,
     part_of,
     partial,
@@ -28,6 +24,7 @@ from opnet.problem.expression import (
     walk,
 )
 from opnet.problem.problem import Problem
+from opnet.problem.substitution import Substitution, repeated
 from opnet.solvers.solver import Unsolved
 
 Probe = Callable[[Node], np.ndarray]
@@ -45,25 +42,18 @@ def total(nodes: Iterable[Node]) -> Node:
     return reduce(lambda a, b: call("+", a, b), nodes, cast(Node, 0.0))
 
 
-class System:
-    """`balances` has each unknown's equation. `explicit` has other outputs, such as stresses, as formulas.
+class System(Substitution):
+    """`balances` has the equation of each unknown, which is an output without a formula.
 
     An unknown is `primary` if its equation has a flux. The others are `multipliers`, such as a pressure.
-    `axes` are those of space, and `time_orders` has each unknown's highest derivative in time.
+    `time_orders` has each unknown's highest derivative in time.
     """
 
     def __init__(self, problem: Problem, probe: Probe) -> None:
-        self.problem, self.probe = problem, probe
-        self.coordinates = list(problem.domain)
-        self.axes = spatial_axes(self.coordinates)
-        self.time = self.coordinates.index("t") if "t" in self.coordinates else None
-        self.explicit: dict[str, Node] = {}
-        inner = [equation for equation in problem.equations if equation.kind == "residual"]
-        for equation in list(inner):
-            if self.holds(equation) == 1.0 and self._take_explicit(self.written(equation)):
-                inner.remove(equation)
+        super().__init__(problem, lambda node: bool(np.all(probe(node))))
+        self.probe = probe
         unknowns = [name for name in problem.outputs if name not in self.explicit]
-        split = {equation: self._split(equation) for equation in inner}
+        split = {equation: self._split(equation) for equation in self.remaining}
         fluxes = [flux for balance, _ in split.values() for flux in balance.fluxes]
         self.primary = [name for name in unknowns if any(self._has_slope(flux, name) for flux in fluxes)]
         self.multipliers = [name for name in unknowns if name not in self.primary]
@@ -81,55 +71,6 @@ class System:
         #: Whether some flux vanishes or is not finite where the unknowns are zero.
         self.degenerate = not all(self._diffuses(name, zeros) for name in self.primary)
 
-    def reading(self, name: str, *axes: int) -> Reading:
-        every = range(len(self.coordinates))
-        return Reading(Field(name, tuple(map(axes.count, every))), (None,) * len(every))
-
-    def rate(self, name: str, order: int) -> Reading:
-        """An output's derivative in time."""
-        return self.reading(name, *[cast(int, self.time)] * order)
-
-    def time_order(self, reading: Reading) -> int:
-        return 0 if self.time is None else reading.field.orders[self.time]
-
-    def readings(self, node: Node) -> list[Reading]:
-        """Those of its leaves that are outputs or their derivatives."""
-        outputs = self.problem.outputs
-        return [leaf for leaf in leaves(node) if isinstance(leaf, Reading) and leaf.field.name in outputs]
-
-    def order(self, node: Node) -> int:
-        """Its highest derivative of an output in space, or -1 if it has no output."""
-        orders = (sum(leaf.field.orders) - self.time_order(leaf) for leaf in self.readings(node))
-        return max(orders, default=-1)
-
-    def written(self, equation: Equation) -> Node:
-        """The equation in the unknowns alone, each read wherever the equation holds."""
-        node = equation.residual if equation.written is None else equation.written
-        replacements = {}
-        for leaf in self.readings(node):
-            name, orders = leaf.field
-            axes = _repeated(orders)
-            if name in self.explicit:
-                along = [Symbol(self.coordinates[axis]) for axis in axes]
-                replacements[leaf] = reduce(lambda a, x: call("diff", a, x), along, self.explicit[name])
-            else:
-                replacements[leaf] = self.reading(name, *axes)
-        return substitute(node, replacements)
-
-    def expanded(self, node: Node) -> Node:
-        """With each `diff` worked out, on each side of any jump."""
-        if not isinstance(node, Call):
-            return node
-        arguments = [self.expanded(argument) for argument in node.arguments]
-        if node.function == "diff":
-            return self._along(arguments[0], self.coordinates.index(cast(Symbol, arguments[1]).name))
-        return call(node.function, *arguments)
-
-    def _along(self, node: Node, axis: int) -> Node:
-        axes_of = {name: item.axes for name, item in self.problem.inputs.items()}
-        axes_of |= dict.fromkeys(self.problem.outputs, tuple(range(len(self.coordinates))))
-        return differentiate(node, axis, self.coordinates[axis], axes_of, across_steps=True)
-
     def _has_slope(self, node: Node, name: str) -> bool:
         return any(leaf.field.name == name and self.order(leaf) for leaf in self.readings(node))
 
@@ -139,44 +80,9 @@ class System:
             if isinstance(part, Reading) and part_of(part):
                 return True
             known_step = isinstance(part, Call) and part.function == "step" and not self.readings(part)
-            if known_step and any(self._along(cast(Call, part).arguments[0], a) != 0.0 for a in self.axes):
+            if known_step and any(self.along(cast(Call, part).arguments[0], a) != 0.0 for a in self.axes):
                 return True
         return False
-
-    def holds(self, equation: Equation) -> Node:
-        """1 where an equation in the interior holds, and 0 elsewhere."""
-        mask: Node = inside(equation.part, len(self.coordinates)) if equation.part else 1.0
-        for axis, (low, high) in equation.spans.items():
-            x = Symbol(self.coordinates[axis])
-            if [low, high] != self.problem.domain[x.name]:
-                within = call("*", call("step", call("-", x, low)), call("step", call("-", high, x)))
-                mask = call("*", mask, within)
-        return mask
-
-    def _take_explicit(self, written: Node) -> bool:
-        """Solve the equation for an output that it holds as a plain term, if it has first order at most."""
-        node = self.expanded(written)
-        if self.order(node) > 1:
-            return False
-        for name in self._without_second_derivative():
-            own = self.reading(name)
-            slope = partial(node, own)
-            differentiated = any(leaf.field.name == name and leaf != own for leaf in self.readings(node))
-            if differentiated or self.readings(slope) or not np.all(self.probe(slope)):
-                continue
-            formula = call("/", call("-", 0.0, substitute(node, {own: 0.0})), slope)
-            earlier = [leaf for other in self.explicit.values() for leaf in self.readings(other)]
-            if any(leaf.field.name == name and leaf != own for leaf in earlier):
-                continue
-            self.explicit = {key: substitute(other, {own: formula}) for key, other in self.explicit.items()}
-            self.explicit[name] = formula
-            return True
-        return False
-
-    def _without_second_derivative(self) -> list[str]:
-        readings = [leaf for equation in self.problem.equations for leaf in equation.readings]
-        second = {leaf.field.name for leaf in readings if self.order(leaf) > 1}
-        return [name for name in self.problem.outputs if name not in second]
 
     def _split(self, equation: Equation) -> tuple[Balance, bool]:
         """The equation's balance, and whether a factor stood outside any of its divergences."""
@@ -185,15 +91,15 @@ class System:
         def marked(node: Node) -> Node:
             """With a symbol in place of each term that is to be integrated by parts."""
             if isinstance(node, Reading) and self.order(node) > 1:
-                *others, axis = sorted(_repeated(node.field.orders), key=lambda axis: axis != self.time)
+                *others, axis = sorted(repeated(node.field.orders), key=lambda axis: axis != self.time)
                 flux: Node = self.reading(node.field.name, *others)
             elif isinstance(node, Call) and node.function == "diff":
                 flux = self.expanded(node.arguments[0])
                 axis = self.coordinates.index(cast(Symbol, node.arguments[1]).name)
                 if axis == self.time:
-                    return marked(self._along(flux, axis))
+                    return marked(self.along(flux, axis))
                 if self.order(flux) < 1 and not self._jumps(flux):
-                    return self._along(flux, axis)
+                    return self.along(flux, axis)
             else:
                 return call(node.function, *map(marked, node.arguments)) if isinstance(node, Call) else node
             terms[symbol := Symbol(f"(term {len(terms)})")] = axis, flux
@@ -215,7 +121,7 @@ class System:
             if self._jumps(factor):
                 raise _ambiguous(equation)
             fluxes[axis] = call("+", fluxes[axis], call("*", factor, flux))
-            source = call("-", source, call("*", self._along(factor, axis), flux))
+            source = call("-", source, call("*", self.along(factor, axis), flux))
             scaled = scaled or factor not in (1.0, -1.0)
         return Balance(tuple(fluxes.values()), source), scaled
 
@@ -284,11 +190,6 @@ class System:
             rows.append([call("*", weight, node) for node in (*fluxes, source)])
         *joined, source = map(total, zip(*rows, strict=True))
         return Balance(tuple(joined), source)
-
-
-def _repeated(orders: Sequence[int]) -> list[int]:
-    """Each axis, as often as it is differentiated along."""
-    return [axis for axis, order in enumerate(orders) for _ in range(order)]
 
 
 def _ambiguous(equation: Equation) -> Unsolved:

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opnet.fields import Field, Points, midpoints
-from opnet.numerics.curved import fields_of, holds
+from opnet.fields import midpoints
 from opnet.numerics.simplices import ElementValues
 from opnet.problem.inputs import Sample
 from opnet.solvers.elements.answers import Nodal
@@ -208,21 +207,13 @@ class Evolution(Family):
         return case._replace(error=max(error, case.error))
 
     def solve(self, sample: Sample) -> Solution:
-        recorder = self.recorder
         cases = [self._recorded(self.equations, *self.only)] if self.only else self._marched(sample)
-        kept = [recorder.kept(own) for own in cases]
-        solved = recorder.joined(kept)
-        errors = torch.tensor([own.error if own else np.inf for own in kept], dtype=torch.float64)
+        return self.solution([self.recorder.kept(own) for own in cases])
 
-        def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
-            inside = holds(solved.simplices, solved.positions, points)
-            return {
-                key: own.where(inside, torch.nan) for key, own in fields_of(solved)(points, wanted).items()
-            }
-
+    def _joined(self, cases: Sequence[Nodal | None]) -> tuple[ElementValues, list[Tensor]]:
         axes = list(self.answers.axes)
-        axes.insert(list(self.problem.domain).index("t"), torch.from_numpy(recorder.breaks))
-        return Solution(fields, errors.isfinite(), errors, axes, solved)
+        axes.insert(list(self.problem.domain).index("t"), torch.from_numpy(self.recorder.breaks))
+        return self.recorder.joined(cases), axes
 
 
 def _shared_breaks(histories: Sequence[History]) -> np.ndarray:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from opnet.numerics.curved import fields_of
+from opnet.numerics.simplices import ElementValues
 from opnet.problem.expression import Leaf, Symbol, leaves, name_of
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
@@ -232,9 +234,13 @@ class Family:
         return found if np.isfinite(found.values).all() else None
 
     def solution(self, cases: Sequence[Nodal | None]) -> Solution:
-        answers, mesh = self.answers, self.answers.on_mesh(cases)
+        mesh, axes = self._joined(cases)
         errors = torch.tensor([own.error if own else np.inf for own in cases], dtype=torch.float64)
-        return Solution(answers.fields(mesh), errors.isfinite(), errors, answers.axes, mesh)
+        return Solution(fields_of(mesh, bounded=True), errors.isfinite(), errors, axes, mesh)
+
+    def _joined(self, cases: Sequence[Nodal | None]) -> tuple[ElementValues, list[torch.Tensor]]:
+        """The cases together, and where on each axis they change fast."""
+        return self.answers.on_mesh(cases), self.answers.axes
 
     def twin(self) -> Discretisation:
         """The same equations again, for another thread."""

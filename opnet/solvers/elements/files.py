@@ -11,9 +11,9 @@ from netgen import meshing, occ
 
 from opnet.errors import UserError, suggest
 from opnet.geometry.domain import REST
+from opnet.geometry.solids import Primitive, Solid
 from opnet.problem.expression import leaves, part_of
 from opnet.problem.problem import Problem
-from opnet.problem.shape import Primitive, Solid
 from opnet.solvers.elements import gmsh
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.elements.solids import Geometry

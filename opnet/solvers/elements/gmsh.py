@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from netgen import meshing
@@ -112,12 +112,11 @@ def first_mesh(problem: Problem, file: GmshMesh) -> Mesh:
     inner = {name: _among(elements, rows) for name, rows in groups.items()} | {WHOLE: elements[:, 0] >= 0}
     outer = {name: _among(facets, rows) | inner[name][owners] for name, rows in groups.items()}
     # A piece of the boundary lies wholly on or off each line or plane that may be named.
-    planes: list[tuple[int, Any]] = [
-        (axis, end) for axis, ends in enumerate(geometry.bounds.values()) for end in ends
-    ]
+    planes = [(axis, end) for axis, ends in enumerate(geometry.bounds.values()) for end in ends]
     faces = len(planes)
     for equation in problem.equations:
-        planes += [(axis, equation.place.extent[axis]) for axis in equation.pinned]
+        extent = geometry.in_space(equation.place)
+        planes += [(axis, at) for axis, at in enumerate(extent) if not isinstance(at, tuple)]
     corners, reach = file.points[facets], CLOSE * geometry.length
     on_planes = [(np.abs(corners[..., axis] - at) < reach).all(1) for axis, at in planes]
     outer[WHOLE] = np.any(on_planes[:faces], axis=0)

@@ -38,7 +38,7 @@ class Mesh:
     `seams` and `seam_pieces` are the same, with the edges of materials too.
     """
 
-    def __init__(self, geometry: Geometry, netgen: Any, coarser: Mesh | Labels | None = None) -> None:
+    def __init__(self, geometry: Geometry, netgen: Any, labels: Labels | None = None) -> None:
         self.geometry, self.netgen, self.dimensions = geometry, netgen, geometry.dimensions
         size = self.dimensions + 1
         tables = {1: netgen.Elements1D, 2: netgen.Elements2D, 3: netgen.Elements3D}
@@ -55,10 +55,7 @@ class Mesh:
         self.seams, self.seam_pieces = np.stack(np.divmod(first[sought], size), 1), seams["index"].copy()
         outer = counts[sought] == 1
         self.facets, self.pieces = self.seams[outer], self.seam_pieces[outer]
-        #: The cells in each part, and the pieces on its surface.
-        self.inner: dict[str, list[int]]
-        self.outer: dict[str, list[int]]
-        self.inner, self.outer = (coarser.inner, coarser.outer) if coarser else self._labels()
+        self.inner, self.outer = labels or self._labels()
 
     @staticmethod
     def of(geometry: Geometry) -> Mesh:
@@ -91,7 +88,7 @@ class Mesh:
         mesh = ngsolve.Mesh(self.netgen.Copy())
         mesh.SetRefinementFlags(marked.tolist())
         mesh.Refine()
-        return Mesh(self.geometry, mesh.ngmesh, self)
+        return Mesh(self.geometry, mesh.ngmesh, Labels(self.inner, self.outer))
 
     def corners(self, facets: np.ndarray) -> np.ndarray:
         """Each facet's vertices."""
@@ -140,7 +137,7 @@ class Mesh:
         parts = [f"'{name}'" for name, pieces in self.outer.items() if piece in pieces and name != "domain"]
         return f"the boundary{' on ' if parts else ''}{' and '.join(parts)} with {' and '.join(ranges)}"
 
-    def _labels(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+    def _labels(self) -> Labels:
         """Every cell and piece is wholly in or out of a part, so that one point of it tells which."""
         geometry, size = self.geometry, self.dimensions + 1
         # Off centre, since a facet's middle is where a round part would touch it.
@@ -167,7 +164,7 @@ class Mesh:
                     geometry.from_surface(part, corner) < CLOSE for corner in self.points[corners]
                 ):
                     outer[name].append(piece)
-        return inner, outer
+        return Labels(inner, outer)
 
 
 def measures(corners: np.ndarray) -> np.ndarray:

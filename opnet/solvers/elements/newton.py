@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from opnet.solvers.elements.anderson import anderson
 from opnet.solvers.elements.discretisation import Case, Discretisation
 from opnet.solvers.elements.factors import Factors
 
-#: A Jacobian is renewed when so many steps with it do not divide the step by this much, or after so many.
-WINDOW, WORTHWHILE, MOST_STEPS = 3, 4.0, 25
 #: A fresh Jacobian that leaves this share of the step means that the start was too far off.
 STALLED = 0.9
 #: The factorisations that one stage of continuation may take, and all stages from one start.
@@ -163,38 +162,3 @@ class Newton:
             lambda x: -inverse(self.equations.residuals(x) - offset), state, weigh, tolerance
         )
         return best, sizes[0], min(sizes)
-
-
-def anderson(
-    chord: Callable[[np.ndarray], np.ndarray],
-    state: np.ndarray,
-    weigh: Callable[[np.ndarray], np.ndarray],
-    tolerance: float,
-) -> tuple[np.ndarray, list[float]]:
-    """Chord steps with Anderson's (1965) mixing, while they are worthwhile: the best state, and their sizes.
-
-    `weigh` gives the weights of the norm, from the first step.
-    """
-    states: list[np.ndarray] = []
-    steps: list[np.ndarray] = []
-    sizes: list[float] = []
-    while len(sizes) < MOST_STEPS and np.isfinite(step := chord(state)).all():
-        if not sizes:
-            weights = weigh(step)
-        states.append(state + step)
-        steps.append(weights * step)
-        sizes.append(float(np.linalg.norm(steps[-1])))
-        if sizes[-1] <= tolerance:
-            return states[-1], sizes
-        if sizes[-1] == min(sizes):
-            best = state
-        if not np.isfinite(sizes[-1]) or (
-            len(sizes) > WINDOW and sizes[-1] * WORTHWHILE > sizes[-1 - WINDOW]
-        ):
-            break
-        turns = np.diff(steps, axis=0)
-        lengths = np.linalg.norm(turns, axis=1).clip(np.finfo(float).tiny)
-        turns /= lengths[:, None]
-        mix = np.linalg.lstsq(turns @ turns.T, turns @ steps[-1])[0] / lengths
-        state = states[-1] - mix @ np.diff(states, axis=0)
-    return (best, sizes) if sizes else (state, [np.inf])

@@ -17,9 +17,9 @@ import numpy as np
 from netgen.meshing import NgException
 
 from opnet.problem.inputs import Sample
+from opnet.solvers.elements.anderson import anderson
 from opnet.solvers.elements.discretisation import Case, Discretisation
 from opnet.solvers.elements.forms import mass
-from opnet.solvers.elements.newton import anderson
 from opnet.solvers.elements.norm import Norm
 from opnet.solvers.elements.pencil import Pencil
 from opnet.solvers.landmarks import landmarks

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import ngsolve
@@ -88,18 +90,26 @@ class Trial:
         cases, finer_cases = list(equations.cases(sample)), list(self.finer.cases(sample))
         #: Each solved case with its state, at this degree and at the next.
         self.solved: dict[int, tuple[tuple[Case, np.ndarray], tuple[Case, np.ndarray]]] = {}
-        for i in tour(keys):
-            state = self.newton.solve(cases[i], starts.near(keys[i]), TOLERANCE)
-            if state is None:
-                continue
-            if (better := self._improved(state, finer_cases[i])) is not None:
-                rough = equations.values(state, self.points)[None]
-                values = self.finer.values(better, self.finer_points)[None]
-                if difference := self._compare(rough, values, np.ones(1)):
-                    self._note(i, difference)
-                    self.solved[i] = (cases[i], state), (finer_cases[i], better)
-                if not equations.linear:
-                    starts.add(keys[i], state)
+
+        def solved() -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray | None]]:
+            for i in tour(keys):
+                if (state := self.newton.solve(cases[i], starts.near(keys[i]), TOLERANCE)) is not None:
+                    if not equations.linear:
+                        starts.add(keys[i], state)
+                    yield i, state, equations.values(state, self.points), self._raised(state)
+
+        def check(i: int, state: np.ndarray, rough: np.ndarray, start: np.ndarray | None) -> None:
+            if (better := self._improved(finer_cases[i], start)) is None:
+                return
+            values = self.finer.values(better, self.finer_points)
+            if difference := self._compare(rough[None], values[None], np.ones(1)):
+                self._note(i, difference)
+                self.solved[i] = (cases[i], state), (finer_cases[i], better)
+
+        # With a second core, one case is checked while the next is solved.
+        with ThreadPoolExecutor(1) as pool:
+            checking = pool.map if torch.get_num_threads() > 1 else map
+            list(checking(lambda found: check(*found), solved()))
 
     def _begin(self, sample: Sample) -> None:
         self.sample, self.differences = sample, dict[int, Difference]()
@@ -123,14 +133,18 @@ class Trial:
         """For each solved case, its states at a few times, or its only one."""
         return {i: state[None] for i, ((_, state), _) in self.solved.items()}
 
-    def _improved(self, state: np.ndarray, case: Case) -> np.ndarray | None:
-        """The solution at the next degree, by one step of Newton's method."""
+    def _raised(self, state: np.ndarray) -> np.ndarray | None:
+        """The same state at the next degree, unless the equations need no start."""
+        equations = self.equations
 
         def at_nodes(basis: Lagrange) -> np.ndarray:
-            return basis.gather(self.equations.values(state, self.equations.points(basis.barycentric)))
+            return basis.gather(equations.values(state, equations.points(basis.barycentric)))
 
-        finer = self.finer
-        better = self.check.step(case, None if finer.linear else finer.interpolated(at_nodes))
+        return None if equations.linear else self.finer.interpolated(at_nodes)
+
+    def _improved(self, case: Case, start: np.ndarray | None) -> np.ndarray | None:
+        """The solution at the next degree, by one step of Newton's method."""
+        finer, better = self.finer, self.check.step(case, start)
         if better is None or (factors := self.check.inverse) is None:
             return None
         if not self.sound:

@@ -10,9 +10,9 @@ from netgen import occ
 
 from opnet.errors import UserError
 from opnet.geometry.domain import WHOLE, Place, spatial_axes
+from opnet.geometry.solids import Combination, Primitive, Solid, primitives
 from opnet.problem.expression import Leaf, Node, substitute
 from opnet.problem.problem import Problem
-from opnet.problem.shape import Combination, Primitive, Solid, primitives
 from opnet.problem.structure import kinks
 
 #: Places that are this close are one. It is ten times Open CASCADE's own tolerance.

@@ -41,9 +41,7 @@ class Elements(Solver):
             raise Unsolved(f"NGSolve failed ({str(error).splitlines()[0]})") from error
         self._corrections = Corrections(self.family)
         self.error, self.cost = self.family.error, self.family.cost
-        self.error_shares = self.family.error_shares
-        #: The estimated relative error of each of the problem's quantities.
-        self.quantity_errors = self.family.quantity_errors
+        self.error_shares, self.quantity_errors = self.family.error_shares, self.family.quantity_errors
 
     @classmethod
     def rank_for(cls, problem: Problem) -> int:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
-from scipy.optimize import NoConvergence, anderson
 
 from opnet.numerics.simplices import ElementValues
 from opnet.problem.inputs import Sample
+from opnet.solvers.elements.anderson import anderson
 from opnet.solvers.elements.discretisation import Case
 from opnet.solvers.elements.factors import Factors
 from opnet.solvers.elements.family import Family
@@ -17,8 +16,6 @@ from opnet.solvers.solver import Solution
 
 #: The steps that are taken with each preconditioner in turn. From rest, the first ones soon go stale.
 STEPS = (3, 6, 25, 25)
-#: Anderson's (1965) mixing remembers so many steps, within so many values.
-MEMORY, MOST_VALUES = 25, 2**25
 
 
 class WeakResidual:
@@ -81,31 +78,21 @@ class WeakResidual:
         """The best weights of so many steps, and the size of their next step."""
         equations = self.equations
 
-        def improved(weights: np.ndarray) -> np.ndarray:
-            states = terms @ weights
+        def chord(flat: np.ndarray) -> np.ndarray:
+            states = terms @ flat.reshape(weights.shape)
             for case, state in zip(cases, states, strict=True):
                 equations.load(case)
                 state[equations.fixed] = case.fixed
                 state -= inverse(equations.residuals(state))
-            return terms.T @ states
+            return (terms.T @ states).ravel() - flat
 
-        first = improved(weights)
-        sizes = np.array([np.linalg.norm(first[:, block]) for block in equations.blocks])
-        scales = equations.spread(self.family.scales.of_unknowns(sizes))
-        best, least = weights, np.inf
+        def weigh(step: np.ndarray) -> np.ndarray:
+            first = weights + step.reshape(weights.shape)
+            sizes = np.array([np.linalg.norm(first[:, block]) for block in equations.blocks])
+            return np.tile(1 / equations.spread(self.family.scales.of_unknowns(sizes)), len(weights))
 
-        def step(scaled: np.ndarray) -> np.ndarray:
-            nonlocal best, least
-            change = (improved(scaled * scales) if least < np.inf else first) / scales - scaled
-            if (size := float(np.linalg.norm(change))) < least:
-                best, least = (scaled + change) * scales, size
-            return change
-
-        memory = int(np.clip(MOST_VALUES / weights.size, 2, MEMORY))
-        stop = {"maxiter": steps, "f_tol": tolerance, "tol_norm": np.linalg.norm}
-        with suppress(NoConvergence, ValueError), np.errstate(all="ignore"):
-            anderson(step, weights / scales, alpha=1, w0=1e-5, M=memory, line_search=None, **stop)
-        return best, least
+        best, sizes = anderson(chord, weights.ravel(), weigh, tolerance, steps)
+        return best.reshape(weights.shape), min(sizes)
 
     def _solution(self, cases: list[Case], states: Sequence[np.ndarray | None]) -> Solution:
         pairs = zip(cases, states, strict=True)

@@ -32,7 +32,7 @@ from opnet.solvers.collocation.discretisation import (
     with_waves,
 )
 from opnet.solvers.collocation.refinement import FEWEST_TERMS, inspect, refine, rescaled
-from opnet.solvers.collocation.trial import FEWEST_ITERATIONS, Trial, iteration_limit
+from opnet.solvers.collocation.trial import Trial, iteration_limit
 from opnet.solvers.solver import Solver, Unsolved
 
 #: The share of the outputs' spread to which a survey aims to resolve them, and one that only diagnoses.
@@ -140,10 +140,8 @@ class Survey:
 
     def _explore(self, start: Fields) -> None:
         """Solve and refine in turn."""
-        brief = False
         for _ in range(ROUNDS):
-            self._solve(start, FEWEST_ITERATIONS if brief else None)
-            struggling, brief = not (brief or self.trial.stationary), False
+            self._solve(start)
             trial, start = self.trial, self.trial.fields
             if not trial.finite or self.work > BUDGET:
                 return
@@ -161,9 +159,6 @@ class Survey:
             self.meshes = next(filter(self._affordable, options), trial.meshes)
             if self.meshes == trial.meshes or self._hopeless(self.meshes):
                 return
-            # Newton's method crawls on a mesh that is far too coarse, and its last steps change no tail.
-            coarse = unknowns(self.problem, self.meshes) <= CHEAP_UNKNOWNS / 2
-            brief = coarse and self.nonlinear and not struggling
         self.meshes = self.trial.meshes
 
     def _affordable(self, meshes: list[Partition]) -> bool:

@@ -1,5 +1,7 @@
 """The boundary-value solver against exact solutions, over whole ranges of hard problems."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from scipy.optimize import brentq
 from scipy.special import ellipj, ellipk, erf
 
 from opnet.fields import Field, Points
+from opnet.planning.fluxes import Mixed
 from opnet.problem.answers import Answers
 from opnet.problem.problem import read_problem
 from opnet.problem.source import Source
@@ -199,6 +202,17 @@ def test_a_correction_takes_a_near_answer_to_the_solution():
         "u_xx + a * exp(u) = 0; u(0) = 0; u(1) = 0", a, "(a + a**3 / 16) * x * (1 - x) / 1.9"
     )
     assert worst(u, [bratu(own) for own in a]) <= solution.error.max() < 1e-7
+
+
+def test_a_correction_of_a_layered_problem_needs_no_start_for_its_flux():
+    problem = problem_of("diff((1 + step(x - 0.4)) * u * u_x, x) = 0; u(0) = 1; u(1) = a", [1.5, 2])
+    sample, u = problem.through({"a": torch.tensor([1.6], dtype=torch.float64)}), Field("u", (0,))
+    near = problem_of("u = a", [1, 2], guess={"u": "sqrt(1.001 + 1.56 * (x + min(x, 0.4)) / 1.4)"})
+    solver = Mixed(BoundaryValue, Source(problem, {}), 0, 1e-7)
+    with mock.patch.object(BoundaryValue, "solve", side_effect=AssertionError):
+        solution = solver.correct(sample, Answers(problem, sample, near.guessed(sample), torch.zeros(1)))
+    found = solution.fields(Points((torch.tensor(X),), grid=True), [u])[u].numpy()
+    assert worst(found, [sqrt(1 + 1.56 * (X + np.minimum(X, 0.4)) / 1.4)]) < 1e-7
 
 
 def test_a_correction_follows_each_cases_own_kink():

@@ -5,7 +5,11 @@ import math
 import pytest
 import torch
 
+from opnet.config.choices import Choices
+from opnet.config.compose import compose
+from opnet.errors import UserError
 from opnet.fields import Points
+from opnet.planning.recording import listed_cases
 from opnet.problem.problem import read_problem
 from opnet.problem.recognition import recognised
 from opnet.problem.source import Source, seeded
@@ -165,6 +169,12 @@ def test_values_given_at_the_sensors_come_back_exactly():
     values = torch.randn(2, 300, dtype=torch.float64, generator=seeded(0, "test"))
     sample = problem_with({"over": "x", "sensors": 300}).through({"a": values})
     assert torch.equal(sample.sensors["a"], values)
+
+
+def test_an_empty_list_of_cases_is_refused():
+    settings = ["problem=conduction", "+data.test_at={a:[]}"]
+    with pytest.raises(UserError, match="at least one"):
+        listed_cases(Choices(compose(settings, None)), problem_with({"range": [0, 1]}), "data.test_at")
 
 
 WAVE = {"over": ["x"], "formula": "p * cos(3 * x) + q * sin(5 * x)", "draw": {"p": [-1, 1], "q": [0, 2]}}

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from opnet.fields import Field
+from torch import Tensor
+
+from opnet.fields import Field, Points
 from opnet.problem.answers import Answers
 from opnet.problem.expression import Call, Node, Reading, call, leaves, partial, substitute
 from opnet.problem.inputs import Sample
@@ -30,7 +33,16 @@ class Mixed(Solver):
         return self.inner.solve(sample)
 
     def correct(self, sample: Sample, start: Answers | None) -> Solution:
-        return self.inner.correct(sample, None)
+        if start is None:
+            return self.inner.correct(sample, None)
+
+        def fields(points: Points, wanted: Sequence[Field]) -> dict[Field, Tensor]:
+            """The fluxes start from zero."""
+            found = start.fields(points, [key for key in wanted if key.name in self.problem.outputs])
+            zero = start.like.new_zeros(len(sample), *points.shape)
+            return {key: found.get(key, zero) for key in wanted}
+
+        return self.inner.correct(sample, replace(start, fields=fields))
 
 
 def mixed_form(problem: Problem) -> Problem:

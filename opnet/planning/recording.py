@@ -80,8 +80,8 @@ def listed_cases(choices: Choices, problem: Problem, key: str) -> Sample | None:
         scalars = [name for name, item in problem.inputs.items() if not item.axes]
         entry = mapping(entry, scalars, problem.inputs)
         values = [list(map(scope.number, listed(own))) for own in entry.values()]
-        if len({len(own) for own in values}) != 1:
-            raise UserError("Each input needs the same number of values.")
+        if len({len(own) for own in values}) != 1 or not values[0]:
+            raise UserError("Each input needs the same number of values, and at least one.")
     return problem.through(dict(zip(entry, torch.tensor(values, dtype=torch.float64), strict=True)))
 
 

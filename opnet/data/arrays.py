@@ -179,8 +179,8 @@ def in_order_of(array: Stored, labels: np.ndarray | None) -> Stored:
 class Arrays(Mapping[str, np.ndarray]):
     """The arrays of a file or folder. Parts of a group, struct, list or table are named `whole.part`."""
 
-    def __init__(self, path: Path, stored: Iterable[Stored], guesses: Sequence[str] = ()) -> None:
-        self.path, self.stored, self.guesses = path, list(stored), guesses
+    def __init__(self, path: Path, stored: Iterable[Stored]) -> None:
+        self.path, self.stored = path, list(stored)
 
     @cached_property
     def spelled(self) -> list[tuple[Stored, tuple[str, ...]]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,16 +43,6 @@ def without_repeats(column: np.ndarray) -> np.ndarray:
     return column
 
 
-def stated(naming_axes: Mapping[str, list[str]], name: str, array: Stored) -> list[str]:
-    """The labels that data.axes gives to the axes longer than 1, if any."""
-    labels = naming_axes.get(name, [])
-    if len(labels) == len(array.shape):
-        return [label for label, size in zip(labels, array.shape, strict=True) if size != 1]
-    if labels and len(labels) != len(squeezed(array.shape)):
-        raise UserError(f"data.axes gives {len(labels)} axes, {labels}, but {array} has shape {array.shape}.")
-    return labels
-
-
 def case_axis(shape: Shape, cases: int, labels: list[str], last: bool) -> int | None:
     """The axis that has one entry a case: as labelled, or else the first that fits (the last, if `last`)."""
     fitting = [axis for axis, size in enumerate(shape) if size == cases]
@@ -66,15 +56,20 @@ def readings(naming: Naming, single: bool, last: bool) -> list[Axes]:
     output, shape, labels = _plainest_output(naming)
     if labels and not single and labels.count("case") != 1:
         raise UserError(f"data.axes must call exactly one axis of {output} 'case', but it gives {labels}.")
-    ends = [len(shape) - 1, 0] if last else [0, len(shape) - 1]
-    options = [labels.index("case")] if "case" in labels else dict.fromkeys([*ends, *range(len(shape))])
-    fitting = [axis for axis in options if shape and all(_has_cases(naming, shape[axis]).values())]
-    found = [axes for case in ([None] if single else fitting) for axes in _place(naming, shape, case, labels)]
-    if found := [axes for axes in found if _explained(naming, axes)]:
+    options = [*range(len(shape))]
+    if "case" in labels:
+        options = [labels.index("case")]
+    elif len(shape) > 1:
+        options = [options[-1], *options[:-1]] if last else [0, options[-1], *options[1:-1]]
+    fitting = [axis for axis in options if not _without_cases(naming, shape[axis])]
+    if not single and not fitting:
+        raise _different_cases(naming, output, shape[options[0]] if shape else 1)
+    placed = [
+        axes for case in ([None] if single else fitting) for axes in _place(naming, shape, case, labels)
+    ]
+    if found := [axes for axes in placed if _explained(naming, axes)]:
         least = min(map(_strain, found))
         return [axes for axes in found if _strain(axes) == least]
-    if not single and not fitting:
-        raise _different_cases(naming, output, shape[next(iter(options))] if shape else 1)
     coords = "; ".join(f"{array} has shape {array.shape}" for array in naming.coords.values())
     points = tuple(size for axis, size in enumerate(shape) if single or axis != fitting[0])
     known = f"the problem has the coordinates {list(naming.signature.domain)}" if naming.signature else ""
@@ -103,29 +98,29 @@ def is_one_run(naming: Naming) -> bool:
 def _plainest_output(naming: Naming) -> tuple[Stored, Shape, list[str]]:
     """The one with the fewest axes, as others may have components; its long axes, and their stated labels."""
     name, output = min(naming.outputs.items(), key=lambda item: len(squeezed(item[1].shape)))
-    return output, squeezed(output.shape), stated(naming.axes, name, output)
+    return output, squeezed(output.shape), naming.stated_axes(name)
 
 
 def _strain(axes: Axes) -> tuple[bool, int]:
     """Beside a vector of (points, 2), a lone (points, 2) array is two coordinates, and no grid two wide."""
     tables = [own for own in axes.placements.values() if len(own) > 1]
     narrow = len(tables) == 1 and any(
-        axis not in (None, axes.case) and axes.shape[axis or 0] <= MOST_COORDINATES for axis in tables[0]
+        axes.shape[axis] <= MOST_COORDINATES for axis in tables[0] if axis is not None and axis != axes.case
     )
     return narrow, len(axes.uncovered)
 
 
-def _has_cases(naming: Naming, cases: int) -> dict[str, bool]:
-    return {
-        name: case_axis(squeezed(array.shape), cases, stated(naming.axes, name, array), False) is not None
-        for name, array in naming.inputs.items()
-    }
+def _without_cases(naming: Naming, cases: int) -> Stored | None:
+    """An input that has no axis for so many cases."""
+    for name, array in naming.inputs.items():
+        if case_axis(squeezed(array.shape), cases, naming.stated_axes(name), last=False) is None:
+            return array
+    return None
 
 
 def _different_cases(naming: Naming, output: Stored, cases: int) -> UserError:
-    name = next(name for name, fits in _has_cases(naming, cases).items() if not fits)
-    array = naming.inputs[name]
-    if cases == 1 or array.shape[:1] == output.shape[:1] == (1,):
+    array = _without_cases(naming, cases)
+    if array is None or cases == 1 or array.shape[:1] == output.shape[:1] == (1,):
         return UserError(f"Too few cases: {output} has shape {output.shape}, which is a single case.")
     hint = " A table of readings needs a column called 'case'." if output.lines is not None else ""
     return UserError(
@@ -135,17 +130,16 @@ def _different_cases(naming: Naming, output: Stored, cases: int) -> UserError:
 
 
 def _place(naming: Naming, shape: Shape, case: int | None, labels: list[str]) -> Iterator[Axes]:
-    options = [
-        list(_placements(squeezed(array.shape), shape, case, stated(naming.axes, name, array), name, labels))
-        for name, array in naming.coords.items()
-    ]
+    options = [list(_placements(naming, name, shape, case, labels)) for name in naming.coords]
     for placements in itertools.product(*options):
         yield Axes(shape, case, dict(zip(naming.coords, placements, strict=True)))
 
 
 def _placements(
-    own: Shape, shape: Shape, case: int | None, own_labels: list[str], name: str, labels: list[str]
+    naming: Naming, name: str, shape: Shape, case: int | None, labels: list[str]
 ) -> Iterator[Placement]:
+    """The ways in which a coordinate array can run along the outputs, whose axes may have `labels`."""
+    own, own_labels = squeezed(naming.coords[name].shape), naming.stated_axes(name)
     options: list[list[int | None]] = []
     for index, size in enumerate(own):
         axes: list[int | None] = [axis for axis, length in enumerate(shape) if length == size]

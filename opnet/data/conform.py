@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from opnet.data.arrays import stem_of
-from opnet.data.axes import stated
 from opnet.data.cases import MESH_AXIS, Signature
 from opnet.data.extents import extents_of
 from opnet.data.file_cases import FileCases
@@ -107,7 +106,7 @@ def _is_axis(stations: dict[str, np.ndarray]) -> bool:
 
 
 def _sensor_labels(naming: Naming, name: str) -> list[str]:
-    return [label for label in stated(naming.axes, name, naming.inputs[name]) if label != "case"]
+    return [label for label in naming.stated_axes(name) if label != "case"]
 
 
 def extent(coordinate: np.ndarray, grid: bool) -> list[float]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from opnet.data.arrays import MOST_COMPONENTS, Stored, in_order_of, squeezed
-from opnet.data.axes import Axes, case_axis, is_one_run, readings, stated, without_repeats
+from opnet.data.axes import Axes, case_axis, is_one_run, readings, without_repeats
 from opnet.data.cases import MESH_AXIS, Signature
 from opnet.data.extents import even_positions
 from opnet.data.file_cases import FileCases
@@ -157,7 +157,7 @@ def _coordinates(
         free = [] if naming.coords else free[: len(signature.domain)]
     elif signature is None and naming.coords:
         free = []
-    labels = stated(naming.axes, first, naming.outputs[first])
+    labels = naming.stated_axes(first)
     spaced = [labels[axis] if labels else f"axis {axis}" for axis in free]
     named = naming.coordinate_names(
         {name: len(block) for name, block in blocks.items()} | dict.fromkeys(spaced, 1)
@@ -218,7 +218,7 @@ def _arrange(values: np.ndarray, case: int | None, order: list[int]) -> np.ndarr
 
 def _input(naming: Naming, name: str, axes: Axes, reading: FileCases) -> np.ndarray:
     array, case = naming.inputs[name], None
-    values, labels = array.read_finite("input").squeeze(), stated(naming.axes, name, array)
+    values, labels = array.read_finite("input").squeeze(), naming.stated_axes(name)
     if axes.case is not None:
         case = case_axis(values.shape, axes.shape[axes.case], labels, last=axes.case > 0)
     reading.describe(name, array, ["case" if axis == case else "sensor" for axis in range(values.ndim)])

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opnet.data.arrays import STORE_LESS, Arrays, Stored
+from opnet.data.arrays import STORE_LESS, Arrays, Stored, squeezed
 from opnet.data.cases import MESH_AXIS, Signature, start_name
 from opnet.data.headers import (
     in_trained_order,
@@ -55,6 +55,17 @@ class Naming:
     @property
     def used(self) -> dict[str, Stored]:
         return self.inputs | self.outputs | self.coords
+
+    def stated_axes(self, name: str) -> list[str]:
+        """The labels that data.axes gives to an array's axes longer than 1, if any."""
+        array, labels = self.used[name], self.axes.get(name, [])
+        if len(labels) == len(array.shape):
+            return [label for label, size in zip(labels, array.shape, strict=True) if size != 1]
+        if labels and len(labels) != len(squeezed(array.shape)):
+            raise UserError(
+                f"data.axes gives {len(labels)} axes, {labels}, but {array} has shape {array.shape}."
+            )
+        return labels
 
     def coordinate_names(self, columns: Mapping[str, int]) -> dict[str, list[str]]:
         """A name for each array's columns: its own if it has one column, and else x, y, z."""
@@ -134,7 +145,7 @@ def name_arrays(
         for name, source in coords.items()
     }
     axes = _axes_by_dims(found, values, where)
-    axes |= _stated_axes(settings.get("axes"), [*inputs, *outputs, *coords], list(outputs))
+    axes |= _axes_setting(settings.get("axes"), [*inputs, *outputs, *coords], list(outputs))
     naming = Naming(arrays, found, values, where, axes, signature, inputs | coords, training, starts)
     require_memory(sum(own.bytes for own in naming.used.values()), f"The arrays of {arrays.path}", STORE_LESS)
     return _with_settled_tables(naming)
@@ -247,7 +258,7 @@ def _names(settings: Mapping[str, Any], key: str) -> Names:
     return {str(name): str(name) for name in listed if name is not None}
 
 
-def _stated_axes(given: Any, known: list[str], outputs: list[str]) -> dict[str, list[str]]:
+def _axes_setting(given: Any, known: list[str], outputs: list[str]) -> dict[str, list[str]]:
     if given is None:
         return {}
     by_array = given if isinstance(given, Mapping) else dict.fromkeys(outputs, given)

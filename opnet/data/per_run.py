@@ -11,7 +11,7 @@ import numpy as np
 
 from opnet.data.arrays import MOST_COMPONENTS, Arrays, Stored, reading, refused, squeezed
 from opnet.data.names import last_part
-from opnet.data.run_files import Run, find_runs, from_names, grouped_without, rows_of_runs
+from opnet.data.run_files import Run, find_runs, from_names, grouped_without, in_order_of_runs
 from opnet.errors import UserError
 
 
@@ -22,21 +22,19 @@ def gather(arrays: Arrays, keys: Sequence[str], inputs: Collection[str], coords:
         return arrays
     folder, beside = arrays.path, Arrays(arrays.path, others)
     absent = [name for name in (*inputs, *coords) if name not in files[0].arrays and name not in beside]
-    runs, notes = files, list[str]()
+    runs = files
     for time in (name for name in absent if name in coords):
         whole = _whole_runs(files, key, time, inputs, coords)
         # Beside a single run, a table of inputs has a row for each of its files, which must stay apart.
         if len(whole) > 1 or (whole and not any(name in beside for name in inputs)):
             runs = whole
-            notes.append(f"Files whose names differ only in {time} are read as one run.")
             break
     named = {}
     for name in absent:
         if name not in runs[0].arrays and (values := from_names(name, runs, inputs)) is not None:
             named[name] = values
-            notes.append(f"{name} is read from the files' names: {values[0]:g} from {runs[0].place.name}.")
     if len(runs) == 1 and not named:
-        return arrays if runs is files else Arrays(folder, [*runs[0].arrays.stored, *others], notes)
+        return arrays if runs is files else Arrays(folder, [*runs[0].arrays.stored, *others])
 
     stack = Stack(runs, folder, key, coords)
     # A table's rows find their inputs by their labels, so whatever has a value a run is labelled too.
@@ -44,16 +42,17 @@ def gather(arrays: Arrays, keys: Sequence[str], inputs: Collection[str], coords:
     by_run: dict = names | {"labels": np.arange(len(runs)) if stack.in_rows else None}
     by_row = names | {"labels": np.arange(len(runs)).repeat(stack.lengths)}
     gathered = list(stack.arrays(by_row, by_run))
-    gathered += [Stored.of(name, folder, values, **by_run) for name, values in named.items()]
+    for name, values in named.items():
+        guess = f"{name} is read from the files' names: {values[0]:g} from {runs[0].place.name}."
+        gathered.append(Stored.of(name, folder, values, guess=guess, **by_run))
     if not stack.in_rows:
         gathered.append(Stored.of("case", folder, np.array([run.name for run in runs])))
     for file in dict.fromkeys(array.file for name in inputs for array in beside.matches(name)):
-        table = [array for array in others if array.file == file]
-        order = rows_of_runs(table, runs, inputs, notes)
+        table = [array for array in others if array.file == file and last_part(array.name) != "header"]
         others = [array for array in others if array.file != file]
-        others += [replace(own.rows(order), **by_run) for own in table if last_part(own.name) != "header"]
+        others += [replace(array, **by_run) for array in in_order_of_runs(table, runs, inputs)]
     others = [array for array in others if last_part(array.name).lower() != "case"]
-    return Arrays(folder, [*gathered, *others], notes)
+    return Arrays(folder, [*gathered, *others])
 
 
 def _whole_runs(
@@ -68,7 +67,8 @@ def _whole_runs(
         order = times.argsort()
         stack = Stack([snapshots[index] for index in order], place, key, coords, inputs)
         times = times[order].repeat(stack.lengths if stack.in_rows else 1)
-        return [*stack.arrays({}, {}), Stored.of(time, place, times, lines=stack.lines)]
+        guess = f"Files whose names differ only in {time} are read as one run."
+        return [*stack.arrays({}, {}), Stored.of(time, place, times, lines=stack.lines, guess=guess)]
 
     if all(file.place.is_dir() for file in files):
         inside = [find_runs(subfolder.arrays, [key]) for subfolder in files]

@@ -161,16 +161,15 @@ def grouped_without(word: str, files: Sequence[Run], inputs: Collection[str]) ->
     return groups
 
 
-def rows_of_runs(
-    table: list[Stored], runs: list[Run], inputs: Collection[str], notes: list[str]
-) -> np.ndarray:
-    """The row of each run in a table of inputs: by a column of the runs' names or numbers, or in order."""
+def in_order_of_runs(table: list[Stored], runs: list[Run], inputs: Collection[str]) -> list[Stored]:
+    """A table of inputs with a row for each run: by a column of the runs' names or numbers, or as it is."""
     varying = [own for own in zip(*(run.numbers for run in runs), strict=False) if len(set(own)) > 1]
     for column in table:
         for labels, wanted in _labellings(column, runs, varying, inputs):
             row_of = {label: row for row, label in enumerate(labels)}
             if len(row_of) == len(labels) and all(label in row_of for label in wanted):
-                return np.array([row_of[label] for label in wanted])
+                order = np.array([row_of[label] for label in wanted])
+                return [array.rows(order) for array in table]
     file = table[-1].file
     has_labels = any(own.labels is not None or last_part(own.name).lower() in LABELS for own in table)
     is_counted = len(varying) == 1 and np.ptp(varying[0]) == len(runs) - 1 == len(set(varying[0])) - 1
@@ -180,8 +179,8 @@ def rows_of_runs(
             f"Nothing in {file} says which row belongs to each of the {len(runs)} runs beside it. Give it a "
             f"column 'file' with every run's name, such as {runs[0].name}."
         )
-    notes.append(f"The rows of {file.name} are taken in the order of {runs[0].name} to {runs[-1].name}.")
-    return np.arange(len(runs))
+    guess = f"The rows of {file.name} are taken in the order of {runs[0].name} to {runs[-1].name}."
+    return [replace(array, guess=guess) for array in table]
 
 
 def _labellings(

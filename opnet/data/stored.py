@@ -70,7 +70,7 @@ def read_cases(path: Path, signature: Signature, data_settings: Mapping[str, Any
 
 def _read(naming: Naming) -> tuple[Naming, FileCases]:
     reading = read_rows(naming) if in_rows(naming) else read_arrays(naming)
-    reading.guesses += [*naming.arrays.guesses, *(own.guess for own in naming.used.values() if own.guess)]
+    reading.guesses += [array.guess for array in naming.used.values() if array.guess]
     if naming.starts:
         naming = add_starts(naming, reading)
     return naming, reading

@@ -321,7 +321,7 @@ def fields_of(cases: ElementValues, bounded: bool = False) -> Fields:
         values, orders = cases.values[field.name], field.orders
         if time := cases.time:
             return in_time(values, time.modes[field.name], time.breaks, stencil, points, orders)
-        if len(cases.positions) == 1 and points.shared and not torch.compiler.is_exporting():
+        if not torch.compiler.is_exporting() and len(cases.positions) == 1 and points.shared:
             return modes_at(stencil, values, orders)[0].T.reshape(-1, *points.shape)
         return stencil.of(values, orders).reshape(-1, *points.shape)
 

@@ -138,7 +138,7 @@ class Fit:
         """That of whole rollouts, against coefficients as (cases, frames, modes), which may have gaps."""
         state, features = self.states.encoder(inputs, wanted.shape[1])
         state, first = self.begin(state), 0
-        if self.recorded is not None:
+        if self.recorded is not None and state.isfinite().all():  # or else the record's start has no answer
             first = int(self.recorded.isfinite().all(1).nonzero()[-1])
             state = self.recorded[first, None]
         return float(_missed(state, features[first:], self.advance, self.read, wanted[:, first:]))

@@ -2,9 +2,11 @@
 
 from dataclasses import asdict
 
+import numpy as np
 import pytest
 import torch
 
+from benchmarks import data as baselines
 from opnet.architectures.pod import Pod
 from opnet.config.choices import Choices
 from opnet.config.schema import Settings
@@ -12,6 +14,7 @@ from opnet.data.cases import Cases, Observations, Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Points
 from opnet.fit.regression import ridge
+from opnet.fit.regression.closed_forms import ClosedForms
 from opnet.fit.regression.encoding import encode
 from opnet.fit.regression.projection import project
 from opnet.model.nodes import Lattice, Mesh
@@ -324,3 +327,16 @@ def test_the_kernel_learns_a_warp_and_which_inputs_the_answer_is_linear_in():
     assert branch.warp.powers[0] < 0.5 * branch.warp.curvatures[0]
     far = torch.tensor([[-5.0, 0, 0, 0], [1e9, 0, 0, 0]]).double()
     assert answer(operator, {"p": far}, Points((even(3),), True))["u"].isfinite().all()
+
+
+def test_tuning_many_lengths_on_few_cases_does_not_lose_to_a_plain_kernel():
+    mixing, x = np.random.default_rng(12).normal(size=(12, 3)) / 7, np.linspace(0, 1, 48)
+    p = np.random.default_rng([0, 20]).uniform(-1, 1, (220, 12))
+    a, b, c = (p @ mixing).T[..., None]
+    u = np.exp(0.3 * c - 8 * (x - 0.5 - 0.1 * a) ** 2 * np.exp(0.3 * b))
+    cases = Observations({"p": torch.tensor(p)}, Points((even(48),), grid=True), {"u": torch.tensor(u)})
+    signature = Signature({"x": [0, 1]}, {"p": {"entry": list(range(12))}}, ["u"])
+    operator = ClosedForms(signature, cases.take(slice(20)), False, None, torch.float64).fit("kernel")
+    found = answer(operator, cases.inputs, cases.points)["u"].numpy()[20:]
+    plain = baselines.kernel(p[:20], u[:20], p[20:])
+    assert baselines.error(found, u[20:]) < 1.2 * baselines.error(plain, u[20:])

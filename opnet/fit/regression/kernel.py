@@ -33,6 +33,8 @@ FIRST_STRIDE, LONGEST_STRIDE, RIDGE_PACE, WARP_PACE = 0.4, 0.8, 4, 0.25
 FIRST_SLOPE, FIRST_BEND = 0.3, 1e-4
 #: Each move must lower the loss by about this over the number of cases.
 PENALTY = 1.3
+#: About what one move gains by chance, in the loss times the number of cases.
+CHANCE_GAIN = 0.2
 CASES_A_LENGTH, MOST_LEVELLED = 8, 12
 #: The weakest ridge, in rounding errors of the matrix's trace. With a weaker one, rounding steers the steps.
 FLOOR = 300
@@ -49,12 +51,16 @@ def tuned_kernel(encoding: Encoding, targets: Targets) -> tuple[KernelBranch, fl
     some = subsample(len(encoding.features), TUNING_CASES)
     family = _Family(encoding.take(some), targets.take(some))
     searches = [family.start(smoothness) for smoothness in SMOOTHNESS]
+    plain = min(search.loss for search in searches)
     for count, steps in ROUNDS:
         searches = sorted(searches, key=lambda search: search.loss)[:count]
         for search in searches:
             search.descend(steps)
     best = searches[0]
-    powers, lengths, slopes = family.parameters(best.best, best.length)
+    # Many moves can fit a few cases by chance, so they are shrunk unless they gain far more than that would.
+    gain = len(some) * max(plain - best.loss, 0.0) if math.isfinite(plain) else math.inf
+    share = 1 / (1 + (CHANCE_GAIN * len(best.best) / max(gain, TINY)) ** 2)
+    powers, lengths, slopes = family.parameters(share * best.best, best.length)
     warp = Warp(encoding.curvatures, powers)
 
     def kernel(left: Tensor, right: Tensor) -> Tensor:

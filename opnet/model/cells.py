@@ -12,6 +12,7 @@ from opnet.fields import Orders, Points
 from opnet.model.nodes import (
     HIGHEST_DERIVATIVE,
     CubicAxis,
+    NodeIndex,
     Nodes,
     Stencil,
     can_look_at,
@@ -76,6 +77,7 @@ class CellMesh(Nodes):
         self.axes, self.times = axes, None if times is None else CubicAxis(times)
         for name, fixed in {"positions": positions, "simplices": simplices, "patches": patches}.items():
             self.keep(name, fixed)
+        self.index = NodeIndex()
         curved.slopes(len(axes), 1)  # It is cached, so it must not first be made in a trace.
 
     @classmethod
@@ -131,10 +133,7 @@ class CellMesh(Nodes):
         for nodes in (total % count, (total // repeats) % count):
             if torch.equal(self.positions[nodes], places):
                 return nodes
-        from scipy.spatial import KDTree
-
-        nodes = torch.from_numpy(KDTree(self.positions.numpy()).query(places.numpy())[1])
-        return nodes if torch.equal(self.positions[nodes], places) else None
+        return self.index.find(self.positions, places)
 
     def _recovered(self, places: Tensor, along: list[int]) -> Stencil:
         cell = locate(self.simplices, self.positions, places)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opnet.fields import Orders, Points
-from opnet.model.nodes import CubicAxis, Nodes, Stencil
+from opnet.model.nodes import CubicAxis, Nodes, Stencil, can_look_at
 from opnet.model.operator import Trunk
 from opnet.model.part import Part
 from opnet.model.stepper import BLOCK, SteppedOperator
@@ -17,6 +17,8 @@ from opnet.model.stepper import BLOCK, SteppedOperator
 SLOTS = 6
 #: A trunk with more coefficients than this is asked about few cases at a time.
 LARGE = 2**18
+#: Listed points at so few times are answered at all of those, since a matrix product beats picking rows.
+FEW_TIMES = 32
 
 
 class FrameTrunk(Trunk):
@@ -52,13 +54,18 @@ class FrameTrunk(Trunk):
 
     def forward(self, coefficients: Tensor, points: Points, orders: Sequence[Orders]) -> list[Tensor]:
         frames = coefficients.unflatten(1, (-1, self.stride))[..., self.columns]
-        space, found = [own for axis, own in enumerate(points.coords) if axis != self.time], []
+        times, found = points.coords[self.time], []
+        space = [own for axis, own in enumerate(points.coords) if axis != self.time]
+        few = None if points.grid or not space else _few_distinct(times)
         for order in orders:
-            in_time = self._in_time(points.coords[self.time], frames.shape[1], order[self.time])
+            in_time = self._in_time(few[0] if few else times, frames.shape[1], order[self.time])
             in_space = order[: self.time] + order[self.time + 1 :]
             if points.grid:
-                values = self._on_grid(in_time.of_rows(frames, 1), Points(tuple(space), True), in_space)
+                values = self._at_all_times(in_time.of_rows(frames, 1), Points(tuple(space), True), in_space)
                 found.append(values.movedim(1, 1 + self.time))
+            elif few:
+                values = self._at_all_times(in_time.of_rows(frames, 1), Points(tuple(space), False), in_space)
+                found.append(values.take_along_dim(few[1][None], dim=1)[:, 0])
             else:
                 found.append(self._at_points(frames, in_time, space, in_space))
         return found
@@ -70,7 +77,7 @@ class FrameTrunk(Trunk):
         near = self.axis(place - first, order)
         return Stencil(near.nodes + first.long()[..., None], near.weights / gap**order)
 
-    def _on_grid(self, frames: Tensor, space: Points, orders: Orders) -> Tensor:
+    def _at_all_times(self, frames: Tensor, space: Points, orders: Orders) -> Tensor:
         rows = frames.flatten(0, 1)
         if self.modes is None:
             values = self.nodes.interpolate(rows.T, space, orders).T
@@ -100,6 +107,14 @@ class FrameTrunk(Trunk):
         most = max(1, BLOCK // 8 // frames[:, 0].numel())
         pieces = zip(*(own.split(most) for own in (in_time.nodes[0], in_time.weights[0], basis)), strict=True)
         return torch.cat([(Stencil(*near).of_rows(frames, 1) * own).sum(2) for *near, own in pieces], dim=1)
+
+
+def _few_distinct(times: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The distinct times of shared points and each point's among them, if they are few, as on a mesh."""
+    if not can_look_at(times) or len(times) > 1:
+        return None
+    distinct, numbers = times.unique(return_inverse=True)
+    return (distinct, numbers) if len(distinct) <= FEW_TIMES else None
 
 
 class FrameOperator(SteppedOperator):

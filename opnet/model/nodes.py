@@ -126,6 +126,28 @@ class Lattice(Nodes):
         return values.reshape(-1, table.shape[1])
 
 
+class NodeIndex:
+    """Finds the node at each place, by bisection along a direction that no row of nodes is square to."""
+
+    def __init__(self) -> None:
+        self.sorted: dict[torch.dtype, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def find(self, nodes: Tensor, places: Tensor) -> Tensor | None:
+        """For (nodes, coordinates) and (..., coordinates). None unless every place is a node."""
+        if nodes.dtype not in self.sorted:
+            spans = (nodes.amax(0) - nodes.amin(0)).double()
+            direction = torch.arange(len(spans)).double().exp() / spans.where(spans > 0, 1)
+            self.sorted[nodes.dtype] = direction, *_along(direction, nodes).sort()
+        direction, keys, order = self.sorted[nodes.dtype]
+        found = order[torch.searchsorted(keys, _along(direction, places)).clamp(max=len(keys) - 1)]
+        return found if torch.equal(nodes[found], places) else None
+
+
+def _along(direction: Tensor, places: Tensor) -> Tensor:
+    """Term by term, since a matrix product may round two equal rows differently."""
+    return functools.reduce(torch.add, (places.double() * direction).unbind(-1)).contiguous()
+
+
 class Mesh(Nodes):
     """Nodes anywhere, (nodes, coordinates). Distances along each coordinate are counted in its `units`."""
 
@@ -137,15 +159,14 @@ class Mesh(Nodes):
         self.keep("positions", positions)
         self.keep("units", units)
         self.trees: dict[torch.dtype, Any] = {}
+        self.index = NodeIndex()
 
     def stencil(self, coords: Sequence[Tensor], orders: Orders) -> Stencil:
         points = torch.stack(list(coords), dim=-1)
-        nodes, flat = self.positions[None], points.flatten(0, 1)[None]
-        if not any(orders) and can_look_at(points):
-            nearest = _nearest(nodes / self.units, flat / self.units, 1, self.trees).view(points.shape[:2])
-            if torch.equal(self.positions[nearest], points):
-                return Stencil(nearest[..., None], torch.ones_like(points[..., :1]))
-        found = local_fit(nodes, flat, self.units, orders, self.trees)
+        own = self.index.find(self.positions, points) if not any(orders) and can_look_at(points) else None
+        if own is not None:
+            return Stencil(own[..., None], torch.ones_like(points[..., :1]))
+        found = local_fit(self.positions[None], points.flatten(0, 1)[None], self.units, orders, self.trees)
         return Stencil(*(part.reshape(*points.shape[:2], part.shape[-1]) for part in found))
 
 

@@ -155,7 +155,8 @@ class SteppedOperator(Operator):
 
         def fields(points: Points, wanted: Sequence[Field]) -> Mapping[Field, Tensor]:
             nonlocal taken
-            needed = self.windows_until(max(points.coords[self.time].flatten().tolist(), default=self.start))
+            times = points.coords[self.time].detach()
+            needed = self.windows_until(float(times.max()) if times.numel() else self.start)
             if needed > taken:
                 # A long question comes in pieces, and doubling keeps their rollouts from adding up.
                 taken = max(needed, min(2 * taken, self.windows))

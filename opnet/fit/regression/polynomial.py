@@ -36,6 +36,8 @@ HOPELESS, GAIN = 10, 0.7
 PASSES = 500
 #: A term is a combination of the earlier ones if no more than this share of it is new.
 DEPENDENT = 1e-9
+#: Leave-one-out errors are worked out so many at a time, which stay in the processor's cache.
+BLOCK = 2**16
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,8 @@ class Regression:
     def __init__(self, features: Tensor, targets: Targets, goal: float = 0.0) -> None:
         self.features, self.goal, self.work = features, goal, 0
         self.widths = [own.shape[1] for own in targets.coefficients]
-        self.wanted, self.sizes = (
-            torch.cat(list(targets.coefficients), dim=1),
-            torch.stack(list(targets.sizes)),
-        )
+        self.wanted = torch.cat(list(targets.coefficients), dim=1)
+        self.sizes = torch.stack(list(targets.sizes))
         self.importance = (self.sizes.mean(1, keepdim=True) / self.sizes).mean(0)
 
     def cells(self) -> list[Cell]:
@@ -141,9 +141,12 @@ class Regression:
         own, local, importance = fitted.cumsum(0)[cases] - 1, local[fitted], self.importance[fitted, None]
         most = min(most, len(local) - 1, max(FREE_TERMS, int(len(local) / CASES_A_TERM) + FREE_TERMS // 3))
         degrees = _leading_terms(decay, max(1, most))
-        design = importance.repeat(1, len(degrees))
-        for table, column in zip(chebyshev_table(local.T, int(degrees.max()) + 1), degrees.T, strict=True):
-            design[:, column > 0] *= table[:, column[column > 0]]
+        design = importance.T.repeat(len(degrees), 1)
+        # Terms run along the rows, since whole rows are the fastest to gather, and QR reads them that way.
+        tables = chebyshev_table(local.T, int(degrees.max()) + 1).mT.contiguous()
+        for table, column in zip(tables, degrees.T, strict=True):
+            design[column > 0] *= table[column[column > 0]]
+        design = design.T
         span, triangle = torch.linalg.qr(design)
         new = triangle.diagonal().abs() > DEPENDENT * design.norm(dim=0)
         if not new.all():
@@ -151,27 +154,32 @@ class Regression:
         wanted = self.wanted[fitted] * importance
         parts = span.T @ wanted
         self.work += span.numel() * (6 * sum(span.shape[1] + width for width in self.widths) + PASSES)
-        count, errors = self._best_set(span[own], parts, wanted[own], cases)
+        errors = self._errors(span[own], parts, wanted[own], cases)
+        means = errors.mean(0)
+        count = 1 + int((means <= 1.02 * means.min() + 1e-14).nonzero()[0])
+        errors = errors[:, count - 1].clone()
         weights = torch.linalg.solve_triangular(triangle[:count, :count], parts[:count], upper=True)
         blocks = zip(parts.split(self.widths, dim=1), self.sizes[:, cases].mean(1), strict=True)
         gains = torch.stack([block.norm(dim=1) / size for block, size in blocks]).amax(0)
         return Cell(low, high, degrees[:count], weights, cases, errors, _decay(degrees, gains, decay))
 
-    def _best_set(self, span: Tensor, parts: Tensor, wanted: Tensor, cases: Tensor) -> tuple[int, Tensor]:
-        """How many of the orthonormal terms to keep, and each case's error then, in its worst output."""
-        residuals = wanted.addmm_(span, parts, alpha=-1).split(self.widths, dim=1)
-        worst = span.new_zeros(())
-        for residual, own, sizes in zip(residuals, parts.split(self.widths, dim=1), self.sizes, strict=True):
-            # What dropping each term adds to the squared error. Summed from the last, nothing cancels.
-            products = own @ own.T
-            added = span * (2 * residual @ own.T + span @ (products.tril() + products.tril(-1)))
-            squares = torch.cat([added[:, 1:], residual.square().sum(1, keepdim=True)], dim=1)
-            worst = worst.maximum(squares.flip(1).cumsum(1).flip(1) / sizes[cases, None].square())
-        unexplained = (1 - span.square().cumsum(1)).clamp(min=1e-14)
-        errors = worst.sqrt() / unexplained / self.importance[cases, None]
-        means = errors.mean(0)
-        best = int((means <= 1.02 * means.min() + 1e-14).nonzero()[0])
-        return best + 1, errors[:, best].clone()
+    def _errors(self, span: Tensor, parts: Tensor, wanted: Tensor, cases: Tensor) -> Tensor:
+        """(cases, terms): each case's error in its worst output, if the orthonormal terms end at each one."""
+        outputs = parts.split(self.widths, dim=1)
+        products = [(own @ own.T).tril() + (own @ own.T).tril(-1) for own in outputs]
+        errors, step = torch.empty_like(span), max(1, BLOCK // span.shape[1])
+        for rows in (slice(start, start + step) for start in range(0, len(span), step)):
+            terms, worst = span[rows], span.new_zeros(())
+            residuals = torch.addmm(wanted[rows], terms, parts, alpha=-1).split(self.widths, dim=1)
+            sizes = self.sizes[:, cases[rows], None]
+            for residual, own, product, size in zip(residuals, outputs, products, sizes, strict=True):
+                # What dropping each term adds to the squared error. Summed from the last, nothing cancels.
+                added = terms * (2 * residual @ own.T + terms @ product)
+                squares = torch.cat([added[:, 1:], residual.square().sum(1, keepdim=True)], dim=1)
+                worst = worst.maximum(squares.flip(1).cumsum(1).flip(1) / size.square())
+            unexplained = (1 - terms.square().cumsum(1)).clamp(min=1e-14)
+            errors[rows] = worst.sqrt() / unexplained / self.importance[cases[rows], None]
+        return errors
 
 
 def _leading_terms(decay: Tensor, count: int) -> Tensor:

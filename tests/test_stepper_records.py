@@ -116,6 +116,15 @@ def test_a_forecast_that_is_no_better_than_the_last_recorded_time_is_inaccurate(
     assert run.metrics["status"] == "inaccurate" and "repeating the record's last" in run.metrics["verdict"]
 
 
+def test_a_few_forced_runs_fix_the_start_of_a_linear_system(tmp_path):
+    forcings, t = np.random.default_rng(0).normal(size=(22, 100)), np.arange(100) / 4
+    responses = lfilter([0, 1], [1, -1.5, 0.7], forcings)
+    settings = stored(tmp_path, "f", "t", f=forcings[:20], u=responses[:20], t=t)
+    operator = selected(*settings, "model=stepper", "model.branch=linear")[1].operator
+    found = answer(operator, {"f": torch.tensor(forcings[20:])}, Points((torch.tensor(t),), grid=True))
+    assert miss(found["u"].numpy(), responses[20:]) < 1e-6
+
+
 def test_a_log_of_one_forced_run_is_continued_by_its_later_forcing(tmp_path):
     forcings = np.random.default_rng(0).normal(size=(2, 60))
     responses, t = lfilter([0, 1], [1, 0.5, 0.3], forcings), np.arange(60) / 4

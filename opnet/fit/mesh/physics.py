@@ -17,7 +17,7 @@ from opnet.fit.mesh.snapshots import MeshAdaptive, MeshSnapshots
 from opnet.fit.regression.adaptive import FAMILY_DRAWS, FINER, MOST_ROUNDS, WORTHWHILE, Fit
 from opnet.fit.regression.encoding import encode
 from opnet.fit.regression.polynomial import fit_polynomial
-from opnet.fit.regression.ridge import RidgePath, Targets, fit_linear
+from opnet.fit.regression.ridge import Targets, fit_linear, linear_error
 from opnet.fit.regression.snapshots import Basis
 from opnet.model.operator import Operator
 from opnet.numerics.chebyshev import chebyshev_table
@@ -114,7 +114,7 @@ class MeshHybrid(MeshAdaptive):
         else:
             basis, targets = self._basis()
             encoding = encode(self._inputs(), self.problem.signature, cut=self.goal)
-            error = RidgePath(encoding.features @ encoding.features.T, targets).error
+            error = linear_error(encoding.features, targets)
             fit = Fit(fit.branch, basis.operator(encoding.encoder(), fit_linear(encoding, targets)))
         self.history.append((sum(map(len, self.samples)), error))
         return fit

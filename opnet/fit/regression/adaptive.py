@@ -14,7 +14,7 @@ from opnet.fit.regression.design import Design, frontier
 from opnet.fit.regression.encoding import encode
 from opnet.fit.regression.kernel import tuned_kernel
 from opnet.fit.regression.polynomial import Cell, Regression, branch_of
-from opnet.fit.regression.ridge import MOST_CENTRES, RidgePath, Targets, fit_linear
+from opnet.fit.regression.ridge import MOST_CENTRES, Targets, fit_linear, linear_error
 from opnet.fit.regression.screening import DRAWS, suspects
 from opnet.fit.regression.snapshots import Basis
 from opnet.fit.regression.solved import Snapshots, cut_at_kinks
@@ -191,7 +191,7 @@ class Adaptive:
         while self._add(self.problem.draw(count, self.generator)).any():
             basis, targets = self._basis()
             features = encoding.encoder()(self._inputs())
-            self.history.append((len(features), RidgePath(features @ features.T, targets).error))
+            self.history.append((len(features), linear_error(features, targets)))
             if self.history[-1][1] <= GOAL or self._converged() or self._spent() or self._gain() < WORTHWHILE:
                 branch = fit_linear(replace(encoding, features=features), targets)
                 yield Fit("linear", basis.operator(encoding.encoder(), branch))

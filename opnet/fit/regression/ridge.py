@@ -78,6 +78,12 @@ def fit_linear(encoding: Encoding, targets: Targets) -> LinearBranch:
     return LinearBranch(centres.T @ linear.weights, linear.bias)
 
 
+def linear_error(features: Tensor, targets: Targets) -> float:
+    """The mean leave-one-out error of a linear branch, on as many cases as an exact fit takes."""
+    some = subsample(len(features), MOST_CENTRES)
+    return RidgePath(features[some] @ features[some].T, targets.take(some)).error
+
+
 def _normal_equations(features: Tensor, targets: Targets) -> LinearBranch:
     """Ridge regression on every case, since an input may vary in only a few. Some are left out in turn."""
     centre, some = features.mean(0), subsample(len(features), MOST_CENTRES)
@@ -115,9 +121,8 @@ def solve(kernel: Kernel, features: Tensor, targets: Targets) -> tuple[Tensor, L
     whiten = path.vectors[:, usable] / path.values[usable].sqrt()
     error = path.error
     del matrix, path
-    typical = reduce(Tensor.add_, (kernel(rows, centres).sum(0) for rows in features.split(512))) / len(
-        wanted
-    )
+    typical = reduce(Tensor.add_, (kernel(rows, centres).sum(0) for rows in features.split(512)))
+    typical /= len(features)
     count = whiten.shape[1]
     normal, right = whiten.new_zeros(count, count), whiten.new_zeros(count, len(mean))
     for rows, own in zip(features.split(512), wanted.split(512), strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import replace
 
 import torch
@@ -65,6 +66,15 @@ class Modes:
 
     def encoding(self, names: list[str]) -> Encoding:
         return encode({name: self.frames.cases.inputs[name] for name in names}, self.signature)
+
+    def encoding_until(self, time: float) -> Encoding:
+        """Of all inputs, with each forcing read no further than the first sensor at or after this time."""
+        inputs = dict(self.frames.cases.inputs)
+        for name in self.forced:
+            sensors = self.signature.sensors[name]
+            later = torch.arange(bisect_left(sensors["t"], time), len(sensors["t"]))[1:]
+            inputs[name] = inputs[name].index_fill(1 + list(sensors).index("t"), later, 0)
+        return encode(inputs, self.signature)
 
     def start_fields(self) -> Channels:
         """The inputs that are the first frame, scaled as the outputs are."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from opnet.fit.regression.polynomial import fit_polynomial
-from opnet.fit.regression.ridge import Targets, fit_linear
+from opnet.fit.regression.ridge import Targets, fit_linear, linear_error
 from opnet.fit.regression.snapshots import CUT
 from opnet.fit.soap import Soap
 from opnet.fit.stepper.forcing import WindowEncoder, by_window
@@ -89,8 +89,12 @@ class States:
         if not modes.inputs or len(known) < 3:
             mean = first.nanmean(0)
             return Encoder({}, {}).double(), LinearBranch(0 * mean[None], mean)
-        encoding, first = modes.encoding(list(modes.inputs)).take(known), first[known]
+        first, encoding = first[known], modes.encoding(list(modes.inputs)).take(known)
         targets = Targets([first], [torch.ones_like(first[:, 0])], torch.finfo(first.dtype).eps)
+        if modes.forced:
+            # A later forcing cannot act on the start, though it may tell of it, as when it is periodic.
+            early = modes.encoding_until(modes.frames.start + self.delays * modes.frames.width).take(known)
+            encoding = min(early, encoding, key=lambda own: linear_error(own.features, targets))
         linear = fit_linear(encoding, targets)
         missed = (linear(encoding.features) - first).norm(dim=1).mean() / self.spreads.norm()
         if missed > max(EXACT, 2 * modes.noise) and encoding.features.shape[1] <= MOST_FOR_POLYNOMIAL:

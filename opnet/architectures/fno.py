@@ -194,8 +194,7 @@ class Fno(Network):
 
     def _views(self, encoder: GridEncoder) -> Tensor:
         """The mirror images and rotations of the walled axes under which the stored cases look alike."""
-        signature, places = self.facts.signature, torch.arange(self.points)
-        fields = []
+        signature, fields = self.facts.signature, []
         if recorded := self._recorded():
             points = next(iter(self.needs.records.values())).points
             stored = {name: x.tolist() for name, x in zip(signature.domain, points.coords, strict=True)}
@@ -207,7 +206,7 @@ class Fno(Network):
             if fields and all(_look_alike(own.flatten(2), order) for own in fields)
         ]
         self.choices.note("symmetries", len(views), "mirror images and rotations that the cases seem to have")
-        return torch.stack(views) if views else places[:0].view(0, self.points)
+        return torch.stack(views) if views else torch.zeros(0, self.points, dtype=torch.long)
 
     def with_recipe(self, plan: Plan, operator: Operator, train: Observations | None) -> Plan:
         self.batch = min(max(BATCH_POINTS // self.points, FEWEST_A_STEP), MOST_A_STEP)

@@ -74,11 +74,9 @@ class Spectral(Network):
             return self.choices.pick(
                 "p", components + 1, "an affine operator needs one more than its inputs' components"
             )
-        return (
-            super().p(components)
-            if self.facts.signature.sensors
-            else self.choices.pick("p", 1, "there is one case")
-        )
+        if not self.facts.signature.sensors:
+            return self.choices.pick("p", 1, "there is one case")
+        return super().p(components)
 
     def trunk(self, features: Sequence[Features], components: int, depth: int, scaled: bool) -> Trunk:
         p = self.p(components)

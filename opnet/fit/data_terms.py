@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -30,7 +31,7 @@ class DataTerm:
         size = sum(values.numel() for values in (*train.values.values(), *train.inputs.values()))
         self.train = train if like.is_cpu and size > MOST_CONVERTED_VALUES else train.to(like)
         self.points = train.points.to(like)
-        self.cases = min(len(train), -(-(fit.cases or len(train) * distributed.size()) // distributed.size()))
+        self.cases = min(len(train), math.ceil(fit.cases / distributed.size())) if fit.cases else len(train)
         self.gaps = train.has_gaps
         #: A case's size is taken about these, so that no offset changes the loss.
         self.centres = operator.offsets

@@ -76,6 +76,7 @@ class MeshHybrid(MeshAdaptive):
     ) -> None:
         super().__init__(solver, solve, affine, tolerance, modes)
         self.residual, self.weight = WeakResidual(solver.family), weight
+        #: The solved cases, once rows of residuals have joined them.
         self.cases = 0
 
     @property
@@ -83,10 +84,7 @@ class MeshHybrid(MeshAdaptive):
         return self.cases or super().solved
 
     def fits(self) -> Iterator[Fit]:
-        goals, most = (self.goal, self.kernel_goal), self.most_cases
-        self.goal, self.kernel_goal, self.most_cases = *(math.sqrt(own) / 3 for own in goals), most // 2
-        fit = next(super().fits(), None)
-        (self.goal, self.kernel_goal), self.most_cases, self.cases = goals, most, self.solved
+        fit = self._from_solved_cases()
         if fit and not self.problem.inputs:  # The one solved case has no residual either.
             yield fit
         elif fit:
@@ -96,6 +94,15 @@ class MeshHybrid(MeshAdaptive):
                     break
             yield fit
             yield from self._logarithmic()
+
+    def _from_solved_cases(self) -> Fit | None:
+        goal, kernel_goal, most_cases = self.goal, self.kernel_goal, self.most_cases
+        self.goal, self.kernel_goal = math.sqrt(goal) / 3, math.sqrt(kernel_goal) / 3
+        self.most_cases = most_cases // 2
+        fit = next(super().fits(), None)
+        self.goal, self.kernel_goal, self.most_cases = goal, kernel_goal, most_cases
+        self.cases = self.solved
+        return fit
 
     def _stepped(self, fit: Fit) -> Fit:
         def linearised(sample: Sample) -> Solution:

@@ -61,16 +61,10 @@ class GalerkinBranch(Part):
 
 def suits(solver: Elements) -> bool:
     problem, system = solver.problem, solver.family.conditions.system
-    if (
-        "t" in problem.domain
-        or system.multipliers
-        or system.explicit
-        or (problem.shape and problem.shape.inputs)
-    ):
+    moves = problem.shape and problem.shape.inputs
+    if "t" in problem.domain or moves or system.multipliers or system.explicit:
         return False
-    if nonlinear_term(problem.equations, problem.outputs) or nonlinear_term(
-        problem.equations, list(problem.inputs)
-    ):
+    if any(nonlinear_term(problem.equations, names) for names in (problem.outputs, list(problem.inputs))):
         return False
     return len(problem.inputs) >= FEWEST_SCALARS or any(item.bases for item in problem.inputs.values())
 

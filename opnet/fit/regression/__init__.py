@@ -1,1 +1,1 @@
-"""The fit of a POD-DeepONet to stored data: its modes, and its branch in closed form."""
+"""The fit of a POD-DeepONet in closed form, to stored or solved cases: its modes and its branch."""

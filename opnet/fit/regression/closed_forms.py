@@ -36,15 +36,14 @@ class ClosedForms:
     ) -> None:
         self.signature, self.inputs, self.dtype = signature, cases.inputs, dtype
         self.plain = encode(cases.inputs, signature)
-        self.basis = (moving_basis if moving else fixed_basis)(cases, self.plain, modes)
+        self.basis = moving_basis(cases, modes) if moving else fixed_basis(cases, self.plain, modes)
         self.targets = Targets(self.basis.coefficients, self.basis.sizes, torch.finfo(dtype).eps)
         self.few_features = self.plain.features.shape[1] <= MOST_FOR_POLYNOMIAL
 
     def fit(self, branch: str) -> Operator:
         encoding = self.plain if branch == "linear" else self.encoding
-        return self.basis.operator(encoding.encoder(), BRANCHES[branch](encoding, self.targets)).to(
-            self.dtype
-        )
+        operator = self.basis.operator(encoding.encoder(), BRANCHES[branch](encoding, self.targets))
+        return operator.to(self.dtype)
 
     @cached_property
     def encoding(self) -> Encoding:

@@ -77,10 +77,8 @@ class Design:
         """
         shape = (CANDIDATES * (count + 4), len(low))
         angles = math.pi * torch.rand(shape, generator=self.generator, dtype=low.dtype)
-        scaled, taken = (
-            angles * rates,
-            torch.acos((1 - 2 * (known - low) / (high - low)).clamp(-1, 1)) * rates,
-        )
+        scaled = angles * rates
+        taken = torch.acos((1 - 2 * (known - low) / (high - low)).clamp(-1, 1)) * rates
         nearest = torch.cat([torch.cdist(some, taken).argmin(1) for some in scaled.split(1024)])
         distances, worth, chosen = (scaled - taken[nearest]).norm(dim=1), worth[nearest], []
         for _ in range(count):

@@ -86,9 +86,8 @@ def encode(
         variance, squares = variance.view(values.shape[1:]), means[name].square().view(values.shape[1:])
         pooled = _pool(variance, along).flatten()
         # Variation at the level of rounding is none.
-        pooled = pooled * (
-            pooled > (2 * torch.finfo(values.dtype).eps) ** 2 * _pool(squares, along).flatten()
-        )
+        rounding = (2 * torch.finfo(values.dtype).eps) ** 2 * _pool(squares, along).flatten()
+        pooled = pooled * (pooled > rounding)
         scale = torch.where(pooled > 0, pooled.sqrt(), torch.inf)
         if len(scale) <= MOST_PARAMETERS and not any(along):
             axes[name] = torch.diag(1 / scale)

@@ -70,7 +70,7 @@ def fixed_basis(cases: Observations, encoding: Encoding, modes: int | None) -> B
     return basis
 
 
-def moving_basis(cases: Observations, encoding: Encoding, modes: int | None) -> Basis:
+def moving_basis(cases: Observations, modes: int | None) -> Basis:
     """Modes by node number, for the values and for the nodes' places."""
     basis, places = Basis({}, {}, {}, [], []), places_of(cases.points)
     rest = places.mean(0)

@@ -14,10 +14,11 @@ from opnet.fit.stepper.on_modes import REACH, States
 from opnet.fit.stepper.windows import encoded
 from opnet.model.branches import Encoder, Identity
 from opnet.model.fourier import FourierNetwork
-from opnet.model.frames import Channels, FrameOperator, Increment, Leading, OnGrid, Step, Then
+from opnet.model.frames import FrameOperator
 from opnet.model.part import Part
 from opnet.model.regressors import LinearBranch
 from opnet.model.stepper import Continuation, Rollout
+from opnet.model.steps import Channels, Increment, Leading, OnGrid, Step, Then
 from opnet.numerics.periodicity import period_of
 
 SHORTEST_AXIS = 8
@@ -114,8 +115,7 @@ def _encoder(states: States) -> WindowEncoder:
     if modes.frames.starts:
         return encoder.replaced(first=Identity())
     # The first state comes as principal components of the modes' coefficients.
-    expand = torch.block_diag(*modes.vectors.values()) @ states.join.weights
-    middle = torch.block_diag(*modes.vectors.values()) @ (
-        states.first - states.before @ states.join.weights.T
-    ).mean(0)
+    vectors = torch.block_diag(*modes.vectors.values())
+    expand = vectors @ states.join.weights
+    middle = vectors @ (states.first - states.before @ states.join.weights.T).mean(0)
     return encoder.replaced(first=Then(encoder.first, LinearBranch(expand.T.contiguous(), middle)))

@@ -32,8 +32,8 @@ BLOCK = 2**21
 class Frames:
     """`index`, (frames, nodes), has each value's place among a case's points, or -1 at a skipped time.
 
-    `starts` has, for each output or for none, the input that is its
-    first frame, and where that input holds each node's value.
+    `starts` has, for each output or for none, the input that is its first frame, and where that input holds
+    each node's value.
     """
 
     cases: Observations

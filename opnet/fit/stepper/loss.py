@@ -9,8 +9,9 @@ from opnet.data.cases import Observations
 from opnet.fit.data_terms import Losses
 from opnet.fit.plan import DataFit
 from opnet.fit.stepper.frames import read_frames
-from opnet.model.frames import FrameOperator, Step
+from opnet.model.frames import FrameOperator
 from opnet.model.operator import Operator
+from opnet.model.steps import Step
 
 
 class StretchTerm:
@@ -37,10 +38,8 @@ class StretchTerm:
 
     def __call__(self, generator: torch.Generator) -> Losses:
         draws = torch.rand(self.batch, generator=generator, device=self.bounds.device) * self.bounds[-1]
-        drawn, count = (
-            torch.searchsorted(self.bounds, draws.to(self.bounds)),
-            len(self.bounds) // len(self.states),
-        )
+        drawn = torch.searchsorted(self.bounds, draws.to(self.bounds))
+        count = len(self.bounds) // len(self.states)
         cases, windows = drawn // count, drawn % count
         state, misses = self.states[cases, windows], []
         for number in range(self.length):

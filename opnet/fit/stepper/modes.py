@@ -15,9 +15,10 @@ from opnet.fit.regression.snapshots import fixed_basis
 from opnet.fit.stepper.forcing import Forcing, WindowEncoder
 from opnet.fit.stepper.frames import BLOCK, Frames
 from opnet.fit.stepper.windows import until
-from opnet.model.frames import SLOTS, Channels, FrameOperator, FrameTrunk
+from opnet.model.frames import SLOTS, FrameOperator, FrameTrunk
 from opnet.model.nodes import Lattice
 from opnet.model.stepper import Rollout
+from opnet.model.steps import Channels
 from opnet.numerics.subsample import subsample
 from opnet.problem.expression import Reading, to_plain
 

@@ -20,10 +20,11 @@ from opnet.fit.stepper.forcing import WindowEncoder, by_window
 from opnet.fit.stepper.modes import MOST_STATES, Modes
 from opnet.fit.stepper.windows import encoded, regression, telling_rows
 from opnet.model.branches import Encoder, Gated
-from opnet.model.frames import FrameOperator, Increment, Leading, Step, Then
+from opnet.model.frames import FrameOperator
 from opnet.model.part import Part
 from opnet.model.regressors import LinearBranch
 from opnet.model.stepper import Continuation, Rollout
+from opnet.model.steps import Increment, Leading, Step, Then
 from opnet.numerics.pca import leading_modes
 from opnet.numerics.subsample import subsample
 

@@ -1,9 +1,9 @@
-"""Network branches on a POD trunk, untrained, each with the recipe by which to train it."""
+"""Network branches on a POD trunk, untrained, each with the schedule by which to train it."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from opnet.model.pod import PodTrunk
 from opnet.model.regressors import Rescaled
 from opnet.numerics.pca import moments
 from opnet.numerics.subsample import subsample
+from opnet.planning.recipes import Schedule
 
 #: An image has two sides this long or more and few channels. An output is drawn as no more images than this.
 SHORTEST_SIDE, MOST_CHANNELS, MOST_DRAWN = 8, 4, 64
@@ -28,12 +29,9 @@ SHORTEST_SIDE, MOST_CHANNELS, MOST_DRAWN = 8, 4, 64
 MOST_FEATURES, FEWEST_FOR_RELATIVE = 128, 16
 
 
-class Recipe(NamedTuple):
-    optimizer: str
-    options: dict[str, Any]
-    lr: float
-    steps: int
-    halvings: int
+class Untrained(NamedTuple):
+    operator: Operator
+    schedule: Schedule
     batch: int
 
 
@@ -51,9 +49,7 @@ def image_layouts(signature: Signature) -> dict[str, list[int]]:
     return layouts
 
 
-def network(
-    signature: Signature, train: Observations, encoding: Encoding, basis: Basis, choices: Choices
-) -> tuple[Operator, Recipe]:
+def network(train: Observations, encoding: Encoding, basis: Basis, choices: Choices) -> Untrained:
     encoder, coefficients = encoding.for_network(MOST_FEATURES), torch.cat(basis.coefficients, dim=1)
     width = choices.pick("model.branch_width", 128, "the default for a POD trunk")
     depth = choices.pick("model.branch_depth", 3, "the default for a POD trunk")
@@ -65,12 +61,11 @@ def network(
     batch = _batch(train, 128)
     # Few cases are soon learnt: 500 passes over them, within limits.
     steps = min(max(500 * len(train) // batch, 1500), 3000)
-    return basis.operator(encoder, branch), Recipe("soap", {"refresh": 30}, 2e-2, steps, 6, batch)
+    schedule = Schedule(steps, 2e-2, halvings=6, heavy=True, options={"refresh": 30})
+    return Untrained(basis.operator(encoder, branch), schedule, batch)
 
 
-def convolution(
-    signature: Signature, train: Observations, encoding: Encoding, basis: Basis, choices: Choices
-) -> tuple[Operator, Recipe]:
+def convolution(train: Observations, signature: Signature, basis: Basis, choices: Choices) -> Untrained:
     layouts = image_layouts(signature)
     images = _images(signature, train, layouts)
     name, layout = next(iter(layouts.items()))
@@ -87,7 +82,8 @@ def convolution(
     patches = rows * columns / patch_side(rows, columns) ** 2
     batch = 16 if patches <= 512 else 8
     steps = min(math.ceil(60 * len(train) / batch), int(8e6 / (batch * max(patches, 256))))
-    return basis.operator(images, branch), Recipe("adam", {}, 3e-3, max(steps, 500), 5, _batch(train, batch))
+    schedule = Schedule(max(steps, 500), 3e-3, halvings=5, heavy=True, optimizer="adam")
+    return Untrained(basis.operator(images, branch), schedule, _batch(train, batch))
 
 
 def _images(signature: Signature, train: Observations, layouts: dict[str, list[int]]) -> Images:

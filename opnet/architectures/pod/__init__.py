@@ -8,12 +8,12 @@ from functools import lru_cache, partial
 
 import torch
 
+from opnet.architectures.pod import networks
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations
 from opnet.data.copies import averaged
 from opnet.errors import UserError
 from opnet.fit.plan import Plan
-from opnet.fit.regression import networks
 from opnet.fit.regression.adaptive import Adaptive
 from opnet.fit.regression.closed_forms import BRANCHES, ClosedForms
 from opnet.fit.regression.encoding import Encoding
@@ -30,7 +30,7 @@ from opnet.planning.model import Candidate, Contest, Model, any_fit_will_do, sto
 from opnet.planning.physics import with_residual
 from opnet.planning.supply import Supply
 
-NETWORKS = {"network": networks.network, "convolution": networks.convolution}
+NETWORKS = ("network", "convolution")
 #: A fit this good is at the rounding of stored data, and the simplest one extrapolates best.
 EXACT = 1e-6
 #: A network seldom beats a closed-form fit that is this good, or that had fewer cases than this.
@@ -110,16 +110,14 @@ class Pod(Model):
         closed_forms, insisted = [name for name in names if name in BRANCHES], self._asks_for_gradients()
         # A moving mesh goes first: resampling it on fixed nodes is slow, and often not needed.
         for moving in [True, False] if closed_forms and deforms(train) else [False]:
-            fits = self._closed_forms(train, moving)
+            fits, refittable = self._closed_forms(train, moving), self._worth_refitting(train, moving)
             for name in closed_forms:
                 if name == "polynomial" and len(names) > 1 and not fits.few_features:
                     continue
                 operator = fits.fit(name)
                 label = f"{name} on a moving mesh" if moving else name
                 self._note(operator, label)
-                refit = (
-                    partial(self._refitted, name, moving) if self._worth_refitting(train, moving) else None
-                )
+                refit = partial(self._refitted, name, moving) if refittable else None
                 yield Candidate(f"pod/{label}", operator, self.plan, train, refit=refit)
                 if contest.best <= EXACT:
                     break
@@ -165,10 +163,8 @@ class Pod(Model):
         return names
 
     def _checked(self, branch: str, train: Observations) -> str:
-        if branch not in BRANCHES | NETWORKS:
-            raise UserError(
-                f"model=pod has no {branch} branch. Choose from: {', '.join(BRANCHES | NETWORKS)}."
-            )
+        if branch not in (known := [*BRANCHES, *NETWORKS]):
+            raise UserError(f"model=pod has no {branch} branch. Choose from: {', '.join(known)}.")
         if branch in NETWORKS and self.choices.given("optimizer.name") == "lstsq":
             raise UserError(
                 "optimizer=lstsq cannot train a network branch. Use model.branch=linear or kernel."
@@ -212,15 +208,17 @@ class Pod(Model):
         return self.closed_forms(cases, moving).fit(name)
 
     def _network(self, name: str, train: Observations, encoding: Encoding, basis: Basis) -> Candidate:
-        operator, own = NETWORKS[name](self.facts.signature, train, encoding, basis, self.choices)
+        if name == "network":
+            operator, schedule, batch = networks.network(train, encoding, basis, self.choices)
+        else:
+            operator, schedule, batch = networks.convolution(train, self.facts.signature, basis, self.choices)
         least = recipes.least_dtype(networks.magnitudes(self.facts.signature, train, basis))
         operator.to(getattr(torch, self.choices.peek("dtype") or least))
         self._note(operator, name)
         relative = train.points.count >= networks.FEWEST_FOR_RELATIVE
-        data = recipes.data_fit(self.weight, operator.scales, train, "gauss", own.batch, relative)
+        data = recipes.data_fit(self.weight, operator.scales, train, "gauss", batch, relative)
         if can_project(train):
-            data = replace(data, cases=own.batch, points=None, on_modes=True)
-        schedule = recipes.Schedule(own.steps, own.lr, own.halvings, True, own.options, own.optimizer)
+            data = replace(data, cases=batch, points=None, on_modes=True)
         recipe = recipes.recipe(self.choices, operator, schedule, "the default for this many cases")
         return Candidate(f"pod/{name}", operator, replace(self.plan, data=data, recipe=recipe), train)
 

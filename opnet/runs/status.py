@@ -135,7 +135,8 @@ def _no_better_than_last_time(run: StoredRun, test: Observations, record: Observ
     """An output of one run whose forecast does not beat persistence, unless the run has all but settled."""
     assert record
     time, own = list(run.signature.domain).index("t"), answer(run.operator, test.inputs, test.points)
-    before, after = (read_frames(part, time, run.operator.gap) for part in (record, test))
+    gap = getattr(run.operator, "gap", None)
+    before, after = (read_frames(part, time, gap) for part in (record, test))
     for name, truth in test.values.items():
         miss, spread = _distance(own[name], truth), _distance(truth.nanmean(), truth)
         miss_of_last = _distance(before.last_values(name), after.values(name))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -121,7 +121,10 @@ class Solids:
         return self.holds(solid, x - step).double() - self.holds(solid, x + step).double()
 
     def boundary(self, place: Place, unit: Tensor) -> Surface:
-        x, normals, density = self.surface(self.whole, unit)
+        return self._narrowed(self.surface(self.whole, unit), place)
+
+    def _narrowed(self, surface: Surface, place: Place) -> Surface:
+        x, normals, density = surface
         return Surface(x, normals, density * self._belongs(place, x, normals))
 
     def _belongs(self, place: Place, x: Tensor, normals: Tensor) -> Tensor:
@@ -142,15 +145,17 @@ class Solids:
                 named &= normals[..., number].abs() > 1 - NEARNESS**2
         return named & self.within(x, place.extent)
 
+    @cached_property
+    def _even_surface(self) -> Callable[[str | None, int], Surface]:
+        """So many points on the shape or on a region. They are kept, since each part is sought among them."""
+        return cache(lambda part, count: self.surface(self.solid(part), even(count, len(self.axes) - 1)))
+
     def search(self, place: Place) -> Surface:
         """Points on a boundary, or on a region's surface: some for each case, if it has any."""
+        on_boundary = place.on_boundary(self.axes)
         for count in SEARCHES:
-            unit = even(count, len(self.axes) - 1)
-            found = (
-                self.boundary(place, unit)
-                if place.on_boundary(self.axes)
-                else self.surface(self.solid(place.part), unit)
-            )
+            found = self._even_surface(None if on_boundary else place.part, count)
+            found = self._narrowed(found, place) if on_boundary else found
             if found.density.any(1).all():
                 break
         return found

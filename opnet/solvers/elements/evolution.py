@@ -139,7 +139,7 @@ def _snapshots(history: History) -> np.ndarray:
 
 
 class Evolution(Family):
-    def _effort(self, mesh: Mesh) -> Effort:
+    def _effort(self) -> Effort:
         system = self.conditions.system
         if len(system.axes) == 3:
             return SOLID
@@ -155,7 +155,7 @@ class Evolution(Family):
         return min(trial.equations.size * growth, self.effort.largest)
 
     def _trial(self, mesh: Mesh, last: Trial | None) -> Trial:
-        degree = SCOUT_DEGREE if self.effort is FLOW and not last else self.effort.degree
+        degree = SCOUT_DEGREE if self.effort == FLOW and not last else self.effort.degree
         if last and last.equations.degree < degree and max(last.strict) < USELESS:
             mesh = last.mesh
         trial = MarchedTrial(self.conditions, mesh, degree, self.scales, self.stages)

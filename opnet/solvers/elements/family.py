@@ -52,9 +52,9 @@ class Effort(NamedTuple):
 #: Where one factorisation serves all cases, where each takes one, and where each takes Newton's method.
 ONCE, LINEAR, NONLINEAR = Effort(6, 20, 2e-5), Effort(5, 100, 2e-4), Effort(5, 1000, 3e-4)
 #: In three dimensions a factorisation costs far more.
-SOLID = Effort(3, 100, 5e-3, largest=6e4)
-#: A solid takes the highest of these degrees at which its first mesh has at most so many unknowns.
-SOLID_DEGREES, FIRST_UNKNOWNS = (5, 4), 1e4
+SOLID = Effort(5, 100, 5e-3, largest=6e4)
+#: By dimension, the unknowns that a first mesh may have. The degree is lowered for that, down to this one.
+FIRST_UNKNOWNS, LOWEST_DEGREE = {2: 1e5, 3: 1e4}, 3
 #: The operations for all cases on a solid, of which so many only check the mesh or test the surrogate.
 SOLID_BUDGET, CHECKING_CASES = 1e11, 70
 #: A mesh may have so many unknowns for all the cases that a surrogate is likely to need, within these limits.
@@ -110,11 +110,11 @@ class Family:
             mesh = mesh.refined(np.ones(len(mesh), dtype=bool))
         system = System(self.problem, partial(probe, mesh=mesh, case=sample.take(torch.tensor([0]))))
         self.conditions, self.scales = Conditions(system, mesh), Scales(system, mesh.geometry.length)
-        self.effort = self._effort(mesh)
         for position, fixed in self.conditions.points:
             for _ in range(LEVEL_PASSES if fixed.name in system.multipliers else 0):
                 mesh = mesh.refined(mesh.touching(position))
         mesh = graded_for_quantities(mesh)
+        self.effort = self._affordable(self._effort(), mesh)
         corners = self.problem.corners(self.generator) if mesh.geometry.scalars else None
         self.stages = stages_for(mesh, self.effort.degree, corners) if corners else 1
         trial = self._refined(resolving(mesh, sample, self.effort.degree), sample)
@@ -132,16 +132,22 @@ class Family:
         self._calibrate(trial)
         self._adopt(trial)
 
-    def _effort(self, mesh: Mesh) -> Effort:
+    def _effort(self) -> Effort:
         problem = self.problem
         if len(problem.domain) == 3:
-            # A tetrahedron's own share of the nodes, with a quarter more for those on the boundary.
-            cubes = 1.25 * len(mesh) * len(self.conditions.system.balances) / 6
-            degrees = [degree for degree in SOLID_DEGREES if cubes * degree**3 <= FIRST_UNKNOWNS]
-            return SOLID._replace(degree=max(degrees, default=SOLID.degree))
+            return SOLID
         if nonlinear_term(problem.equations, problem.outputs):
             return NONLINEAR if problem.inputs else LINEAR
         return ONCE if _factorised_once(problem) else LINEAR
+
+    def _affordable(self, effort: Effort, mesh: Mesh) -> Effort:
+        """With the highest degree, up to its own, at which the mesh has few enough unknowns."""
+        # An element's own share of the nodes. In a solid, those on the boundary add a quarter.
+        share = (
+            len(mesh) * len(self.conditions.system.balances) * (1.25 / 6 if mesh.dimensions == 3 else 1 / 2)
+        )
+        degree = int((FIRST_UNKNOWNS[mesh.dimensions] / share) ** (1 / mesh.dimensions))
+        return effort._replace(degree=min(effort.degree, max(degree, LOWEST_DEGREE)))
 
     def _most_unknowns(self, trial: Trial, error: float) -> float:
         """Those that a mesh may have, where this one leaves such an error."""

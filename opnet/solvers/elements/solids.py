@@ -65,11 +65,13 @@ class Geometry:
 
     def size(self, solid: Any) -> float:
         """Its area or volume."""
-        return sum(cell.mass for cell in (solid.faces if self.dimensions == 2 else solid.solids))
+        return sum(cell.mass for cell in self._cells(solid))
+
+    def _cells(self, solid: Any) -> list[Any]:
+        return list(solid.faces if self.dimensions == 2 else solid.solids)
 
     def within(self, solid: Any, point: np.ndarray) -> bool:
-        cells = solid.faces if self.dimensions == 2 else solid.solids
-        return any(cell.Distance(_vertex(point)) < CLOSE for cell in cells)
+        return any(cell.Distance(_vertex(point)) < CLOSE for cell in self._cells(solid))
 
     def from_surface(self, solid: Any, point: np.ndarray) -> float:
         """The distance of a point from a solid's surface."""
@@ -105,9 +107,10 @@ class Geometry:
     def _built(self, solid: Solid) -> Any:
         if isinstance(solid, Combination):
             left, right = self._built(solid.left), self._built(solid.right)
-            if not (self.size(left) and self.size(right)):
-                empty_first = sorted([left, right], key=self.size)
-                return {"+": empty_first[1], "-": left, "&": empty_first[0]}[solid.operation]
+            if not self._cells(left):
+                return right if solid.operation == "+" else left
+            if not self._cells(right):
+                return right if solid.operation == "&" else left
             if solid.operation == "+":
                 return (left + right).UnifySameDomain()
             return left - right if solid.operation == "-" else left * right

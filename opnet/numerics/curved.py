@@ -165,20 +165,32 @@ def _search(simplices: Simplices, positions: Tensor, targets: Tensor, count: int
     own, targets = _gathered(corners, elements), targets[:, :, None]
     inverse = _inverse(own[..., 1:, :] - own[..., :1, :])[0]
     straight = _with_first(((targets - own[..., 0, :])[..., None] * inverse).sum(-2), 1.0)
-    moved, elements = straight.flatten(1, 2)[:, :, None], elements.flatten(1)
-    targets = targets.expand(-1, -1, count, -1).flatten(1, 2)[:, :, None]
-    for _ in range(MOST_STEPS):
-        before, moved = moved, _within_reach(moved)
-        step = Stencil(simplices, positions, Sites(elements, moved)).step_to(targets)
-        moved = moved + step
-        if not torch.compiler.is_exporting() and not (step.abs() > CONVERGED)[before.amin(-1) > -REACH].any():
-            break
+    targets, elements = targets.expand(-1, -1, count, -1).flatten(1, 2)[:, :, None], elements.flatten(1)
+    moved, step = _newton(simplices, positions, Sites(elements, straight.flatten(1, 2)[:, :, None]), targets)
     depth = (moved.amin(-1) - step.abs().amax(-1))[..., 0].unflatten(1, (-1, count))
     # In a pinched element the steps may diverge, which does not put the target far outside.
     depth, best = depth.maximum(straight.amin(-1).clamp(max=0) - REACH).max(-1)
     best = best + count * torch.arange(best.shape[1], device=best.device)
     sites = Sites(elements.gather(1, best), _gathered(_within_reach(moved[:, :, 0]), best[..., None]))
     return sites, depth
+
+
+def _newton(
+    simplices: Simplices, positions: Tensor, sites: Sites, targets: Tensor, steps: int = MOST_STEPS
+) -> tuple[Tensor, Tensor]:
+    """The targets' barycentric coordinates in those elements, and the last step. Only some need many."""
+    start = _within_reach(sites.barycentric)
+    step = Stencil(simplices, positions, Sites(sites.elements, start)).step_to(targets)
+    moved = start + step
+    if steps == 1:
+        return moved, step
+    if torch.compiler.is_exporting():
+        return _newton(simplices, positions, Sites(sites.elements, moved), targets, steps - 1)
+    unsettled = (step.abs().amax(-1) > CONVERGED) & (sites.barycentric.amin(-1) > -REACH)
+    if len(some := unsettled[..., 0].any(0).nonzero()[:, 0]):
+        left = Sites(sites.elements[:, some], moved[:, some])
+        moved[:, some], step[:, some] = _newton(simplices, positions, left, targets[:, some], steps - 1)
+    return moved, step
 
 
 def _within_reach(barycentric: Tensor) -> Tensor:
@@ -321,7 +333,7 @@ def fields_of(cases: ElementValues, bounded: bool = False) -> Fields:
         values, orders = cases.values[field.name], field.orders
         if time := cases.time:
             return in_time(values, time.modes[field.name], time.breaks, stencil, points, orders)
-        if not torch.compiler.is_exporting() and len(cases.positions) == 1 and points.shared:
+        if not torch.compiler.is_exporting() and points.shared and len(cases.positions) == 1 < len(values):
             return modes_at(stencil, values, orders)[0].T.reshape(-1, *points.shape)
         return stencil.of(values, orders).reshape(-1, *points.shape)
 

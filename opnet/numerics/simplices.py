@@ -36,14 +36,16 @@ def subdivision(dimensions: int, degree: int) -> np.ndarray:
 
 def lagrange(barycentric: Tensor, degree: int) -> Tensor:
     """Each node's polynomial at these points: (..., dimensions + 1) to (..., nodes)."""
-    factors = [torch.ones_like(barycentric)]
+    # With the nodes first, each product runs over contiguous points, which is several times as fast.
+    scaled = degree * barycentric.movedim(-1, 0).contiguous()
+    factors = [torch.ones_like(scaled)]
     for step in range(degree):
-        factors.append(factors[-1] * (degree * barycentric - step) / (step + 1))
-    table, nodes = torch.stack(factors, dim=-1), lattice(barycentric.shape[-1] - 1, degree)
-    values = table[..., 0, nodes[:, 0]]
+        factors.append(factors[-1] * (scaled - step) / (step + 1))
+    table, nodes = torch.stack(factors, dim=1), lattice(len(scaled) - 1, degree)
+    values = table[0][nodes[:, 0]]
     for vertex in range(1, nodes.shape[1]):
-        values = values * table[..., vertex, nodes[:, vertex]]
-    return values
+        values = values * table[vertex][nodes[:, vertex]]
+    return values.movedim(0, -1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,8 +42,8 @@ STAYS, LARGE_MISFIT = 0.95, 100.0
 DIRECT_ITERATIONS, ITERATIONS = 2, 15
 #: The draws' error may be this many times a loose tolerance, and one case's this many times the draws'.
 SLACK = 10.0
-#: A correction takes so many steps at most. Each leaves about this share of its length still to go.
-CORRECTIONS, LEFT_BY_A_STEP = 4, 0.02
+#: A correction takes so many steps at most.
+CORRECTIONS = 4
 #: Misfits and errors below this are rounding.
 ROUNDING = 1e-9
 
@@ -124,15 +124,18 @@ class Collocation(Solver):
             return self.solve(sample)
         trial, space, rows = self.trial, self.trial.system.space, self.trial.solution.state.rows
         coefficients = space.project(start.fields).nan_to_num(0, 0, 0)
-        left, waiting = torch.zeros_like(coefficients[:, 0]), torch.arange(len(sample))
+        left, misfits = coefficients.new_zeros(2, len(sample))
+        waiting = torch.arange(len(sample))
         for _ in range(CORRECTIONS):
-            step = self._step(Linearised(space, rows, sample.take(waiting), coefficients[waiting]))
-            coefficients[waiting] += step
-            moved = space.relative(step, coefficients[waiting])
-            left[waiting] = moved * (LEFT_BY_A_STEP + moved)
+            some, own = sample.take(waiting), coefficients[waiting]
+            own += self._step(Linearised(space, rows, some, own))
+            # A simplified step shows how far the solution still is (Deuflhard, 2004).
+            state = Linearised(space, rows, some, own)
+            rest = -trial.inverse(state.vjp(state.residuals))
+            coefficients[waiting] = own + rest
+            left[waiting], misfits[waiting] = space.relative(rest, own), state.cost.sqrt()
             if not len(waiting := waiting[left[waiting] > max(self.tolerance, self.error)]):
                 break
-        misfits = Linearised(space, rows, sample, coefficients).cost.sqrt()
         usual = trial.solution.state.cost.max().sqrt().clamp(min=ROUNDING)
         errors = left.maximum(self.error * (misfits / usual).clamp(min=1))
         return self._solution(coefficients, errors)

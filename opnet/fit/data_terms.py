@@ -13,6 +13,7 @@ from opnet.fields import Field, Points, shrunk
 from opnet.fit import distributed
 from opnet.fit.plan import DataFit
 from opnet.fit.regression.projection import project
+from opnet.fit.regression.snapshots import SMALLEST_CASE
 from opnet.model.operator import Operator
 
 #: On the CPU a larger table keeps its own dtype, since a converted copy would double the memory.
@@ -71,7 +72,7 @@ class DataTerm:
         if not self.fit.relative:
             return nn.functional.mse_loss(answer, truth) / (seen * scale**2)
         misses, sizes = ((own / scale).reshape(len(own), -1).norm(dim=1) for own in (answer - truth, centred))
-        return (misses / sizes.maximum(0.05 * sizes.mean() + 1e-12)).mean()
+        return (misses / sizes.maximum(SMALLEST_CASE * sizes.mean() + 1e-12)).mean()
 
     def __call__(self, generator: torch.Generator) -> Losses:
         batch = self._batch(generator)

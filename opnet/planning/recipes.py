@@ -8,13 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from opnet.config.choices import Choices
 from opnet.data.cases import Observations, Signature
 from opnet.errors import UserError
+from opnet.fields import MAX_ORDER
 from opnet.fit.optimizers import make_optimizer
 from opnet.fit.plan import DataFit, Plan, Recipe
 from opnet.model.operator import Operator
+from opnet.numerics.subsample import subsample
 from opnet.planning.needs import Needs
 
 OPTIMIZERS = {"soap": "opnet.fit.soap.Soap", "adam": "torch.optim.Adam"}
@@ -62,23 +65,14 @@ def cases_a_step(points: int) -> int:
 
 def choose_dtype(choices: Choices, signature: Signature, needs: Needs) -> torch.dtype:
     """Single precision, unless it would lose a small variation on a large offset, or leave its range."""
-    scales, inputs = needs.scales, needs.examples
-    offsets = [abs(scales.means[name]) / spread for name, spread in scales.spreads.items()]
-    offsets += [max(map(abs, ends)) / (ends[1] - ends[0] or 1.0) for ends in signature.domain.values()]
-    offsets += [
-        float(v[:256].abs().max() / s) for v in inputs.values() if len(v) > 1 and (s := v[:256].std(0).max())
-    ]
-    sizes = [
-        spread * rate**order
-        for name, spread in scales.spreads.items()
-        for rate in scales.rates[name]
-        for order in (0, 4)
-    ]
-    sizes += [float(values[:256].abs().max()) or 1.0 for values in inputs.values()]
+    scales = needs.scales
+    found = magnitudes(signature, needs.examples, scales.means, scales.spreads)
+    for name, spread in scales.spreads.items():
+        found += [(0.0, spread * rate**MAX_ORDER) for rate in scales.rates[name]]
     default = "float32", "enough for these scales"
     if needs.exact:
         default = "float64", "least squares reaches far below single precision"
-    elif max(offsets, default=0) > MOST_OFFSET or any(abs(math.log10(size)) > MOST_DECADES for size in sizes):
+    elif least_dtype(found) == "float64":
         default = "float64", "single precision would lose digits at these scales"
     elif (choices.peek("tolerance") or 1.0) < SINGLE_FLOOR:
         default = "float64", "the tolerance asks for it"
@@ -90,10 +84,25 @@ def choose_dtype(choices: Choices, signature: Signature, needs: Needs) -> torch.
     return getattr(torch, name)
 
 
+def magnitudes(
+    signature: Signature,
+    inputs: Mapping[str, Tensor],
+    levels: Mapping[str, float],
+    spreads: Mapping[str, float],
+) -> list[tuple[float, float]]:
+    """The level and the spread of each output, coordinate and input."""
+    found = [(abs(levels[name]), spread) for name, spread in spreads.items()]
+    found += [(max(abs(low), abs(high)), high - low) for low, high in signature.domain.values()]
+    for values in inputs.values():
+        some = values[subsample(len(values), 256)].double()
+        found.append((float(some.abs().max()), float(some.std(0, correction=0).max())))
+    return found
+
+
 def least_dtype(magnitudes: Iterable[tuple[float, float]]) -> str:
-    """The precision that keeps the variation of quantities with these levels and spreads."""
+    """The precision that holds quantities of these levels and spreads, and keeps their variation."""
     for level, spread in magnitudes:
-        if level > MOST_OFFSET * spread or abs(math.log10(spread)) > MOST_DECADES:
+        if level > MOST_OFFSET * spread > 0 or abs(math.log10(spread or level or 1.0)) > MOST_DECADES:
             return "float64"
     return "float32"
 

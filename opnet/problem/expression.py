@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -154,6 +155,10 @@ def call(function: str, *arguments: Node) -> Node:
     return Call(function, arguments, size, depth)
 
 
+def total(nodes: Iterable[Node]) -> Node:
+    return reduce(lambda a, b: call("+", a, b), nodes, cast(Node, 0.0))
+
+
 def evaluate(
     node: Node, values: Mapping[Leaf, Any], functions: Mapping[str, Callable[..., Any]] = FUNCTIONS
 ) -> Any:
@@ -259,7 +264,7 @@ def _slope(node: Call, index: int) -> Node:
 def _chain(node: Node, of_leaf: Callable[[Leaf], Node], across_steps: bool) -> Node:
     if not isinstance(node, Call):
         return 0.0 if isinstance(node, float) else of_leaf(node)
-    total: Node = 0.0
+    terms = []
     for index, argument in enumerate(node.arguments):
         if (inner := _chain(argument, of_leaf, across_steps)) == 0.0:
             continue
@@ -268,8 +273,8 @@ def _chain(node: Node, of_leaf: Callable[[Leaf], Node], across_steps: bool) -> N
                 "A step cannot be differentiated here, nor can a sign. For a layered material write "
                 "diff(k * T_x, x) with the step in k, or make the flux q = -k * T_x an output."
             )
-        total = call("+", total, call("*", _slope(node, index), inner))
-    return total
+        terms.append(call("*", _slope(node, index), inner))
+    return total(terms)
 
 
 def partial(node: Node, leaf: Leaf) -> Node:

@@ -30,6 +30,7 @@ from opnet.problem.expression import (
     name_of,
     normal,
     substitute,
+    total,
     unpinned,
 )
 from opnet.problem.syntax import GRAMMAR, MAX_CHARACTERS, NUMBER, Syntax
@@ -197,8 +198,7 @@ class Reader(Syntax):
         if not normals or stem == word or not read_field(stem, functions, coordinates):
             return None
         node = self.name(stem)
-        terms = [call("*", scope.expanded(call("diff", node, Symbol(x))), n) for x, n in normals.items()]
-        return reduce(lambda a, b: call("+", a, b), terms)
+        return total(call("*", scope.expanded(call("diff", node, Symbol(x))), n) for x, n in normals.items())
 
     def name(self, word: str) -> Node:
         scope = self.scope

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from opnet.fields import Field, Fields, Points
 from opnet.numerics.chebyshev import Partition
 from opnet.problem import structure
 from opnet.problem.equations import Equation
-from opnet.problem.expression import Node, call, leaves
+from opnet.problem.expression import call, leaves, total
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.quadrature import Quadrature, Residual
@@ -95,8 +94,7 @@ def balanced(equation: Equation, terms: TermSizes) -> Equation:
             fixed += (field * typical / size) ** 2
         else:
             varying.append(call("**", call("*", field / size, slope), 2.0))
-    squares: list[Node] = [fixed, *varying]
-    local = call("sqrt", reduce(lambda a, b: call("+", a, b), squares)) if varying else 1.0
+    local = call("sqrt", total([fixed, *varying])) if varying else 1.0
     return replace(equation, residual=call("/", equation.residual, call("*", size, local)))
 
 

@@ -69,6 +69,12 @@ def nonlinear_term(equations: Iterable[Equation], names: Collection[str]) -> str
     return None
 
 
+def read_by_slopes(equations: Iterable[Equation]) -> set[str]:
+    """The names on which the Jacobian depends."""
+    slopes = (slope for equation in equations for slope in equation.slopes.values())
+    return {name_of(leaf) for slope in slopes for leaf in leaves(slope)}
+
+
 def _sketch(node: Call, found: Sequence[list[Leaf]], coordinates: Sequence[str]) -> str:
     """A call in short, with each argument shown as the first of the leaves `found` in it."""
     shown = []

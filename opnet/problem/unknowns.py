@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opnet.fields import Points
 from opnet.model.waves import COSINE, Waves
-from opnet.problem.expression import Node, Symbol, call
+from opnet.problem.expression import Node, Symbol, call, total
 from opnet.problem.inputs import Functions, Input, plain_series
 from opnet.problem.ranges import Range
 
@@ -86,11 +86,11 @@ class Unknown:
             return float(coefficients[0])
         basis, stride = self.bases[axis], len(coefficients) // self.shape[axis]
         position = call("-", Symbol(self.over[axis]), basis.origin)
-        total: Node = 0.0
+        terms = []
         for mode, frequency in enumerate(basis.frequencies.tolist()):
             factor = self.expression(coefficients[mode * stride : (mode + 1) * stride], axis + 1)
-            total = call("+", total, call("*", factor, call("cos", call("*", frequency, position))))
-        return total
+            terms.append(call("*", factor, call("cos", call("*", frequency, position))))
+        return total(terms)
 
     def values(self, points: Points) -> Tensor:
         return next(self._series([self.coefficients], points))

@@ -20,7 +20,14 @@ from opnet.report.metrics import even_grid
 from opnet.report.wording import counted, percent
 from opnet.runs.correction.ladder import own_solver
 from opnet.runs.predictions import Predictions
-from opnet.runs.questions import as_points, check_size, grid_order, read_coordinates, read_inputs
+from opnet.runs.questions import (
+    as_points,
+    check_size,
+    grid_order,
+    read_coordinates,
+    read_expression,
+    read_inputs,
+)
 from opnet.runs.refusals import UNSOLVED_THERE, listed, refuse_off_the_shape, refuse_outside_the_domain
 from opnet.runs.solved import Batch, Question, gather, solved_in_batches
 from opnet.solvers.solver import Solver
@@ -92,7 +99,7 @@ def solve(
     if given is not None:
         asked = as_points(read_coordinates(given, signature, grid is not None), grid is not None)
     wanted = [fields] if isinstance(fields, str) else fields or problem.outputs
-    expressions = {name: _parsed(problem, name) for name in wanted}
+    expressions = {name: read_expression(name, problem) for name in wanted}
     count = count_cases(values)
     check_size(asked, count, len(expressions), torch.float64)
     refuse_outside_the_domain(signature, asked)
@@ -110,13 +117,6 @@ def solve(
     return Classical(
         found.predictions(names, asked).in_order(grid_order(signature, grid)), first, expressions
     )
-
-
-def _parsed(problem: Problem, text: str) -> Node:
-    try:
-        return problem.scope.parse(text)
-    except UserError as error:
-        raise UserError(f"There is no field '{text}'. {error}") from error
 
 
 def _solver_for(config: Mapping[str, Any], problem: Problem, inputs: Mapping[str, Tensor]) -> Solver:

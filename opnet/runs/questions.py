@@ -21,6 +21,7 @@ from opnet.fields import Field, Points
 from opnet.memory import require_memory
 from opnet.problem.expression import Node, Symbol
 from opnet.problem.parser import read_field
+from opnet.problem.problem import Problem
 from opnet.problem.unknowns import STD
 from opnet.report.wording import counted
 from opnet.runs.folder import StoredRun
@@ -156,15 +157,25 @@ def read_fields(names: Sequence[str] | None, run: StoredRun) -> tuple[dict[str, 
     for name in [names] if isinstance(names, str) else names or signature.outputs:
         if field := read_field(str(name), signature.outputs, list(signature.domain)):
             fields[name] = field
-            continue
-        if name in [f"{own.name}{STD}" for own in names_of(run).fitted.values() if own.factor]:
+        elif name in [f"{own.name}{STD}" for own in names_of(run).fitted.values() if own.factor]:
             expressions[name] = Symbol(name)
-            continue
-        try:
-            expressions[name] = names_of(run).scope.parse(name)
-        except UserError as error:
-            raise UserError(f"There is no field '{name}'. {error}") from error
+        else:
+            expressions[name] = read_expression(name, names_of(run))
     return fields, expressions
+
+
+def read_expression(text: str, problem: Problem) -> Node:
+    try:
+        return problem.scope.parse(text)
+    except UserError as error:
+        raise UserError(f"There is no field '{text}'. {error}") from error
+
+
+def cases_not_finite(values: Tensor) -> list[int]:
+    # A sum is finite if its terms are, and costs far less than testing each.
+    if values.detach().sum().isfinite():
+        return []
+    return (~values.isfinite()).reshape(len(values), -1).any(1).nonzero()[:, 0].tolist()
 
 
 def read_times(given: Any, signature: Signature) -> list[float] | None:
@@ -227,7 +238,5 @@ def _check_input(name: str, values: Tensor, sensors: Mapping[str, Sequence[float
         elif values.ndim == len(shape) + 1 and len(values):
             fix = f" If it was measured at other stations, give their {' and '.join(sensors)} beside it."
         raise UserError(f"Input '{name}' has shape {tuple(values.shape)}; expected ({expected}).{fix}")
-    # A sum is finite if its terms are, and costs far less than testing each.
-    if not values.detach().sum().isfinite() and not values.isfinite().all():
-        case = int((~values.isfinite()).nonzero()[0, 0])
-        raise UserError(f"Input '{name}' is not finite in case {case}. Fill in or leave out that case.")
+    if cases := cases_not_finite(values):
+        raise UserError(f"Input '{name}' is not finite in case {cases[0]}. Fill in or leave out that case.")

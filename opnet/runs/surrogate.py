@@ -29,6 +29,7 @@ from opnet.runs.other_grids import averaged, laid_out_like
 from opnet.runs.quantities import answers_of, names_of, quantities_of
 from opnet.runs.questions import (
     as_points,
+    cases_not_finite,
     check_size,
     grid_order,
     read_coordinates,
@@ -333,9 +334,7 @@ def _stored_shape(signature: Signature, count: int) -> list[int]:
 def _refuse_overflow(tables: Mapping[str, Tensor]) -> None:
     """Refuse the cases that have a value that is not finite, as when a rollout in time blows up."""
     for table in tables.values():
-        # A sum is finite if its terms are, and costs far less than testing each.
-        if not table.detach().sum().isfinite() and not table.isfinite().all():
-            cases = (~table.isfinite()).reshape(len(table), -1).any(1).nonzero()[:, 0].tolist()
+        if cases := cases_not_finite(table):
             raise Outside(
                 f"The operator has no finite answer for {counted(len(cases), 'case')}, such as "
                 f"{', '.join(map(str, cases[:SHOWN]))}: its state left the range that training covered.",

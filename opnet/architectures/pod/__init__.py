@@ -212,8 +212,8 @@ class Pod(Model):
             operator, schedule, batch = networks.network(train, encoding, basis, self.choices)
         else:
             operator, schedule, batch = networks.convolution(train, self.facts.signature, basis, self.choices)
-        least = recipes.least_dtype(networks.magnitudes(self.facts.signature, train, basis))
-        operator.to(getattr(torch, self.choices.peek("dtype") or least))
+        sizes = recipes.magnitudes(self.facts.signature, train.inputs, basis.offsets, basis.scales)
+        operator.to(getattr(torch, self.choices.peek("dtype") or recipes.least_dtype(sizes)))
         self._note(operator, name)
         relative = train.points.count >= networks.FEWEST_FOR_RELATIVE
         data = recipes.data_fit(self.weight, operator.scales, train, "gauss", batch, relative)

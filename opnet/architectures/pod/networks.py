@@ -20,7 +20,6 @@ from opnet.model.part import build, describe
 from opnet.model.pod import PodTrunk
 from opnet.model.regressors import Rescaled
 from opnet.numerics.pca import moments
-from opnet.numerics.subsample import subsample
 from opnet.planning.recipes import Schedule
 
 #: An image has two sides this long or more and few channels. An output is drawn as no more images than this.
@@ -127,16 +126,6 @@ def _projections(
 
 def _batch(train: Observations, cases: int) -> int:
     return min(len(train), cases if train.points.count >= FEWEST_FOR_RELATIVE else 4 * cases)
-
-
-def magnitudes(signature: Signature, train: Observations, basis: Basis) -> list[tuple[float, float]]:
-    """The level and the spread of each output, coordinate and input that varies."""
-    found = [(abs(basis.offsets[name]), scale) for name, scale in basis.scales.items()]
-    found += [(max(map(abs, ends)), ends[1] - ends[0]) for ends in signature.domain.values()]
-    for values in train.inputs.values():
-        some = values[subsample(len(values), 256)].double()
-        found.append((float(some.abs().max()), float(some.std(0).max())))
-    return [(level, spread) for level, spread in found if spread]
 
 
 def leading(basis: Basis, error: float, most: int) -> Basis:

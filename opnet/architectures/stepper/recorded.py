@@ -271,10 +271,8 @@ class Steps:
         choices, frames = self.choices, self.modes.frames
         choices.note("model.branch", name, "the best step on whole validation cases")
         choices.decisions.pop("state", None)
-        ends = [*self.facts.signature.domain.values()]
-        levels = [(abs(operator.offsets[output]), spread) for output, spread in operator.scales.items()]
-        levels += [(max(abs(low), abs(high)), high - low) for low, high in ends]
-        dtype = choices.pick("dtype", recipes.least_dtype(levels), "what this step needs")
+        sizes = recipes.magnitudes(self.facts.signature, self.train.inputs, operator.offsets, operator.scales)
+        dtype = choices.pick("dtype", recipes.least_dtype(sizes), "what this step needs")
         operator = deepcopy(operator).to(getattr(torch, dtype))  # its parts are other candidates' too
         stretch = min(STRETCH, len(frames) // 3) if self.modes.noise > NOISY else 1
         data = DataFit(1.0, dict(operator.scales), max(1, batch // stretch), None, True, stretch=stretch)

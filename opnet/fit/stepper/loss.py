@@ -8,6 +8,7 @@ from torch import Tensor
 from opnet.data.cases import Observations
 from opnet.fit.data_terms import Losses
 from opnet.fit.plan import DataFit
+from opnet.fit.regression.snapshots import SMALLEST_CASE
 from opnet.fit.stepper.frames import read_frames
 from opnet.model.frames import FrameOperator
 from opnet.model.operator import Operator
@@ -29,7 +30,7 @@ class StretchTerm:
         states[:, 0] = states[:, 0].where(states[:, 0].isfinite(), first)
         self.states = states
         sizes = states.norm(dim=2).nanmean(1)
-        self.sizes = sizes.maximum(0.05 * sizes.nanmean())
+        self.sizes = sizes.maximum(SMALLEST_CASE * sizes.nanmean())
         changes = states.diff(dim=1).norm(dim=2).unfold(1, self.length, 1).sum(2)
         # A stretch is drawn by the size of its change, and by the number of steps that inherit its error.
         later = torch.arange(changes.shape[1], 0, -1, device=like.device) if len(states) > 1 else 1

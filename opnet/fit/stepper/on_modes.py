@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from opnet.fit.regression.polynomial import fit_polynomial
 from opnet.fit.regression.ridge import Targets, fit_linear, linear_error
-from opnet.fit.regression.snapshots import CUT
+from opnet.fit.regression.snapshots import CUT, SMALLEST_CASE
 from opnet.fit.soap import Soap
 from opnet.fit.stepper.forcing import WindowEncoder, by_window
 from opnet.fit.stepper.modes import MOST_STATES, Modes
@@ -256,7 +256,8 @@ def _missed(state: Tensor, features: Tensor, advance: Part, read: Part, wanted: 
             states.append(advance(torch.cat([states[-1], own], dim=1)))
     misses = (read(torch.stack(states, dim=1)) - wanted.nan_to_num()).where(wanted.isfinite(), 0)
     misses, sizes = (own.flatten(1).norm(dim=1) for own in (misses, wanted.nan_to_num()))
-    return (misses / sizes.clamp(min=0.05 * float(sizes.mean()) or 1.0)).mean().nan_to_num(math.inf, math.inf)
+    sizes = sizes.clamp(min=SMALLEST_CASE * float(sizes.mean()) or 1.0)
+    return (misses / sizes).mean().nan_to_num(math.inf, math.inf)
 
 
 def _least_squares(known: Tensor, wanted: Tensor) -> LinearBranch:

@@ -18,7 +18,7 @@ from opnet.model.polynomials import polynomials
 from opnet.numerics.chebyshev import Partition
 from opnet.problem import structure
 from opnet.problem.equations import Equation, vanishing
-from opnet.problem.expression import leaves, name_of, unpinned
+from opnet.problem.expression import unpinned
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import DOUBLE, Problem
 from opnet.problem.quadrature import Residual, gauss_rules
@@ -111,8 +111,7 @@ class Discretisation:
     @cached_property
     def one_matrix(self) -> bool:
         """Whether all cases have the same Jacobian, since no slope depends on an input or an output."""
-        slopes = (slope for equation in self.problem.equations for slope in equation.slopes.values())
-        return all(name_of(leaf) in self.problem.domain for slope in slopes for leaf in leaves(slope))
+        return structure.read_by_slopes(self.problem.equations) <= set(self.problem.domain)
 
     @cached_property
     def space(self) -> Space:

@@ -19,10 +19,11 @@ from opnet.problem.expression import (
     normal_axis,
     part_of,
     partial,
+    total,
 )
 from opnet.problem.structure import spell
 from opnet.problem.substitution import root
-from opnet.solvers.elements.divergence import System, total
+from opnet.solvers.elements.divergence import System
 from opnet.solvers.elements.mesh import Mesh
 from opnet.solvers.solver import Unsolved
 

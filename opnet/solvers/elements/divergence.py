@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -21,6 +20,7 @@ from opnet.problem.expression import (
     part_of,
     partial,
     substitute,
+    total,
     walk,
 )
 from opnet.problem.problem import Problem
@@ -36,10 +36,6 @@ class Balance(NamedTuple):
 
     fluxes: tuple[Node, ...]
     source: Node
-
-
-def total(nodes: Iterable[Node]) -> Node:
-    return reduce(lambda a, b: call("+", a, b), nodes, cast(Node, 0.0))
 
 
 class System(Substitution):

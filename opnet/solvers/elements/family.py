@@ -13,11 +13,11 @@ import torch
 
 from opnet.numerics.curved import fields_of
 from opnet.numerics.simplices import ElementValues
-from opnet.problem.expression import Leaf, Symbol, leaves, name_of
+from opnet.problem.expression import Leaf, Symbol
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source, seeded
-from opnet.problem.structure import nonlinear_term
+from opnet.problem.structure import nonlinear_term, read_by_slopes
 from opnet.solvers.elements.answers import Answers, Nodal
 from opnet.solvers.elements.coefficients import probe, resolving
 from opnet.solvers.elements.conditions import Conditions
@@ -86,9 +86,7 @@ BELOW_DRAWS, LEAST_TAIL = 3.0, 0.1
 def _factorised_once(problem: Problem) -> bool:
     if problem.shape and problem.shape.inputs:
         return False
-    slopes = [slope for equation in problem.equations for slope in equation.slopes.values()]
-    read = {name_of(leaf) for slope in slopes for leaf in leaves(slope)}
-    return not (problem.inputs and read & {*problem.inputs, *problem.outputs})
+    return not (problem.inputs and read_by_slopes(problem.equations) & {*problem.inputs, *problem.outputs})
 
 
 def likely_cases(problem: Problem) -> int:

@@ -7,48 +7,27 @@ DIR holds a finished run for each problem, as DIR/<problem>; any that is missing
 """
 
 import argparse
-import contextlib
-import io
 import math
-import pkgutil
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
-import opnet
 from benchmarks import textbook
-from opnet.errors import UserError
-from opnet.fields import Points
-from opnet.problem.problem import Problem, read_problem
+from benchmarks.trial import Trial, built_in, finished, outside, size_of
 from opnet.report.wording import aligned, duration, percent
 from opnet.runs.refusals import Outside
 from opnet.runs.surrogate import Surrogate
-from opnet.solvers.reference import call_reference
 
-PROBLEMS = Path(__file__).parent.parent / "conf" / "problem"
 FAMILY_CASES = 10_000
 #: The sensor noise that the manual promises to accept, as a share of a case's size.
 NOISE = 0.01
 #: No input from outside the family may be answered with a larger error.
 ALLOWED = 0.05
-
-
-def built_in() -> list[str]:
-    return sorted(file.stem for file in PROBLEMS.glob("*.yaml") if "equations:" in file.read_text())
-
-
-def finished(runs: Path, problem: str) -> Surrogate:
-    """`problem` is a built-in's name, or a file."""
-    if not (folder := runs / Path(problem).stem).exists():
-        with contextlib.redirect_stdout(io.StringIO()):
-            opnet.train([f"problem={problem}", f"hydra.run.dir={folder}"])
-    return opnet.load(folder)
 
 
 def medians(calls: list[Callable[[], object]], rounds: int, repeats: int = 1) -> list[float]:
@@ -87,36 +66,6 @@ def speed(op: Surrogate) -> list[list[str]]:
     return rows
 
 
-def size_of(values: Tensor) -> Tensor:
-    """Each case's root mean square, shaped to broadcast against the cases."""
-    return values.reshape(len(values), -1).square().mean(1).sqrt().view(-1, *[1] * (values.ndim - 1))
-
-
-def strangers(family: Tensor) -> Iterator[Tensor]:
-    """Inputs from outside a family: five times its amplitude, and steps, spikes and rougher fields.
-
-    Each shape comes alone, and added to a member of the family at 0.3% to 100% of that member's size.
-    """
-    yield 5 * family
-    if family.ndim == 1:
-        return
-    count, shape = len(family), family.shape[1:]
-
-    def uniform(low: float, high: float) -> Tensor:
-        return torch.empty_like(size_of(family)).uniform_(low, high)
-
-    axes = torch.meshgrid(*(torch.linspace(0, 1, length) for length in shape), indexing="ij")
-    steps = math.prod((axis > uniform(0.05, 0.9)).double() for axis in axes)
-    squares = sum((axis - uniform(0, 1)) ** 2 for axis in axes)
-    spikes = torch.exp(-squares / (1 / min(shape) + uniform(0, 0.1)) ** 2)
-    widths = uniform(0.005, 0.08).flatten().tolist()
-    rough = [gaussian_filter(torch.randn(shape).double().numpy(), [w * n for n in shape]) for w in widths]
-    for odd in (steps, spikes, torch.from_numpy(np.stack(rough))):
-        odd = odd * size_of(family) / size_of(odd) * torch.randn(count).sign().view_as(size_of(odd))
-        yield odd
-        yield family + odd * 10 ** uniform(-2.5, 0)
-
-
 def refused(op: Surrogate, inputs: Mapping[str, Tensor]) -> Tensor:
     mask = torch.zeros(len(next(iter(inputs.values()))), dtype=torch.bool)
     try:
@@ -126,43 +75,23 @@ def refused(op: Surrogate, inputs: Mapping[str, Tensor]) -> Tensor:
     return mask
 
 
-def true_errors(op: Surrogate, problem: Problem, inputs: Mapping[str, Tensor]) -> list[float]:
-    """Each case's error against the reference solution, over all that the run answers for."""
-    reference, domain = pkgutil.resolve_name(problem.reference), dict(op.domain)
-    if op.run.plan["record_end"] is not None and not op.run.plan["physics"]:
-        domain["t"] = [domain["t"][0], op.run.plan["record_end"]]
-    grid = {name: textbook.midpoints(*ends, 50 if len(domain) < 3 else 16) for name, ends in domain.items()}
-    points = Points(tuple(grid.values()), grid=True)
-
-    def of(cases: Tensor) -> list[float]:
-        own = {name: values[cases] for name, values in inputs.items()}
-        try:
-            truth = call_reference(reference, problem, problem.through(own), points)
-        except UserError:
-            # An answer that the reference cannot check counts as wrong.
-            return [math.inf] if len(cases) == 1 else [error for case in cases for error in of(case[None])]
-        found = op.predict(own, grid=grid, allow_outside=True)
-        by_output = [size_of(found[name] - values) / size_of(values) for name, values in truth.items()]
-        return torch.stack(by_output).mean(0).flatten().tolist()
-
-    batches = torch.arange(len(next(iter(inputs.values())))).split(32)
-    return [error for cases in batches if len(cases) for error in of(cases)]
-
-
 def trust(op: Surrogate, each: int) -> dict[str, float]:
     """How many inputs of the family are refused, and how many from outside are answered wrongly."""
-    problem = read_problem(op.run.config["problem"])
+    trial = Trial(op)
     with torch.random.fork_rng(devices=[]):
         generator = torch.manual_seed(20_240_607)
-        clean = problem.draw(FAMILY_CASES, generator).sensors
+        clean = trial.problem.draw(FAMILY_CASES, generator).sensors
         # Sensor noise is allowed for in functions only.
         noisy = {
             name: v + NOISE * size_of(v) * torch.randn_like(v) if v.ndim > 1 else v
             for name, v in clean.items()
         }
-        outside = {name: torch.cat(list(strangers(values[:each]))) for name, values in clean.items()}
-    answered = ~refused(op, outside)
-    found = true_errors(op, problem, {name: values[answered] for name, values in outside.items()})
+        strange = outside(trial.problem, clean, each)
+    answered, found = ~refused(op, strange), []
+    for cases in filter(len, answered.nonzero()[:, 0].split(32)):
+        some = {name: values[cases] for name, values in strange.items()}
+        errors = trial.true_errors(some, op.predict(some, trial.grid, allow_outside=True))
+        found += errors.nan_to_num(math.inf).tolist()  # An answer that cannot be checked counts as wrong.
     return {
         "family refused": int(refused(op, clean).sum()),
         "noisy refused": int(refused(op, noisy).sum()),
@@ -187,7 +116,7 @@ def main() -> None:
         "problems", nargs="*", default=built_in(), help="for trust; every built-in by default"
     )
     parser.add_argument("--runs", type=Path, default=Path("outputs/serving"))
-    parser.add_argument("--each", type=int, default=300, help="outside inputs of each of the seven kinds")
+    parser.add_argument("--each", type=int, default=1430, help="outside inputs of each of the seven kinds")
     arguments = parser.parse_intermixed_args()
     if arguments.what == "speed":
         table = speed(finished(arguments.runs, "wave"))

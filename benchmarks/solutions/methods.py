@@ -35,7 +35,7 @@ def march(
 ) -> np.ndarray:
     """(cases, unknowns, times) for `state' = rate(t, state)`. `size` is how large the unknowns get."""
     tolerance, band = tolerance / REFINEMENT**6, start.shape[1] - 1
-    states = odeint(
+    states, report = odeint(
         lambda state, t: rate(t, state.reshape(start.shape)).ravel(),
         start.ravel(),
         [0, *times],
@@ -45,7 +45,10 @@ def march(
         mu=band,
         hmax=times[-1] / 100,
         mxstep=100_000,
+        full_output=True,
     )
+    if "successful" not in report["message"]:
+        raise RuntimeError(report["message"])
     return states[1:].T.reshape(*start.shape, -1)
 
 
@@ -125,8 +128,8 @@ def along_axes(values: np.ndarray, *matrices: np.ndarray) -> np.ndarray:
 
 def harmonics(function: Callable, wave: Callable, *lengths: float) -> tuple[np.ndarray, list[np.ndarray]]:
     """A function's coefficients in products of `np.sin` or `np.cos` half-waves, and their wavenumbers."""
-    count = refined(12)
-    unit, orders = (np.arange(2 * count) + 0.5) / (2 * count), np.arange(count) + (wave is np.sin)
+    count, points = refined(12), refined(200)  # With few points, a rough function's detail would be aliased.
+    unit, orders = (np.arange(points) + 0.5) / points, np.arange(count) + (wave is np.sin)
     fit = np.linalg.pinv(wave(np.pi * np.outer(unit, orders)))
     values = function(*(unit * length for length in lengths))
     return along_axes(values, *[fit] * len(lengths)), [np.pi * orders / length for length in lengths]

@@ -1,6 +1,7 @@
 """Each answer's own error, answers within a tolerance, and the solver alone, against closed forms."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -12,7 +13,9 @@ from serving_runs import cli, train
 
 import opnet
 from opnet.errors import RunFailed, UserError
+from opnet.runs.correction import Corrector
 from opnet.runs.refusals import Outside
+from opnet.runs.residuals import problem_of
 from opnet.solvers.marching import Marching
 
 #: It blows up at t = 1 / s.
@@ -103,7 +106,7 @@ def test_an_unusual_function_is_answered_only_if_its_answer_is_right(linear):
     weights = np.array([[1, 0, 0, 0, 0], [300, -200, 0, 0, 0], [1, 0, 0, 0, 0.5]])
     true = errors(linear.predict(starts(weights), {"x": T, "t": T}, allow_outside=True)["u"], rod(weights))
     assert true[1] < 1e-6 and linear.error(starts(weights))[2] == pytest.approx(true[2], rel=0.1)
-    with pytest.raises(Outside, match=r"case 2: a has .* and its error is about \d") as refusal:
+    with pytest.raises(Outside, match=r"case 2: a has .* and its error may be \d") as refusal:
         linear.predict(starts(weights))
     assert refusal.value.cases == (2,)
 
@@ -121,6 +124,27 @@ def test_a_covered_function_at_the_edge_is_refused_if_its_answer_is_wrong(tmp_pa
     with pytest.raises(Outside, match="case 1: it is at the edge") as refusal:
         op.predict(inputs)
     assert refusal.value.cases == (1,)
+
+
+def test_noise_that_is_small_for_the_family_but_large_for_a_small_case_is_refused(tmp_path):
+    text = ROD.replace("u_t = 0.02 * u_xx", "u_t = 0").replace("'u(0, t) = 0', 'u(1, t) = 0', ", "")
+    op = trained(tmp_path, text, "optimizer=lstsq")
+    noise = 0.03 * np.random.default_rng(0).normal(size=len(X))
+    inputs = {"a": starts(np.array([[2.0, 0, 0], [0.3, 0, 0]]))["a"] + noise}
+    assert op.run.coverage.covers({"a": torch.tensor(inputs["a"])}).all()
+    with pytest.raises(Outside) as refusal:
+        op.predict(inputs)
+    assert refusal.value.cases == (1,)
+
+
+def test_an_answer_is_not_passed_by_a_solver_that_is_nearly_as_wrong(linear):
+    def doubtful(solver, sample, solve=Marching.solve):
+        found = solve(solver, sample)
+        return replace(found, error=found.error.clamp(min=0.02))
+
+    inputs, corrector = starts(np.array([[300.0, -200, 0]])), Corrector(linear.run, problem_of(linear.run))
+    with mock.patch.object(Marching, "solve", doubtful):
+        assert corrector.errors_against({"a": torch.tensor(inputs["a"])}, 0.03, covered=False) > 0.05
 
 
 @pytest.mark.parametrize("tolerance", [1e-4, 1e-9])

@@ -17,7 +17,7 @@ from opnet.fields import Field, Points
 from opnet.model.chunks import count_cases
 from opnet.problem.shape import Shape
 from opnet.report.wording import percent
-from opnet.runs.correction import corrector_of
+from opnet.runs.correction import WRONG, corrector_of
 from opnet.runs.coverage.clouds import Cloud, region
 from opnet.runs.coverage.moving import MovingMesh
 from opnet.runs.coverage.points import derivative_name, recorded_box
@@ -30,8 +30,6 @@ SHOWN, MOST_LISTED = 5, 20
 UNSOLVED_THERE = "The equations are not solved there."
 ANYWAY = "To answer anyway, use --allow-outside (allow_outside=True in Python)."
 CORRECT_OR_ANYWAY = f"To correct the answers with the equations, give a tolerance. {ANYWAY}"
-#: An estimate may be half the true error, so a covered input that is answered is right to 5%.
-COVERED_ERROR = 0.025
 #: A solver cannot show a smaller error than this, however good the test cases were.
 LEAST_ERROR = 1e-6
 #: So many values of the inputs, and so many cases, are judged at a time, to stay in the processor's cache.
@@ -295,14 +293,14 @@ def refused_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> dict[int, Cal
         corrector = corrector_of(run)
         # Covered inputs may be noisy, and the noise may cost more than the worst test case's error.
         if covered.any():
-            limits[covered] = limit = max(COVERED_ERROR, corrector.worst_error)
-            errors[covered] = corrector.estimates(_taken(unusual, covered), covered[covered], limit).centered
+            limits[covered] = limit = max(WRONG, corrector.worst_error)
+            errors[covered] = corrector.errors_against(_taken(unusual, covered), limit, covered=True)
         if (others := ~covered & run.coverage.in_ranges(unusual)).any():
-            limits[others] = limit = min(max(LEAST_ERROR, corrector.worst_error), COVERED_ERROR)
+            limits[others] = limit = min(max(LEAST_ERROR, corrector.worst_error), WRONG)
             errors[others] = corrector.errors_if_small(_taken(unusual, others), limit)
 
     def reason(index: int) -> str:
-        found = f"its error is about {percent(float(errors[index]))} (limit {percent(float(limits[index]))})"
+        found = f"its error may be {percent(float(errors[index]))} (limit {percent(float(limits[index]))})"
         found = "the solver finds no solution for it" if errors[index].isinf() else found
         if covered[index]:
             return f"it is at the edge of the training inputs, and {found}"

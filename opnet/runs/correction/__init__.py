@@ -43,17 +43,21 @@ DEEPEST = 1e4
 SURPRISE = 3
 #: Unusual inputs are solved so many at a time, to find those that are answered well.
 SCREENED = 32
+#: An unusual input's answer must be within 5%, less a tenth for the points at which its distance is taken,
+#: even if the solver's error is so many times its estimate.
+WRONG, DOUBT = 0.045, 2
 
 
 class Goal(NamedTuple):
     """From the distances, `allowed` gives the solver's error that will do. `finest` is the last aim.
 
-    A quick solve gives the worst error that a case may have. It is divided by `optimism`. A case that a rough
-    solver fails on is tried once more only if it is `patient`.
+    A quick solve is believed where its distance is `harmless`. It gives the worst error that a case may have,
+    which is divided by `optimism`. A case that a rough solver fails on is tried again only if `patient`.
     """
 
     allowed: Callable[[Tensor], Tensor]
     finest: float
+    harmless: float = 0.0
     optimism: float = 1.0
     patient: bool = True
 
@@ -93,15 +97,28 @@ class Corrector:
         self.mean_error, self.worst_error = tested["mean"], tested["worst"]
         self._first_asked: Mapping[str, Tensor] = {}
 
-    def estimates(
-        self, inputs: Mapping[str, Tensor], ordinary: Tensor, enough: float = 0.0, patient: bool = True
-    ) -> Estimates:
-        """A centered error that is below `enough` is only bounded."""
-        sample = self._sample(inputs)
+    def estimates(self, inputs: Mapping[str, Tensor], ordinary: Tensor) -> Estimates:
+        goal = Goal(lambda distances: RESOLVED * distances, self.finest_aim, optimism=OPTIMISM)
+        return self._estimates(self._sample(inputs), ordinary, goal)
+
+    def errors_against(self, inputs: Mapping[str, Tensor], limit: float, covered: bool) -> Tensor:
+        """Centered, and only as exact as it takes to say which are within the limit.
+
+        Where the solver's own error leaves room for a wrong answer, a case has the most that it could be.
+        """
+        sample, ceiling = self._sample(inputs), max(limit, WRONG)
+
+        def allowed(distances: Tensor) -> Tensor:
+            room = ((ceiling - distances) / (1 + DOUBT)).clamp(min=ceiling / 20)
+            return (RESOLVED * distances).clamp(min=limit).minimum(room.where(distances < limit, torch.inf))
+
+        goal = Goal(allowed, self.finest_aim, limit / 2, OPTIMISM, patient=covered)
+        found = self._estimates(sample, torch.full((len(sample),), covered), goal)
+        most = found.centered + DOUBT * found.solver
+        return found.centered.where(most <= ceiling, most)
+
+    def _estimates(self, sample: Sample, ordinary: Tensor, goal: Goal) -> Estimates:
         found = Estimates(*torch.full((3, len(sample)), torch.inf, dtype=torch.float64))
-        goal = Goal(
-            lambda distances: (RESOLVED * distances).clamp(min=enough), self.finest_aim, OPTIMISM, patient
-        )
 
         def note(attempts: Iterator[tuple[Batch, Distances]]) -> None:
             for batch, distances in attempts:
@@ -112,7 +129,7 @@ class Corrector:
                 for table, column in zip(found, columns, strict=True):
                     table[batch.cases[batch.kept]] = column[batch.kept]
 
-        need = max(RESOLVED * self.mean_error, enough) / MARGIN
+        need = float(goal.allowed(torch.tensor(self.mean_error, dtype=torch.float64))) / MARGIN
         note(self._ever_finer(sample, ordinary, need, goal, quickly=True))
         note(self._ever_finer(sample, found.solver.isinf(), 1.0, goal, quickly=False))
         return found
@@ -128,8 +145,7 @@ class Corrector:
         errors = torch.full((len(order),), torch.nan, dtype=torch.float64)
         for cases in order.split(SCREENED):
             some = {name: own[cases] for name, own in inputs.items()}
-            ordinary = torch.zeros(len(cases), dtype=torch.bool)
-            errors[cases] = self.estimates(some, ordinary, limit, patient=False).centered
+            errors[cases] = self.errors_against(some, limit, covered=False)
             if not (errors[cases] <= limit).any():
                 break
         return errors
@@ -138,7 +154,7 @@ class Corrector:
         """Batches that keep the cases which are within the tolerance."""
         sample, finest = self._sample(inputs), max(TIGHTEST, min(tolerance / DEEPEST, self.finest_aim))
         waiting = torch.ones(len(sample), dtype=torch.bool)
-        goal = Goal(partial(torch.full_like, fill_value=tolerance), finest)
+        goal = Goal(partial(torch.full_like, fill_value=tolerance), finest, tolerance)
         # A loose tolerance is no reason for answers that are much worse than the operator's own.
         need = min(tolerance / MARGIN, max(2 * self.mean_error, self.finest_aim))
         for cases, first, quickly in ((ordinary, need, True), (waiting, tolerance / MARGIN, False)):
@@ -186,7 +202,7 @@ class Corrector:
                 largest = distances.centered.amax(0)
                 excess[batch.cases] = (own / goal.allowed(largest)).where(batch.kept, torch.inf)
                 if quickly:
-                    expected = (SURPRISE * own.clamp(min=self.worst_error)).maximum(goal.allowed(0 * own))
+                    expected = (SURPRISE * own.clamp(min=self.worst_error)).clamp(min=goal.harmless)
                     kept = batch.kept & (largest <= expected)
                     excess[batch.cases[~kept]], batch = 0, batch._replace(kept=kept)
                 elif solver.tolerance <= ROUGH or not goal.patient:

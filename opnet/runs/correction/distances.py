@@ -68,6 +68,8 @@ class Ruler:
             if self.problem.shape:
                 values, counted = values.where(true.isfinite(), 0), counted * true.isfinite()
             miss, size, spread = (values.mul_(counted).flatten(2).sum(2) / counted.flatten(1).sum(1)).sqrt()
+            # Rounding differs from one way of asking to the next, so this one's may be luckily small.
+            miss = miss.clamp(min=torch.finfo(self.run.operator.like.dtype).eps * usual)
             if name in flat:
                 size = spread = torch.full_like(size, flat[name].size)
             size, spread = (own.where(own > ZERO * usual, usual) for own in (size, spread))

@@ -20,7 +20,7 @@ MOST_WHITE_NOISE = 0.05
 FOURTH_DIFFERENCE = 5.64
 #: The limits are this many times the extent of a family's draws. A case past the second factor is unusual.
 SLACK, USUAL = 1.25, 1.1
-#: So is one whose residual is over this share of what its white noise would be allowed.
+#: So is one whose residual is over this share of the white noise allowed to a case of its own size.
 USUAL_WHITE = 0.8
 #: Modes weaker than this share of the strongest count as part of the residual.
 CUT = 1e-3
@@ -151,7 +151,8 @@ class Ellipsoid:
         most_residual, noise = share * size, NOISE * size
         if noisy:
             white = self._white_noise(cases, size)
-            most_residual = most_residual.maximum(USUAL_WHITE * white if usual else white)
+            allowed = USUAL_WHITE * white.minimum(MOST_WHITE_NOISE * size) if usual else white
+            most_residual = most_residual.maximum(allowed)
             noise = noise.maximum(white)
         distance = self._distance(weights, NOISE * size if usual else noise)
         passes = (residual <= most_residual) & (distance <= most_distance)

@@ -3,6 +3,7 @@
 Each function writes its files in a folder and returns the overrides that train on them.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ def plume(folder: Path, cases: int = 200, points: int = 2000, inputs: int = 4) -
     return _stored(folder, "pod", "p", "x,y", p=p, u=u.astype("f"), x=x, y=y)
 
 
-def swirl(folder: Path, cases: int = 40, side: int = 24, times: int = 30) -> str:
+def swirl(folder: Path, cases: int = 150, side: int = 24, times: int = 30) -> str:
     """Random waves that drift and diffuse on a torus."""
     x, t, k = np.arange(side) / side, np.linspace(0, 1, times), fft.fftfreq(side, 1 / side)
     squares = k[:, None] ** 2 + k**2
@@ -50,12 +51,12 @@ def blur(folder: Path, cases: int = 200, side: int = 20) -> str:
     return _stored(folder, "fno", "a", "x,y", a=a.astype("f"), u=u.astype("f"), x=x, y=x)
 
 
-def rod(folder: Path, model: str = "projected", inputs: int = 3) -> str:
+def rod(folder: Path, inputs: int = 3) -> str:
     """A radiating rod whose conductivity is a series with so many random terms."""
     series = " + ".join(f"a{n} * cos({n} * pi * x) / {n}" for n in range(1, inputs + 1))
     return _posed(
         folder,
-        model,
+        "projected",
         domain={"x": [0, 1]},
         inputs={f"a{n}": {"range": [-0.5, 0.5]} for n in range(1, inputs + 1)},
         outputs=["u"],
@@ -90,3 +91,34 @@ def inclusions(folder: Path, inputs: int = 2) -> str:
         outputs=["u"],
         equations=["-diff(k * u_x, x) - diff(k * u_y, y) = 1", {"eq": "u = 0", "boundary": "rest"}],
     )
+
+
+def warming(folder: Path, span: int = 1) -> str:
+    """A plate with a hole whose rim is warmed and cooled in turn."""
+    return _posed(
+        folder,
+        "mesh",
+        domain={"x": [0, 1], "y": [0, 1], "t": [0, span]},
+        inputs={"k": {"range": [0.5, 1]}},
+        parts={"hole": "disk(0.4, 0.5, 0.2)"},
+        shape="domain - hole",
+        outputs=["u"],
+        equations=[
+            "u_t = k * (u_xx + u_yy)",
+            {"eq": "u = 1 - cos(6 * t)", "boundary": "hole"},
+            {"eq": "u_n = -u", "boundary": "rest"},
+            "u(x, y, 0) = 0",
+        ],
+    )
+
+
+#: Each job, with each of its sizes ten times larger.
+LARGER: dict[Callable[..., str], dict[str, int]] = {
+    plume: {"cases": 2000, "points": 20_000, "inputs": 40},
+    swirl: {"cases": 1500, "side": 76, "times": 300},
+    blur: {"cases": 2000, "side": 63},
+    rod: {"inputs": 30},
+    pendulum: {"span": 200},
+    inclusions: {"inputs": 20},
+    warming: {"span": 10},
+}

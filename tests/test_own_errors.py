@@ -100,6 +100,9 @@ def test_many_cases_of_an_affine_problem_take_few_solves_and_have_the_solvers_ac
         found = linear.error(starts(weights))
     assert all(len(call.args[1]) <= 4 for call in solves.call_args_list) and solves.called
     assert (found > 0).all() and found.max() < 1e-5
+    with mock.patch.object(Marching, "correct", autospec=True, side_effect=Marching.correct) as solves:
+        assert linear.error(starts(weights[:1] / 2)) < 1e-5 and not solves.called
+        assert linear.error(starts(np.array([[1, 0, 0, 0.005]]))) > 1e-3 and solves.called
 
 
 def test_an_unusual_function_is_answered_only_if_its_answer_is_right(linear):

@@ -47,7 +47,7 @@ def slopes(dimensions: int, degree: int) -> Tensor:
     """
     vertices, step = torch.eye(dimensions + 1, dtype=torch.float64), 1e-30
     moved = lattice(dimensions, degree).double() / degree + 1j * step * (vertices[1:] - vertices[0])[:, None]
-    return lagrange(moved, degree).imag / step
+    return (lagrange(moved, degree).imag / step).contiguous()
 
 
 def _inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:

@@ -47,7 +47,7 @@ def description(facts: Facts, models: Sequence[Model]) -> str:
         lines.append(f"Solved by {facts.solver.title}, whose own error is about {facts.solver.error:.1e}.")
         choices.read |= TEST_SETTINGS
     elif facts.unsolved:
-        lines.append(f"No error can be measured, so the run would end unverified: {facts.unsolved}.")
+        lines.append(f"No test case can be solved, so the error is estimated at best: {facts.unsolved}.")
     if facts.recording and facts.recording.fixed:
         lines.append(f"The record lies on a grid of {' x '.join(map(str, facts.recording.points.shape))}.")
     if facts.record_end is not None:

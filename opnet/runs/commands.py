@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from opnet.files import check_output, refuse_foreign, write_output
 from opnet.memory import require_memory
 from opnet.report.metrics import errors, spread_of
 from opnet.report.summary import physical_errors
-from opnet.report.wording import aligned, counted, percent
+from opnet.report.wording import aligned, counted, duration, percent
 from opnet.runs import classical, paraview
 from opnet.runs.folder import open_cases
 from opnet.runs.other_grids import laid_out_like
@@ -38,6 +39,8 @@ from opnet.runs.surrogate import Surrogate, load
 COLUMNS = {"mean": "mean", "median": "median", "p95": "95th percentile", "worst": "worst"}
 #: A position on an axis is copied a few times on its way to the operator.
 BYTES_A_POSITION = 48
+#: Seconds of solving that are announced.
+LONG_WAIT = 10
 
 Arrays = dict[str, np.ndarray]
 
@@ -93,6 +96,11 @@ def predict(
         raise Outside(reason, refusal.cases, refusal.remedy) from None
     unknown = None
     if with_errors and found.errors is None:
+        if (wait := len(found) * (operator.run.history.get("solver_seconds") or 0)) > LONG_WAIT:
+            print(
+                f"Each answer's error may take {duration(wait)} in all; --no-error skips that.",
+                file=sys.stderr,
+            )
         try:
             found = replace(found, errors=operator.error(values))
         except UserError as error:

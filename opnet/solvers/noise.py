@@ -48,7 +48,7 @@ def flat_outputs(
     The other outputs' errors reach one through its equations, to first order. The equations that begin
     with it count, so an output that is small by its own law is not taken for noise.
     """
-    known = {name: own[own.isfinite()].double().cpu() for name, own in {**inputs, **values}.items()}
+    known = {name: _finite(own).double().cpu() for name, own in {**inputs, **values}.items()}
     if not all(name in known and len(known[name]) for name in problem.outputs):
         return {}
     spreads = {name: float(known[name].std(correction=0)) for name in problem.outputs}
@@ -58,14 +58,21 @@ def flat_outputs(
         reading = [own for own in equations if name in map(name_of, own.readings)]
         defining = [own for own in reading if name_of(own.readings[0]) == name] or reading
         others, terms = min((_reach(problem, own, name, known, spreads) for own in defining), default=(0, 0))
+        low, high = map(float, known[name].aminmax())
+        noise = share * others + ROUNDING * (terms + max(-low, high))
+        if high - low > 2 * noise:
+            continue
         level = float(known[name].median())
-        noise = share * others + ROUNDING * (terms + abs(level))
         if float((known[name] - level).abs().max()) <= noise:
             level = level if abs(level) > noise else 0.0
             found[name] = Flat(level, noise, abs(level) or terms or 1.0)
             # It hands its noise on to the outputs that are defined by it, as a drift is by an energy.
             spreads[name] = others
     return found
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values.flatten() if values.sum().isfinite() else values[values.isfinite()]
 
 
 def _reach(

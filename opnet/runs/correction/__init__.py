@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ from opnet.runs.residuals import case_residuals, problem_of
 from opnet.runs.solved import Batch, solved_in_batches
 from opnet.runs.status import answers_whole_domain, last_answered
 from opnet.solvers.solver import FIRST_LOOK, Solution, Solver, Unsolved
-from opnet.solvers.superposition import superposed
+from opnet.solvers.superposition import Superposition
 
 #: The only aim for a problem that no solver takes at its usual one. It accepts ten times this error.
 ROUGH = 3e-3
@@ -96,6 +96,7 @@ class Corrector:
         tested = next(filter(None, map(spread.get, figures)), {"mean": FIRST_LOOK, "worst": 0.0})
         self.mean_error, self.worst_error = tested["mean"], tested["worst"]
         self._first_asked: Mapping[str, Tensor] = {}
+        self._quick_solver = cache(self._new_quick_solver)
 
     def estimates(self, inputs: Mapping[str, Tensor], ordinary: Tensor) -> Estimates:
         goal = Goal(lambda distances: RESOLVED * distances, self.finest_aim, optimism=OPTIMISM)
@@ -212,16 +213,18 @@ class Corrector:
             waiting = excess > 1
             need = solver.error / float((LEAST_STEP * excess.max()).clamp(LEAST_STEP, MOST_STEP))
 
+    def _new_quick_solver(self, solver: Solver) -> Callable[[Sample], Solution]:
+        def correct(sample: Sample) -> Solution:
+            on_cpu = self.run.operator.like.is_cpu
+            return solver.correct(sample, self._ruler.answers(sample) if on_cpu else None)
+
+        if not (self.run.plan["affine"] and self.problem.inputs):
+            return correct
+        return Superposition(correct, self.problem, max(solver.error, solver.tolerance / 100) / 10)
+
     @torch.no_grad()
     def _quick_solve(self, solver: Solver, optimism: float, sample: Sample) -> Solution:
-        def correct(some: Sample) -> Solution:
-            on_cpu = self.run.operator.like.is_cpu
-            return solver.correct(some, self._ruler.answers(some) if on_cpu else None)
-
-        if self.run.plan["affine"] and self.problem.inputs:
-            found = superposed(correct, self.problem, sample, max(solver.error, solver.tolerance / 100) / 10)
-        else:
-            found = correct(sample)
+        found = self._quick_solver(solver)(sample)
         if found.mesh:  # Finite elements give each case its likely error, not its worst.
             return found
         return replace(found, error=(found.error / optimism).maximum(found.error.clamp(max=solver.error)))

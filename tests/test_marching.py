@@ -245,6 +245,17 @@ def test_a_smaller_tolerance_gives_a_smaller_error():
     assert_matches(*PDES["inflow"], limit=1e-10, tolerance=1e-11)
 
 
+@pytest.mark.parametrize("tolerance", [1e-3, 1e-4, 1e-5])
+def test_no_unchecked_case_is_worse_than_it_claims(tolerance):
+    equations = "u_t = a * u - u * v; v_t = u * v - b * v; u(0) = c; v(0) = 1"
+    problem = problem_of({"t": [0, 20]}, equations, "uv", a=[0.5, 2], b=[0.5, 2], c=[0.2, 3])
+    sample, exact = solved(problem, 1e-10, cases=200)
+    quick, grid = Marching(Source(problem, {}), 0, tolerance).correct(sample, None), [np.linspace(0, 20, 400)]
+    true = read(exact, "u", grid)
+    errors = np.sqrt(np.mean((read(quick, "u", grid) - true) ** 2, axis=1)) / true.std()
+    assert (errors <= quick.error.numpy()).all()
+
+
 def test_an_outbreak_among_millions_agrees_with_scipy():
     equations = "S_t = -c * S * I / 9e6; I_t = c * S * I / 9e6 - 0.4 * I; S(0) = 9e6 - 8; I(0) = 8"
 

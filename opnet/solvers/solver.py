@@ -70,6 +70,8 @@ class Solver(ABC):
     rank: ClassVar[int]
     #: Whether it solves on shapes, and not only on boxes.
     takes_shapes: ClassVar[bool] = False
+    #: A case that `correct` leaves unchecked may have this many times the error of the few draws.
+    beyond_draws: ClassVar[float] = 1.0
 
     #: How to call it in a sentence.
     title: str

@@ -194,8 +194,8 @@ class Corrector:
 
         The first solver's error is `need`. A quick solve that fails or surprises is not kept or repeated.
         """
-        waiting, solver = cases.clone(), None
-        while waiting.any() and (solver := self._ladder.finer(need, solver, goal.finest)):
+        waiting, solver, unchecked = cases.clone(), None, quickly and goal.optimism == 1
+        while waiting.any() and (solver := self._ladder.finer(need, solver, goal.finest, unchecked)):
             excess = torch.zeros(len(sample), dtype=torch.float64)
             solve = partial(self._quick_solve, solver, goal.optimism) if quickly else solver.solve
             for batch in solved_in_batches(solver, sample, waiting, solve):
@@ -212,6 +212,7 @@ class Corrector:
                 yield batch, distances
             waiting = excess > 1
             need = solver.error / float((LEAST_STEP * excess.max()).clamp(LEAST_STEP, MOST_STEP))
+            unchecked = False
 
     def _new_quick_solver(self, solver: Solver) -> Callable[[Sample], Solution]:
         def correct(sample: Sample) -> Solution:

@@ -30,8 +30,11 @@ class Ladder:
         self.config, self.source, self.usual, self.trust = config, source, usual, trust
         self._rungs: dict[float, tuple[Solver | None, str]] = {}
 
-    def finer(self, need: float, last: Solver | None, finest: float) -> Solver | None:
-        """A solver whose error is near `need`, or as near as may be. None if it is no better than `last`."""
+    def finer(self, need: float, last: Solver | None, finest: float, unchecked: bool) -> Solver | None:
+        """A solver whose error is near `need`, or as near as may be. None if it is no better than `last`.
+
+        If its cases will go `unchecked`, the worst that they could be is to be near `need`.
+        """
         if last and last.tolerance <= finest:
             return None
         aim, best, cause = min(need, last.tolerance / LEAST_STEP if last else FIRST_LOOK), None, ""
@@ -42,9 +45,10 @@ class Ladder:
                 aim = aim / MOST_STEP if search < SEARCHES - 2 else min(aim / MOST_STEP, self.usual)
                 continue
             best, aim = solver, min(aim, solver.tolerance)
-            if aim <= finest or solver.error <= need or solver.error > STALLED * aim:
+            excess = solver.error / need * (solver.beyond_draws if unchecked else 1)
+            if aim <= finest or excess <= 1 or solver.error > STALLED * aim:
                 break
-            aim /= min(max(solver.error / need, LEAST_STEP), MOST_STEP)
+            aim /= min(max(excess, LEAST_STEP), MOST_STEP)
         if not (best or last):
             raise Unsolved(cause)
         return None if best and last and best.error >= last.error else best

@@ -60,6 +60,7 @@ class Marching(Solver):
     name = "marching"
     rank = 10
     title = "the method of lines"
+    beyond_draws = 5.0
 
     def __init__(self, source: Source, seed: int, tolerance: float) -> None:
         super().__init__(source, seed, tolerance)
@@ -118,17 +119,17 @@ class Marching(Solver):
         return self._solution(parts, len(sample), self.accepted)
 
     def correct(self, sample: Sample, start: Answers | None) -> Solution:
-        """One march in the probe's space. A case has the probe's error, unless its last terms show more."""
+        """One march in the probe's space. A case's error is the probe's, or what its last terms show."""
         if self.own_meshes or not self.problem.inputs:
             return self.solve(sample)
-        resolution, parts = self.probe.resolution, []
+        resolution, least, parts = self.probe.resolution, self.beyond_draws * self.error, []
         size = max(self.budget.batch, UNKNOWNS_AT_ONCE // resolution.space.size)
         with np.errstate(all="ignore"):
             for cases in np.array_split(np.arange(len(sample)), -(-len(sample) // size)):
                 known = Known(sample.take(torch.from_numpy(cases)), list(self.problem.domain))
                 batch = Batch(self.evolution, known, self.budget, probing=False, like=self.probe.march)
                 march = batch.march(resolution, batch.stages)
-                errors = np.where(march.finished, np.fmax(BEYOND_TAIL * _tails(march), self.error), np.inf)
+                errors = np.where(march.finished, np.fmax(BEYOND_TAIL * _tails(march), least), np.inf)
                 parts.append((cases, Result(resolution, march, errors)))
         return self._solution(parts, len(sample), accepted=1.0)
 

@@ -14,6 +14,7 @@ from serving_runs import cli, train
 import opnet
 from opnet.errors import RunFailed, UserError
 from opnet.runs.correction import Corrector
+from opnet.runs.folder import read_metrics
 from opnet.runs.refusals import Outside
 from opnet.runs.residuals import problem_of
 from opnet.solvers.marching import Marching
@@ -178,6 +179,31 @@ def test_what_cannot_be_corrected_is_refused(rough):
             rough.predict({"s": 0.5}, tolerance=tolerance)
 
 
+def test_quantities_take_a_tolerance_too(rough):
+    s = np.array([0.5, -4.0])
+    assert rough.quantities({"s": s}, tolerance=1e-6)["last"] == pytest.approx(s / (1 - s), rel=1e-5)
+    assert rough.quantities({"s": s}, t=[0.2, 0.4], tolerance=1e-6)["last"].shape == (2, 2)
+    with pytest.raises(UserError, match="It is a quantity"):
+        rough.predict({"s": 0.5}, fields=["last"])
+
+
+def test_a_quantitys_error_is_also_given_case_by_case(rough):
+    s = np.linspace(0.1, 0.8, 200)
+    true = np.abs(rough.quantities({"s": s})["last"] * (1 - s) / s - 1)
+    spread = read_metrics(rough.run.path)["quantity_spread"]["last"]
+    assert np.median(true) / 3 < spread["median"] < spread["worst"] <= 1.01 * true.max()
+
+
+def test_an_input_that_makes_heat_flow_backward_is_not_vouched_for(tmp_path):
+    text = ROD.replace("0.02", "k").replace("modes: 3}", "modes: 1}, k: {range: [0.01, 0.02]}")
+    op = trained(tmp_path, text, "model=pod", "tolerance=0.01")
+    inputs = starts(np.ones((3, 1))) | {"k": [0.03, -1e-4, 0.005]}
+    assert np.isinf(op.error(inputs)).tolist() == [False, True, False]
+    with pytest.raises(Outside) as refusal:
+        op.predict(inputs, tolerance=1e-3)
+    assert refusal.value.cases == (1,)
+
+
 def test_the_command_writes_errors_and_corrects_the_quantities_too(rough, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez("new.npz", s=(s := np.array([0.3, 0.7])))
@@ -245,6 +271,14 @@ def test_solve_gives_the_solution_with_its_error_and_trains_nothing(tmp_path, mo
     with pytest.raises(RunFailed, match=r"1 case of 2 could not be solved .*: 1,"):
         opnet.solve(["problem=p.yaml"], {"s": [0.5, 2]})
     assert [path.name for path in tmp_path.iterdir()] == ["p.yaml"]
+
+
+def test_solve_takes_shapes_far_outside_their_range(tmp_path):
+    text = RING.replace("k: {range: [0, 1]}", "r: {range: [0.2, 0.3]}").replace("0, 0.5)", "0, r)")
+    (tmp_path / "p.yaml").write_text(text.replace("T_n = 2 - k * T", "T = 1"))
+    r = np.array([0.05, 0.9])
+    found = opnet.solve([f"problem={tmp_path / 'p.yaml'}"], {"r": r}, points={"x": [0.95], "y": [0]})
+    assert found["T"][:, 0] == pytest.approx(np.log(0.95) / np.log(r), rel=1e-3)
 
 
 def test_the_solve_command_draws_a_figure_and_replaces_no_file_of_the_users(tmp_path, monkeypatch):

@@ -141,6 +141,40 @@ def test_a_stray_reading_is_named():
     assert "far from the fit, such as 0.5 at t = 5" in notes[0]
 
 
+SWING = "w: {guess: 1}, a: {guess: 1}", "y", "y_tt = -w**2 * y, y(0) = a, y_t(0) = 0"
+
+
+@pytest.mark.parametrize("index", [3, 20])
+def test_a_loggers_mark_for_a_gap_gives_no_values(index):
+    y = noisy(np.cos(3 * T), 0.02)
+    y[index] = -999
+    with pytest.raises(RunFailed, match=f"-999 at t = {T[index]:g}.*no value is given"):
+        numbers(in_time(*SWING, t=T, y=y))
+
+
+def test_a_fit_that_meets_one_huge_reading_must_still_explain_the_rest():
+    t = np.linspace(0, 5, 120)
+    h = np.append(-9999, noisy(np.exp(-0.8 * t[1:]), 0.01))
+    with pytest.raises(RunFailed, match="One reading dwarfs the rest"):
+        numbers(in_time("k: {guess: 1}, a: {guess: 1}", "h", "h_t = -k * h, h(0) = a", t=t, h=h))
+
+
+@pytest.mark.parametrize("amplitude", [0, 1])
+def test_a_frequency_that_only_fits_the_noise_is_not_given(amplitude):
+    t = np.sort(np.random.default_rng(1).uniform(0, 5, 60))
+    with pytest.raises(RunFailed, match=r"(?s)Check the guesses.*do not determine 'w'"):
+        numbers(in_time(*SWING, t=t, y=noisy(amplitude * np.cos(400 * t), 0.1)))
+
+
+def test_a_faint_signal_is_still_fitted_and_no_signal_is_bounded():
+    t = np.linspace(0, 5, 400)
+    assert numbers(in_time(*SWING, t=t, y=noisy(np.cos(3 * t), 1.5)))["w"] == pytest.approx(3, abs=0.1)
+    (found,) = calibration(in_time("q: {guess: 1}", "h", "h_t = q, h(0) = 0", t=t, h=noisy(0 * t, 1)))[
+        "fitted"
+    ].values()
+    assert abs(found["coefficients"][0]) < 3 * abs(found["factor"][0][0]) < 0.06
+
+
 def test_check_fits_nothing():
     settings = in_time("k: {guess: 1}", "h", "h_t = -k * h, h(0) = 1", t=T, h=np.sin(3 * T))
     result = cli("check", *settings)

@@ -1,5 +1,6 @@
 """A run says whether it can be relied on, and its exit status and its later answers follow from that."""
 
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -207,3 +208,21 @@ def test_slow_solves_outlive_an_interruption(monkeypatch):
     assert (first.exit_code, second.exit_code) == (1, 0)
     assert "asked for 77" in first.output and "asked for 77" not in second.output
     assert not list(Path("run").glob(".solved*"))
+
+
+@pytest.mark.parametrize(("guess", "jumps"), [("2", False), ("1 - s", True)])
+def test_the_verdict_names_where_a_guess_changes_branch(tmp_path, guess, jumps):
+    """Both h = s and h = -s solve it."""
+    (tmp_path / "p.yaml").write_text(
+        "domain: {x: [0, 1]}\ninputs: {s: {range: [0.5, 1.7]}}\noutputs: [h]\n"
+        f"equations: [h_x = 0, h(0)**2 = s**2]\nguess: {{h: {guess}}}"
+    )
+    verdict = train(tmp_path / "run", f"problem={tmp_path / 'p.yaml'}", "model=pod").metrics["verdict"]
+    places = [float(own) for own in re.findall(r"s = ([\d.]+)", verdict)]
+    assert places == pytest.approx([1.0] * jumps, abs=0.03)
+
+
+def test_an_input_that_nothing_reads_is_named(tmp_path):
+    (tmp_path / "p.yaml").write_text(DECAY.replace("RATE", "1").replace("h(0) = s", "h(0) = 1"))
+    notes = train(tmp_path / "run", f"problem={tmp_path / 'p.yaml'}").metrics["notes"]
+    assert "The input s is in no equation." in notes

@@ -38,6 +38,7 @@ UNDETERMINED = {
     "no initial velocity": ("xt", "f", "u_tt = u_xx; u(0, t) = 0; u(1, t) = 0; u(x, 0) = f"),
     "heat with no start": ("xt", "f", "u_t = u_xx + f; u(0, t) = 0; u(1, t) = 0"),
     "one end forgotten": ("xt", "f", "u_t = 0.1 * u_xx; u(0, t) = 0; u(x, 0) = f"),
+    "one end twice": ("xt", "f", "u_t = 0.1 * u_xx; u(0, t) = 0; u(0, t) = 0; u(x, 0) = f"),
     "heat that flows backward": ("xt", "f", "u_t = -0.1 * u_xx; u(0, t) = 0; u(1, t) = 0; u(x, 0) = f"),
     "no inflow": ("xt", "f", "u_t + u_x = 0; u(x, 0) = f"),
     "slopes alone": (
@@ -97,6 +98,7 @@ CAUSES = {
     "no initial value": "u is of order 1 in t, and has no condition at a fixed t",
     "no initial velocity": "u is of order 2 in t, and has 1 condition at a fixed t",
     "one end forgotten": "u is of order 2 in x, and has 1 condition at a fixed x",
+    "one end twice": ".*'equation_2' and 'equation_3' are the same",
     "predators with no start": "u, v are together of order 2 in t, and have 1 condition",
     "heat that flows backward": "Each axis has conditions enough",
     "slopes alone": "Each axis has conditions enough",

@@ -23,7 +23,7 @@ from opnet.problem.entries import blaming, mapping
 from opnet.problem.parts import shape_file
 from opnet.problem.problem import Problem, read_problem
 from opnet.problem.source import Source, seeded
-from opnet.solvers.solver import Solver, Unsolved
+from opnet.solvers.solver import OtherKind, Solver, Unsolved
 
 LOSSES = ("data", "physics", "hybrid")
 #: The solver aims this low unless a `tolerance` asks for less, and then stays well below that.
@@ -158,7 +158,8 @@ def find_solver(choices: Choices, source: Source, aim: float | None = None) -> t
                 source, choices.given("data.seed"), tolerance
             )
         except Unsolved as cause:
-            causes.append(str(cause))
+            if wanted or needs_mesh or not isinstance(cause, OtherKind):
+                causes.append(str(cause))
         else:
             choices.note("solver", kind.name, "as set" if wanted else "the first that passes its checks")
             return solver, ""

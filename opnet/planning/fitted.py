@@ -12,8 +12,7 @@ from opnet.errors import RunFailed, UserError
 from opnet.fit.inverse import estimation
 from opnet.fit.inverse.estimation import Estimate
 from opnet.fit.inverse.misses import Forward
-from opnet.fit.inverse.readings import Misfit, Readings, unexplained
-from opnet.fit.inverse.search import NOISY
+from opnet.fit.inverse.readings import NOISY, PARTLY, Misfit, Readings, unexplained
 from opnet.problem.problem import Problem
 from opnet.problem.unknowns import Fitted
 
@@ -36,23 +35,31 @@ def fit_unknowns(
     if estimate is None:
         cause = forward.cause or "some measured cases have no solution"
         raise UserError(f"Fitting {names} takes a solver, and there is none at or near the guesses: {cause}")
-    misfits, notes = readings.misfits(estimate.predicted), readings.outliers(estimate.predicted)
+    misfits, outliers = readings.misfits(estimate.predicted), readings.outliers(estimate.predicted)
+    shares = {name: own.size / own.spread for name, own in misfits.items()}
+    notes = [own.sentence for own in outliers]
+    if ruling := [own.sentence for own in outliers if own.outweigh]:
+        raise RunFailed(f"{ruling[0]} They outweigh the other readings, so no value is given for {names}.")
     if remarks := unexplained(misfits, forward.error, {}):
         advice = f"So no value is given for {names}. Check the equations and the guesses."
         raise RunFailed(" ".join([remarks[0], advice, *notes]))
+    best = min(shares, key=shares.__getitem__)
+    poor = f"Check the guesses and the equations: the best fit found misses {best} by {shares[best]:.0%} of "
+    poor = f"{poor}its spread.\n" if shares[best] > PARTLY else ""
     if len(estimate.undetermined) > 1:
         raise RunFailed(
-            f"The measurements cannot tell {_listed(estimate.undetermined)} apart: they can change together "
-            "and leave every reading as it is. Give the value of one, or fit the combination that matters."
+            f"{poor}The measurements cannot tell {_listed(estimate.undetermined)} apart: they can change "
+            "together and leave every reading as it is. Give the value of one, or fit the combination that "
+            "matters."
         )
 
     rows = np.split(np.arange(len(estimate.coefficients)), np.cumsum([own.size for own in unknowns])[:-1])
     numbers = {own.name: int(row[0]) for own, row in zip(unknowns, rows, strict=True) if not own.over}
     unbounded = np.linalg.norm(estimate.factor, axis=1) > UNBOUNDED * abs(estimate.coefficients)
     loose = [name for name in estimate.one_sided if unbounded[numbers[name]]]
-    if free := estimate.undetermined or loose:
+    if free := estimate.undetermined or loose or estimate.by_chance:
         raise RunFailed(
-            f"The measurements do not determine {_listed(free)}: far other values fit them as well. "
+            f"{poor}The measurements do not determine {_listed(free)}: far other values fit them as well. "
             "Give the value, or measure something that depends on it."
         )
     fitted = {}
@@ -60,9 +67,9 @@ def fit_unknowns(
         square = np.transpose(np.linalg.qr(estimate.factor[row].T, mode="r"))
         fitted[own.name] = {"coefficients": estimate.coefficients[row].tolist(), "factor": square.tolist()}
     notes += [
-        f"The fit misses {name} by {own.size / own.spread:.0%} of its spread, which is taken for noise."
-        for name, own in misfits.items()
-        if own.size > NOISY * own.spread
+        f"The fit misses {name} by {share:.0%} of its spread, which is taken for noise."
+        for name, share in shares.items()
+        if share > NOISY
     ]
     return fitted, {
         "fitted": fitted,

@@ -271,7 +271,10 @@ class Reader(Syntax):
         coordinates = list(self.scope.domain)
         form = f"{word}({', '.join(coordinates[axis] for axis in axes)})"
         if len(arguments) != len(axes):
-            raise UserError(f"'{word}' takes {len(axes)} argument(s), as in {form}, not {len(arguments)}.")
+            times = f" To multiply, write {word} * (...)." if len(arguments) == 1 else ""
+            raise UserError(
+                f"'{word}' takes {len(axes)} argument(s), as in {form}, not {len(arguments)}.{times}"
+            )
         pins: list[float | None] = [None] * len(coordinates)
         for axis, argument in zip(axes, map(self.scope.expanded, arguments), strict=True):
             if isinstance(argument, float):

@@ -92,6 +92,15 @@ class Problem:
     def drawable(self) -> bool:
         return all(item.drawable for item in self.inputs.values())
 
+    @property
+    def idle_inputs(self) -> list[str]:
+        """Those that nothing in the file reads."""
+        nodes = [*(e.residual for e in self.equations), *(q.expression for q in self.quantities.values())]
+        used = {name_of(leaf) for node in [*nodes, *self.guess.values()] for leaf in leaves(node)}
+        return [
+            name for name in self.inputs if name not in {*used, *(self.shape.inputs if self.shape else ())}
+        ]
+
     def draw(self, count: int, generator: torch.Generator, like: Tensor = DOUBLE) -> Sample:
         return Sample({name: item.draw(count, generator, like) for name, item in self.inputs.items()})
 

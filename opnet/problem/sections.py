@@ -57,6 +57,8 @@ def read_sections(file: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], l
 
 def _check_names(names: list[Any]) -> None:
     for name in names:
+        if ":" in str(name):
+            raise UserError(f"YAML needs a space after the colon in '{name}'.")
         if not (isinstance(name, str) and name.isidentifier()):
             raise UserError(
                 f"{name!r} is not a name. A name is a letter and then letters, digits or _. "

@@ -43,7 +43,7 @@ def findings(metrics: Metrics) -> list[Row]:
     physical = metrics.get("physical") or {}
     rows += physical_errors({"physical": {name: physical[name] for name in shown_outputs(physical, metrics)}})
     for name, error in (metrics.get("quantities") or {}).items():
-        rows.append((f"Error of {name}", percent(error), ""))
+        rows.append((f"Error of {name}", percent(error), _spread(metrics, name, "quantity_spread")))
     if metrics.get("residual") is None:
         rows.append(("Residual", NOT_MEASURED, ""))
     else:
@@ -143,8 +143,8 @@ def payback(metrics: Metrics) -> list[str]:
     ]
 
 
-def _spread(metrics: Metrics, key: str) -> str:
-    spread = (metrics.get("spread") or {}).get(key)
+def _spread(metrics: Metrics, key: str, table: str = "spread") -> str:
+    spread = (metrics.get(table) or {}).get(key)
     if not spread or spread["median"] == spread["worst"]:
         return ""
     return f"median case {percent(spread['median'])}, worst {percent(spread['worst'])}"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from opnet.planning.facts import complete_domain
 from opnet.planning.supply import BATCH
 from opnet.problem.expression import Node
 from opnet.problem.problem import Problem, read_problem
+from opnet.problem.ranges import Range
 from opnet.problem.source import Source
 from opnet.report.metrics import even_grid
 from opnet.report.wording import counted, percent
@@ -109,7 +112,7 @@ def solve(
     # The cases of a figure are a batch of their own, so that no others are read on its grid.
     shown = torch.arange(count) < (FIGURE_CASES if count > BATCH // 8 else count)
     (first,), batches = (solved_in_batches(solver, sample, own, solver.solve) for own in (shown, ~shown))
-    found = gather(chain([first], batches), count, question)
+    found = gather(_with_own_meshes(config, problem, chain([first], batches)), count, question)
     _refuse_failures(found.error, config["tolerance"], solver)
     inside = found.fields.pop(INSIDE).isfinite()
     if not asked.grid:
@@ -121,12 +124,44 @@ def solve(
 
 def _solver_for(config: Mapping[str, Any], problem: Problem, inputs: Mapping[str, Tensor]) -> Solver:
     """Set up on these very cases. If that fails, the family's solver shows which of them are to blame."""
-    solver, cause = own_solver(config, Source(problem, inputs), None, trust=True)
+    try:
+        solver, cause = own_solver(config, Source(_spanning(problem, inputs), inputs), None, trust=True)
+    except UserError:
+        if not (problem.shape and problem.shape.inputs and count_cases(inputs) > 1):
+            raise
+        return _solver_for(config, problem, {name: own[:1] for name, own in inputs.items()})
     if not solver and problem.drawable and count_cases(inputs) > 1:
         solver, _ = own_solver(config, Source(problem, {}), None, trust=True)
     if not solver:
         raise RunFailed(f"No solver can be trusted with this problem: {cause}.")
     return solver
+
+
+def _with_own_meshes(
+    config: Mapping[str, Any], problem: Problem, batches: Iterable[Batch]
+) -> Iterator[Batch]:
+    """A case that the shared mesh cannot be stretched to gets its own, until one fails there too."""
+    hopeful = bool(problem.shape and problem.shape.inputs)
+    for batch in batches:
+        yield batch
+        for index in (~batch.kept).nonzero():
+            alone, solver = batch.sample.take(index), None
+            if hopeful:
+                with suppress(UserError):
+                    solver = _solver_for(config, problem, alone.sensors)
+            hopeful = solver is not None
+            if solver:
+                solution = solver.solve(alone)
+                yield Batch(solver, batch.cases[index], alone, solution, solution.converged)
+
+
+def _spanning(problem: Problem, inputs: Mapping[str, Tensor]) -> Problem:
+    """A shape is meshed at the middle of its ranges, so those become the ranges of these cases."""
+    narrowed = {}
+    for name in problem.shape.inputs if problem.shape else ():
+        span = Range(float(inputs[name].min()), float(inputs[name].max()))
+        narrowed[name] = replace(problem.inputs[name], ranges={name: span})
+    return replace(problem, inputs=problem.inputs | narrowed) if narrowed else problem
 
 
 def _refuse_failures(errors: Tensor, tolerance: float | None, solver: Solver) -> None:

@@ -93,7 +93,8 @@ def error_bound(run: StoredRun, inputs: Mapping[str, Tensor]) -> Tensor:
     if "slopes" not in calibration:
         raise UserError(
             f"There are too few cases to calibrate a bound on the error: it takes {ONE_IN - 1} that a fit "
-            f"has not seen, and this run has {counted(calibration['cases'], 'such case')}. Train on more."
+            f"has not seen, and this run has {counted(calibration['cases'], 'such case')}. "
+            "Only a share of the cases is held out, so train on several times that many."
         )
     inputs = {name: values.detach().cpu() for name, values in inputs.items()}
     features, unseen = _features(run, inputs)

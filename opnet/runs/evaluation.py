@@ -12,6 +12,7 @@ from opnet.fit.plan import Plan
 from opnet.report.metrics import SPANS, answer, errors, even_grid, spread_of
 from opnet.runs.correction import Corrector, is_unsolved
 from opnet.runs.folder import StoredRun
+from opnet.runs.jumps import branch_remarks
 from opnet.runs.measurements import check_measurements, fitted_figures
 from opnet.runs.quantities import quantities_of
 from opnet.runs.residuals import mean_residual, problem_of, unseen
@@ -28,6 +29,8 @@ def evaluate(run: StoredRun, cases: Cases) -> dict[str, Any]:
     """The content of metrics.json."""
     plan, history = Plan.read(run.plan), run.history
     remarks = check_measurements(run, cases)
+    if run.config["problem"].get("guess") and cases.test and (problem := problem_of(run)):
+        remarks = [*remarks, *branch_remarks(run, problem, cases.test)]
     figures: dict[str, Any] = dict.fromkeys([*SPANS, "estimated", "spread", "by_time"])
     if cases.test:
         figures |= errors(
@@ -46,7 +49,6 @@ def evaluate(run: StoredRun, cases: Cases) -> dict[str, Any]:
             "The residual is large: the equations are not met. Train longer, or check that they have "
             "a smooth solution."
         )
-    quantities = _quantity_errors(run, cases)
     notes += [
         f"The quantity {name} is unbounded: it grows with every refinement, as at a sharp corner."
         for name, true in cases.quantities.items()
@@ -60,7 +62,7 @@ def evaluate(run: StoredRun, cases: Cases) -> dict[str, Any]:
         "overrides": run.config["overrides"],
         **figures,
         **limits,
-        "quantities": quantities,
+        **_quantity_errors(run, cases),
         "validation": validation_residual if validation is None else validation,
         "validation_kind": "residual" if validation is None and validation_residual is not None else "error",
         "validation_residual": validation_residual,
@@ -95,19 +97,22 @@ def _estimated(run: StoredRun, cases: Cases) -> dict[str, float] | None:
 
 
 @torch.no_grad()
-def _quantity_errors(run: StoredRun, cases: Cases) -> dict[str, float | None]:
-    """Each one's relative L2 error over all test cases, or None where nothing gives its true value."""
+def _quantity_errors(run: StoredRun, cases: Cases) -> dict[str, Any]:
+    """Each one's relative L2 error over all test cases, or None where nothing gives its true value.
+
+    The largest cases rule that figure, so `quantity_spread` measures each case against its own size.
+    """
     figures: dict[str, float | None] = dict.fromkeys(run.config["problem"].get("quantities") or {})
-    if not (cases.test and cases.quantities):
-        return figures
-    floors = run.history.get("solver_quantity_errors", {})
-    for name, found in quantities_of(run, cases.test.inputs, cases.quantity_times).items():
-        true = cases.quantities[name]
+    floors, spreads, test = run.history.get("solver_quantity_errors", {}), {}, cases.test
+    found = quantities_of(run, test.inputs, cases.quantity_times) if test and cases.quantities else {}
+    for name, own in found.items():
+        true, own = (values.cpu().reshape(len(own), -1) for values in (cases.quantities[name], own))
         if true.isfinite().all() and true.any():
-            answered = found.cpu().isfinite()
-            error = float((found.cpu() - true)[answered].norm() / true[answered].norm())
-            figures[name] = max(error, floors.get(name, run.history.get("solver_error", 0.0)))
-    return figures
+            floor = floors.get(name, run.history.get("solver_error", 0.0))
+            misses, sizes = (values.where(own.isfinite(), 0).norm(dim=1) for values in (own - true, true))
+            figures[name] = max(float(misses.norm() / sizes.norm()), floor)
+            spreads[name] = spread_of((misses / sizes)[None, sizes > 0].clamp(min=floor))
+    return {"quantities": figures, "quantity_spread": spreads}
 
 
 def _add_edges(figures: dict[str, Any], run: StoredRun, edges: Observations) -> None:

@@ -168,7 +168,8 @@ def read_expression(text: str, problem: Problem) -> Node:
     try:
         return problem.scope.parse(text)
     except UserError as error:
-        raise UserError(f"There is no field '{text}'. {error}") from error
+        why = "It is a quantity, which op.quantities gives." if text in problem.quantities else error
+        raise UserError(f"There is no field '{text}'. {why}") from error
 
 
 def cases_not_finite(values: Tensor) -> list[int]:
@@ -235,6 +236,8 @@ def _check_input(name: str, values: Tensor, sensors: Mapping[str, Sequence[float
         fix = ""
         if values.shape == shape:
             fix = " For a single case, add a first axis of length 1."
+        elif values.shape[:-1] == shape:
+            fix = " The cases run along the first axis, so transpose it."
         elif values.ndim == len(shape) + 1 and len(values):
             fix = f" If it was measured at other stations, give their {' and '.join(sensors)} beside it."
         raise UserError(f"Input '{name}' has shape {tuple(values.shape)}; expected ({expected}).{fix}")

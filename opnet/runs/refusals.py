@@ -98,7 +98,7 @@ def refuse_uncorrected(errors: Tensor, tolerance: float) -> None:
         raise Outside(
             f"{len(cases)} of {len(errors)} cases cannot be solved to within {tolerance:g}: {listed(cases)}.",
             tuple(cases),
-            "Ask for a larger tolerance, or leave those cases out.",
+            "Leave those cases out, or ask for a larger tolerance if they do have a solution.",
         )
 
 

@@ -63,6 +63,8 @@ def start(
     notes = [*cases.guesses, *facts.calibration.get("notes", [])]
     history["idle"] = choices.idle()
     notes += [f"The setting {key} does nothing in this run." for key in history["idle"]]
+    if facts.problem and not facts.stored:
+        notes += [f"The input {name} is in no equation." for name in facts.problem.idle_inputs]
 
     def stored(candidate: Candidate) -> StoredRun:
         plan, own = candidate.plan, replace(cases, train=candidate.train)

@@ -62,6 +62,8 @@ def status_of(
 
     tolerance, status = run.config["tolerance"], "inaccurate"
     found = f"the error of {worst} is {percent(error)} on {counted(len(test or ()), 'test case')}"
+    if run.history.get("fitted") and run.history.get("solver"):
+        found = f"given the fitted values, {found}"
     if estimated := figures.get("estimated"):
         error, found = (
             estimated,

@@ -209,21 +209,29 @@ class Surrogate:
 
     @full_precision()
     def quantities(
-        self, inputs: Mapping[str, Any], t: Any = None, allow_outside: bool = False
+        self,
+        inputs: Mapping[str, Any],
+        t: Any = None,
+        allow_outside: bool = False,
+        tolerance: float | None = None,
     ) -> dict[str, Any]:
         """The problem file's quantities: each as (cases,), or as (cases, times) for a list `t`.
 
         Without `t` they are taken at the end of time. Tensors give tensors, differentiable in the inputs.
+        With a `tolerance`, they are those of the corrected answers, as in `predict`.
         """
         if not names_of(self.run).quantities:
             raise UserError("This run has no quantities. List them under 'quantities' in the problem's file.")
-        times, values = read_times(t, self.run.signature), self._read(inputs, allow_outside)
-        if not allow_outside:
-            refuse_unfinished(self.run)
-            refuse_unlike_cases(self.run, values)
-        found = quantities_of(
-            self.run, values, times, None if allow_outside else partial(refuse_questions, self.run)
-        )
+        times = read_times(t, self.run.signature)
+        if tolerance is not None:
+            grid = {name: ends[:1] for name, ends in self.domain.items()} | ({"t": times} if times else {})
+            found = self.corrected(inputs, tolerance, grid, None, None, allow_outside, True).quantities
+        else:
+            values, guard = self._read(inputs, allow_outside), partial(refuse_questions, self.run)
+            if not allow_outside:
+                refuse_unfinished(self.run)
+                refuse_unlike_cases(self.run, values)
+            found = quantities_of(self.run, values, times, None if allow_outside else guard)
         if times and not np.ndim(t):
             found = {name: own[:, 0] for name, own in found.items()}
         return self._as_given(found, inputs)

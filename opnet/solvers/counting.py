@@ -27,7 +27,16 @@ def _orders(problem: Problem, axis: int) -> dict[str, int]:
 
 
 def _conditions(problem: Problem, axis: int) -> list[Equation]:
-    return [equation for equation in problem.equations if equation.pinned == [axis]]
+    """One that is written twice counts once."""
+    return [own[0] for own in _alike(problem, axis)]
+
+
+def _alike(problem: Problem, axis: int) -> list[list[Equation]]:
+    groups: dict[tuple, list[Equation]] = {}
+    for equation in problem.equations:
+        if equation.pinned == [axis]:
+            groups.setdefault((equation.residual, equation.place), []).append(equation)
+    return list(groups.values())
 
 
 def _surplus(problem: Problem, axis: int, conditions: Sequence[Equation], outputs: Iterable[str]) -> float:
@@ -49,9 +58,12 @@ def shortage(problem: Problem, axis: int) -> str:
     letter, count = list(problem.domain)[axis], _count(problem, _conditions(problem, axis))
     are, have = ("is", "has") if len(orders) == 1 else ("are together", "have")
     conditions = {"0": "no condition", "1": "1 condition"}.get(f"{count:.3g}", f"{count:.3g} conditions")
+    twice = "".join(
+        f" '{a.name}' and '{b.name}' are the same." for a, *rest in _alike(problem, axis) for b in rest
+    )
     return (
         f"{', '.join(orders)} {are} of order {sum(orders.values())} in {letter}, "
-        f"and {have} {conditions} at a fixed {letter}."
+        f"and {have} {conditions} at a fixed {letter}.{twice}"
     )
 
 

@@ -16,7 +16,7 @@ from opnet.problem.inputs import Functions, Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source, seeded
 from opnet.problem.structure import kinks
-from opnet.solvers.solver import Solution, Solver, Unsolved
+from opnet.solvers.solver import OtherKind, Solution, Solver
 from opnet.solvers.verification import misses
 from opnet.trust import load
 
@@ -81,7 +81,7 @@ class ReferenceSolver(Solver):
     def __init__(self, source: Source, seed: int, tolerance: float) -> None:
         super().__init__(source, seed, tolerance)
         if not self.problem.reference:
-            raise Unsolved("the problem names no reference")
+            raise OtherKind("the problem names no reference")
         self.function = load("reference", str(self.problem.reference), True, self.problem.folder)
         self.title = f"the reference {self.problem.reference}"
         if unchecked := self._check():

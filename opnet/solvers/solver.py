@@ -28,6 +28,10 @@ class Unsolved(Exception):
     """A solver cannot be trusted with a problem, and another may try. The message is the cause."""
 
 
+class OtherKind(Unsolved):
+    """A solver is not meant for such a problem, which says nothing of why the others fail on it."""
+
+
 @dataclass(frozen=True, eq=False)
 class Solution:
     """A batch of solved cases, in float64 on the CPU.

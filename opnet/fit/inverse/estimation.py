@@ -13,9 +13,9 @@ import numpy as np
 
 from opnet.fit.inverse.evidence import Evidence
 from opnet.fit.inverse.misses import Forward, Misses, rms
-from opnet.fit.inverse.readings import Readings
+from opnet.fit.inverse.readings import NOISY, Readings
 from opnet.fit.inverse.search import TELLING, search
-from opnet.fit.inverse.uncertainty import covariance_factor, one_sided, undetermined
+from opnet.fit.inverse.uncertainty import by_chance, covariance_factor, one_sided, undetermined
 from opnet.problem.unknowns import Unknown
 
 #: The search takes at least so many cases.
@@ -32,14 +32,16 @@ class Estimate:
     """`factor` times its transpose is the covariance of the `coefficients`. It is NaN if nothing shows it.
 
     `undetermined` names the unknowns that can change together and leave every reading as it is.
-    `one_sided` names the numbers that can move far further one way than their deviation suggests.
+    `one_sided` names the numbers that can move far further one way than their deviation suggests, and
+    `by_chance` those whose values may only fit the noise.
     """
 
     coefficients: np.ndarray
     factor: np.ndarray
     predicted: np.ndarray
     undetermined: list[str]
-    one_sided: list[str]
+    one_sided: Sequence[str] = ()
+    by_chance: Sequence[str] = ()
 
 
 def estimate(unknowns: Sequence[Unknown], forward: Forward, readings: Readings, seed: int) -> Estimate | None:
@@ -58,9 +60,10 @@ def estimate(unknowns: Sequence[Unknown], forward: Forward, readings: Readings, 
         if len(free) == 1 and np.isfinite(misses.linearised(misses.guess)[0]).all():
             wider = undetermined(misses, misses.guess)
             free = wider if free[0] in wider else free
-        return Estimate(coefficients, np.full((len(start), 1), np.nan), predicted, free, [])
+        return Estimate(coefficients, np.full((len(start), 1), np.nan), predicted, free)
     factor = covariance_factor(misses, coefficients, weights, prior)
-    return Estimate(coefficients, factor, predicted, [], one_sided(misses, coefficients, weights, factor))
+    fit, noisy = (misses, coefficients, weights, factor), rms(misses.linearised(coefficients)[0]) > NOISY
+    return Estimate(coefficients, factor, predicted, [], one_sided(*fit), by_chance(*fit) if noisy else ())
 
 
 def _refined(misses: Misses, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -25,15 +25,28 @@ CORRELATED, DEVIATIONS = 0.3, 4
 FEWEST_FOR_SPREAD = 8
 #: A misfit below this share of an output's spread, or so many times a solver's error, is held against no one.
 NEGLIGIBLE, SOLVER_ERRORS = 0.01, 3
+#: Misfits, as shares of the spread: exact, perhaps noise, and hardly better than the mean.
+EXACT, NOISY, PARTLY = 1e-3, 0.3, 0.8
 
 
 class Misfit(NamedTuple):
-    """Of one output: its root mean square, the output's spread, and a clear correlation of neighbours."""
+    """Of one output: its root mean square, the output's spread, and a clear correlation of neighbours.
+
+    `bulk` is the spread without the one most extreme reading, which may be a logger's mark for a gap.
+    """
 
     size: float
     spread: float
     correlation: float
     readings: int
+    bulk: float
+
+
+class Strays(NamedTuple):
+    """An output's readings that lie far from the fit, and whether they count for more than all the rest."""
+
+    sentence: str
+    outweigh: bool
 
 
 class Readings:
@@ -79,12 +92,15 @@ class Readings:
             misses = (predicted - self.values)[own]
             correlation = _neighbours_correlation(misses, places[own], groups[own])
             size = float(np.sqrt(np.square(misses).mean()))
-            found[self.names[number]] = Misfit(size, float(self.spreads[number]), correlation, len(misses))
+            spread, values = float(self.spreads[number]), self.values[own]
+            rest = np.delete(values, np.abs(values - values.mean()).argmax())
+            bulk = usable_spread(rest.std(), rest.mean()) if len(rest) >= FEWEST_FOR_SPREAD else spread
+            found[self.names[number]] = Misfit(size, spread, correlation, len(misses), min(bulk, spread))
         return found
 
-    def outliers(self, predicted: np.ndarray) -> list[str]:
-        """A sentence for each output that has readings far from the fit, which least squares gives way to."""
-        notes, misses = [], np.abs(predicted - self.values)
+    def outliers(self, predicted: np.ndarray) -> list[Strays]:
+        """For each output that has any. Least squares gives way to them."""
+        found, misses = [], np.abs(predicted - self.values)
         for number in np.unique(self.output):
             own = np.flatnonzero(self.output == number)
             far = own[misses[own] > OUTLYING * max(np.median(misses[own]), NEGLIGIBLE * self.spreads[number])]
@@ -94,11 +110,13 @@ class Readings:
                 place = ", ".join(
                     f"{name} = {low + share * (high - low):g}" for (name, (low, high)), share in ends
                 )
-                notes.append(
+                sentence = (
                     f"{len(far)} reading(s) of {self.names[number]} lie far from the fit, such as "
                     f"{self.values[worst]:g} at {place}. Remove any that is a fault."
                 )
-        return notes
+                most = max(NOISY * self.spreads[number], PARTLY * self.values[np.setdiff1d(own, far)].std())
+                found.append(Strays(sentence, np.sqrt(np.square(misses[own]).mean()) > most))
+        return found
 
 
 def unexplained(misfits: Mapping[str, Misfit], error: float, noise: Mapping[str, float]) -> list[str]:
@@ -107,13 +125,16 @@ def unexplained(misfits: Mapping[str, Misfit], error: float, noise: Mapping[str,
     Where that is not given, it is at most the spread of the readings, if they are enough to show one.
     """
     remarks = []
-    for name, (size, spread, correlation, count) in misfits.items():
+    for name, (size, spread, correlation, count, bulk) in misfits.items():
         most = noise.get(name, spread if count >= FEWEST_FOR_SPREAD else size)
         systematic = size * math.sqrt(correlation) if correlation else size - 2 * most
-        if not systematic <= max(NEGLIGIBLE, SOLVER_ERRORS * error) * spread:
+        if not systematic <= max(NEGLIGIBLE * bulk, SOLVER_ERRORS * error * spread):
+            lone = (
+                " One reading dwarfs the rest: remove it if it is a fault." if bulk < NOISY * spread else ""
+            )
             remarks.append(
                 f"The equations cannot explain the measured {name}: they miss it by {size:.3g}, and not "
-                "as noise would."
+                f"as noise would.{lone}"
             )
     return remarks
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from opnet.fit.inverse.misses import KNEE, Misses, rms
+from opnet.fit.inverse.readings import EXACT, NOISY, PARTLY
 
 #: The most solves for one descent.
 MOST_SOLVES = 40
@@ -17,8 +18,6 @@ SCAN_STARTS, SCAN_POINTS, NEAR, FAR = 2, 32, 6.0, 40.0
 PLATEAU, FARTHEST = 0.03, 1e10
 #: Fitting the early readings first, up to these shares of their times, keeps an oscillation in phase.
 WINDOWS = (0.1, 0.25, 0.5)
-#: Misfits, as shares of the spread: exact, perhaps noise, and what flat functions may leave.
-EXACT, NOISY, PARTLY = 1e-3, 0.3, 0.8
 #: With this many readings for each unknown, a wrong valley shows as a pattern in the misfits.
 TELLING = 10
 #: Bolder starts are given up once a group leaves this share of the misfit.

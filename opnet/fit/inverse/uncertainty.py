@@ -13,6 +13,8 @@ CLEAR, ROUNDING = 0.03, 1e-8
 ERRORS, INVOLVED = 3, 1e-3
 #: A number whose deviation is above this share of it is tried so many deviations away.
 LOOSE, PROBED = 0.05, 4
+#: A search of pure noise finds dips in the squares. One is real if so many deviations away they rise so far.
+FAR_PROBED, REAL_DEPTH = 30, 50.0
 #: The deviations on each side of a normal 95% interval.
 NORMAL_95 = 1.96
 
@@ -73,6 +75,20 @@ def one_sided(misses: Misses, coefficients: np.ndarray, weights: np.ndarray, fac
     if misses.is_function.any() or not len(loose):
         return []
     moves = PROBED * factor[loose] @ factor.T / deviations[loose, None]
+    level = _rises(misses, coefficients, weights, moves) < NORMAL_95**2
+    return [misses.unknowns[number].name for number in loose[level.any(0)]]
+
+
+def by_chance(misses: Misses, coefficients: np.ndarray, weights: np.ndarray, factor: np.ndarray) -> list[str]:
+    """The numbers in a narrow dip, such as noise makes, with nearly as good a fit far to each side."""
+    moves = FAR_PROBED * np.diag(np.linalg.norm(factor, axis=1))
+    if misses.is_function.any() or not np.isfinite(moves).all():
+        return []
+    level = _rises(misses, coefficients, weights, moves) < REAL_DEPTH
+    return [misses.unknowns[number].name for number in np.flatnonzero(level.all(0)).tolist()]
+
+
+def _rises(misses: Misses, coefficients: np.ndarray, weights: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    """(2, moves): what each adds to the weighted squares, taken forwards and backwards."""
     moved = np.square(weights * misses(coefficients + np.vstack([moves, -moves]), together=False)).sum(1)
-    rises = moved - np.square(weights * misses.linearised(coefficients)[0]).sum()
-    return [misses.unknowns[number].name for number in loose[(rises < NORMAL_95**2).reshape(2, -1).any(0)]]
+    return (moved - np.square(weights * misses.linearised(coefficients)[0]).sum()).reshape(2, -1)

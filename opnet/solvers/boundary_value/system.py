@@ -16,7 +16,7 @@ from opnet.problem.equations import Equation
 from opnet.problem.expression import Call, Leaf, Node, Reading, call, leaves, unpinned, walk
 from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
-from opnet.solvers.solver import Unsolved
+from opnet.solvers.solver import OtherKind, Unsolved
 
 #: Positions on [0, 1] that are closer than this are not told apart; nor are those within a few floats.
 SHORTEST, FLOATS = 1e-13, 4
@@ -35,7 +35,7 @@ class System:
 
     def __init__(self, problem: Problem) -> None:
         if len(problem.domain) > 1:
-            raise Unsolved("the boundary-value solver takes one coordinate only")
+            raise OtherKind("the boundary-value solver takes one coordinate only")
         self.problem = problem
         ((self.coordinate, (self.low, self.high)),) = problem.domain.items()
         self.length = self.high - self.low

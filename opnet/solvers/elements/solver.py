@@ -13,7 +13,7 @@ from opnet.problem.inputs import Sample
 from opnet.problem.problem import Problem
 from opnet.problem.source import Source
 from opnet.problem.structure import nonlinear_term, order
-from opnet.solvers.solver import Solution, Solver, Unsolved
+from opnet.solvers.solver import OtherKind, Solution, Solver, Unsolved
 
 #: A domain may hold so many squares or cubes of its shortest side, since each takes elements of its own.
 SLENDER = 5000
@@ -93,7 +93,7 @@ def _check_kind(problem: Problem) -> None:
     space = spatial_axes(problem.domain)
     if len(space) not in (2, 3):
         hint = "; in one, make the flux an output, as in q = -k * T_x" if len(space) == 1 else ""
-        raise Unsolved(f"the finite-element solver takes two or three coordinates in space{hint}")
+        raise OtherKind(f"the finite-element solver takes two or three coordinates in space{hint}")
     sides = [high - low for name, (low, high) in problem.domain.items() if name != "t"]
     if math.prod(side / min(sides) for side in sides) > SLENDER:
         raise Unsolved("the domain is too thin to be meshed; rescale its coordinates")

@@ -10,7 +10,7 @@ import numpy as np
 from opnet.solvers.marching.elements import Elements
 from opnet.solvers.marching.evolution import Evolution
 from opnet.solvers.marching.mesh import POINTS, Mesh
-from opnet.solvers.marching.posedness import check_posedness
+from opnet.solvers.marching.posedness import check_posedness, ill_posed
 from opnet.solvers.marching.radau import GROWTH, March, Radau
 from opnet.solvers.marching.separable import Separable, pairing
 from opnet.solvers.marching.space import outer
@@ -154,6 +154,8 @@ class Batch:
             squares.append((np.square(misses).reshape(*states.shape[:2], -1) @ weights).mean(0))
         distances = (np.sqrt(squares).T / spreads_of(march, states, np.full((TIMES, 1), 1 / TIMES))).max(1)
         both = march.finished & other.finished & np.isfinite(distances)
+        if self.evolution.may_turn_ill_posed:
+            both &= ~ill_posed(System(space, self.known), march)
         return Result(resolution, march, np.where(both, distances, errors))
 
     def converged(self, resolution: Resolution, goal: float) -> Result:

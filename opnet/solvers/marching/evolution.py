@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from opnet.problem.equations import Equation
-from opnet.problem.expression import Node, Reading, Symbol, call
+from opnet.problem.expression import Node, Reading, Symbol, call, leaves, name_of
 from opnet.problem.problem import Problem
 from opnet.problem.structure import order
-from opnet.solvers.solver import Unsolved
+from opnet.solvers.solver import OtherKind, Unsolved
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,13 @@ class Evolution:
     def time_order(self) -> int:
         return max(orders[self.time] for orders in self.orders.values())
 
+    @cached_property
+    def may_turn_ill_posed(self) -> bool:
+        """Whether an input multiplies a highest derivative, so that a few draws cannot speak for all."""
+        slopes = [slope for e in self.interior for own, slope in e.slopes.items() if self.is_stiff(own)]
+        read = {name_of(leaf) for slope in slopes for leaf in leaves(slope)}
+        return bool(self.axes and read & set(self.problem.inputs))
+
     def is_stiff(self, reading: Reading) -> bool:
         """Whether it rules the shortest waves or steps: a highest derivative, but no mere slope."""
         name, orders = reading.field
@@ -50,7 +58,7 @@ class Evolution:
 def read_evolution(problem: Problem) -> Evolution:
     coordinates = list(problem.domain)
     if "t" not in coordinates:
-        raise Unsolved("the problem has no time, t")
+        raise OtherKind("the problem has no time, t")
     time = coordinates.index("t")
     axes = [axis for axis in range(len(coordinates)) if axis != time]
     places: dict[tuple[int, frozenset[float | None]] | None, list[Equation]] = {None: []}

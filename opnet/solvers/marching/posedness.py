@@ -22,38 +22,17 @@ RATE = 1e10
 FAST = 30.0
 #: Coefficients are frozen at this many places in each case, at each of as many times.
 PLACES = 5
+#: The share of those places at which short waves must grow.
+GROWING = 0.1
 
 
 def check_posedness(system: System, march: March) -> None:
     """On the cases that lasted longest, as far as they got."""
-    trajectory, cases = march.trajectory, march.lasted == march.lasted.max()
-    evolution, space = system.evolution, system.space
-    origin, end = evolution.intervals[evolution.time]
-    times = march.lasted.max() * (end - origin) * (np.arange(PLACES) + 0.5) / PLACES
-    rates = [trajectory.states(times, order) for order in range(evolution.time_order + 1)]
-    arguments = system.arguments(system.terms(origin + times[None]), rates)
-    count = space.elements * space.inner
-    places = (count * (np.arange(PLACES) + 0.382) / PLACES).astype(int)
-    each_time = [system.slopes(arguments, stage)[: len(evolution.interior)] for stage in range(PLACES)]
-    frozen = [
-        {
-            reading: np.concatenate(
-                [np.broadcast_to(s[row][reading], (len(cases), count))[cases][:, places] for s in each_time]
-            ).ravel()
-            for reading in equation.readings
-            if all(pin is None for pin in reading.pins)
-        }
-        for row, equation in enumerate(evolution.interior)
-    ]
+    evolution = system.evolution
+    frozen, (origin, end) = _frozen(system, march), evolution.intervals[evolution.time]
     for axis in evolution.axes:
         coordinate, (low, high) = list(evolution.problem.domain)[axis], evolution.intervals[axis]
-        rates_of = [
-            _roots(evolution, frozen, evolution.time, axis, 1j * k / (high - low)) for k in WAVENUMBERS
-        ]
-        growth = [
-            np.where(r.real > 1e-7 * np.abs(r).max(1, keepdims=True), r.real, 0).max(1) for r in rates_of
-        ]
-        if np.mean(growth[1] > np.maximum(5 * growth[0], 1 / (end - origin))) > 0.1:
+        if _short_waves_grow(evolution, frozen, axis).mean() > GROWING:
             raise Unsolved(f"waves in {coordinate} grow the faster the shorter they are")
         ends = [
             {r.pins[axis] for r in e.readings} & {low, high}
@@ -70,6 +49,51 @@ def check_posedness(system: System, march: March) -> None:
             )
             if lacking.mean() > 0.5:
                 raise Unsolved(f"the conditions in {coordinate} are not at the ends that need them")
+
+
+def ill_posed(system: System, march: March) -> Array:
+    """Which of the finished cases are. An input may change a coefficient's sign in one case alone."""
+    evolution, flags = system.evolution, np.zeros(len(march.lasted), dtype=bool)
+    if march.finished.any():
+        frozen, cases = _frozen(system, march), _longest(march)
+        for axis in evolution.axes:
+            growing = _short_waves_grow(evolution, frozen, axis).reshape(PLACES, -1, PLACES)
+            flags[cases] |= growing.mean((0, 2)) > GROWING
+    return flags
+
+
+def _longest(march: March) -> Array:
+    return march.lasted == march.lasted.max()
+
+
+def _short_waves_grow(evolution: Evolution, frozen: Slopes, axis: int) -> Array:
+    length, span = np.ptp(evolution.intervals[axis]), np.ptp(evolution.intervals[evolution.time])
+    rates = [_roots(evolution, frozen, evolution.time, axis, 1j * k / length) for k in WAVENUMBERS]
+    growth = [np.where(r.real > 1e-7 * np.abs(r).max(1, keepdims=True), r.real, 0).max(1) for r in rates]
+    return growth[1] > np.maximum(5 * growth[0], 1 / span)
+
+
+def _frozen(system: System, march: March) -> Slopes:
+    """The coefficients in the cases that lasted longest, flattened from (times, cases, places)."""
+    trajectory, cases = march.trajectory, _longest(march)
+    evolution, space = system.evolution, system.space
+    origin, end = evolution.intervals[evolution.time]
+    times = march.lasted.max() * (end - origin) * (np.arange(PLACES) + 0.5) / PLACES
+    rates = [trajectory.states(times, order) for order in range(evolution.time_order + 1)]
+    arguments = system.arguments(system.terms(origin + times[None]), rates)
+    count = space.elements * space.inner
+    places = (count * (np.arange(PLACES) + 0.382) / PLACES).astype(int)
+    each_time = [system.slopes(arguments, stage)[: len(evolution.interior)] for stage in range(PLACES)]
+    return [
+        {
+            reading: np.concatenate(
+                [np.broadcast_to(s[row][reading], (len(cases), count))[cases][:, places] for s in each_time]
+            ).ravel()
+            for reading in equation.readings
+            if all(pin is None for pin in reading.pins)
+        }
+        for row, equation in enumerate(evolution.interior)
+    ]
 
 
 def _roots(evolution: Evolution, slopes: Slopes, along: int, other: int, value: complex) -> Array:

@@ -14,11 +14,22 @@ from opnet.fields import Field, Fields, Points, shrunk
 from opnet.model.operator import Operator
 
 MOST_CASES = 512
+#: A batch of inputs has at most so many values and cases, to stay in the processor's cache.
+BATCH_VALUES, BATCH_CASES = 2**18, 2048
 
 
 def count_cases(inputs: Mapping[str, Tensor]) -> int:
     """A problem without inputs is a single case."""
     return next((len(values) for values in inputs.values()), 1)
+
+
+def batches(inputs: Mapping[str, Tensor]) -> list[Mapping[str, Tensor]]:
+    """A few cases each, for work that copies the inputs' values."""
+    cases = count_cases(inputs)
+    step = max(1, min(BATCH_CASES, BATCH_VALUES * cases // (1 + sum(map(torch.numel, inputs.values())))))
+    if cases <= step:
+        return [inputs]
+    return [{name: own[low : low + step] for name, own in inputs.items()} for low in range(0, cases, step)]
 
 
 def case_slices(operator: Operator, cases: int, points: Points) -> Iterator[slice]:

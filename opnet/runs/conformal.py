@@ -16,6 +16,7 @@ from torch import Tensor
 from opnet.data.cases import Cases
 from opnet.errors import UserError
 from opnet.fields import Points
+from opnet.model.chunks import batches
 from opnet.model.operator import Operator
 from opnet.model.regressors import KernelBranch
 from opnet.numerics.gaussian_process import LEAST_NOISE, covariance
@@ -114,7 +115,7 @@ def _features(run: StoredRun, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Ten
         if isinstance(check, Parameter):
             columns.append(check.share(inputs)[:, None] * math.sqrt(12))
         elif isinstance(check, Ellipsoid):
-            components, residual = check.components(inputs)
+            components, residual = map(torch.cat, zip(*map(check.components, batches(inputs)), strict=True))
             columns.append(components.double())
             unseen = unseen + residual * (residual > check.most_residual)
     return torch.cat(columns, dim=1), unseen
@@ -125,7 +126,8 @@ def _kernel_features(operator: Operator, inputs: Mapping[str, Tensor]) -> list[T
     branch = operator.branch
     if not (isinstance(branch, KernelBranch) and branch.warp):
         return []
-    code = operator.encoder({name: values.to(operator.like) for name, values in inputs.items()})
+    parts = ({name: values.to(operator.like) for name, values in part.items()} for part in batches(inputs))
+    code = torch.cat([operator.encoder(part) for part in parts])
     spread = (branch.centres / branch.lengths).std(0).norm().clamp(min=LEAST_ERROR)
     return [(branch.warp(code) / branch.lengths / spread).cpu().double()]
 

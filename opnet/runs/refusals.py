@@ -14,7 +14,7 @@ from torch import Tensor
 from opnet.data.cases import Observations, Signature
 from opnet.errors import UserError
 from opnet.fields import Field, Points
-from opnet.model.chunks import count_cases
+from opnet.model.chunks import batches, count_cases
 from opnet.problem.shape import Shape
 from opnet.report.wording import percent
 from opnet.runs.correction import WRONG, corrector_of
@@ -32,8 +32,8 @@ ANYWAY = "To answer anyway, use --allow-outside (allow_outside=True in Python)."
 CORRECT_OR_ANYWAY = f"To correct the answers with the equations, give a tolerance. {ANYWAY}"
 #: A solver cannot show a smaller error than this, however good the test cases were.
 LEAST_ERROR = 1e-6
-#: So many values of the inputs, and so many cases, are judged at a time, to stay in the processor's cache.
-VALUES_AT_ONCE, CASES_AT_ONCE = 2**18, 2048
+#: So many distances between points and a mesh's nodes are taken at a time.
+DISTANCES_AT_ONCE = 2**22
 #: A point may pass an end by its rounding in single precision, but always between these shares of the span.
 LEAST_ROUNDING, MOST_ROUNDING = 1e-6, 1e-4
 
@@ -245,7 +245,7 @@ def _refuse_off_the_mesh(
     places = torch.stack(points.scattered().coords, dim=-1).to(like).expand(count_cases(inputs), -1, -1)
     for case, own in enumerate(places):
         values = {name: given[case : case + 1].to(like) for name, given in inputs.items()}
-        for some in own.split(max(1, 16 * VALUES_AT_ONCE // len(mesh.stretch))):
+        for some in own.split(max(1, DISTANCES_AT_ONCE // len(mesh.stretch))):
             if len(refused := some[~mesh.covers(values, some[None])[0]]):
                 place = _place(list(run.signature.domain), refused[0])
                 raise Outside(f"In case {case}, {place} is in a hole of that case's mesh, or outside it.")
@@ -259,14 +259,7 @@ def _place(names: list[str], values: Tensor) -> str:
 def cases_outside(run: StoredRun, inputs: Mapping[str, Tensor], usual: bool = False) -> Tensor:
     """For each case, whether it is unlike those of training, or else unlike the `usual` ones."""
     inputs = {name: values.detach().cpu() for name, values in inputs.items()}
-    cases = count_cases(inputs)
-    step = max(1, min(CASES_AT_ONCE, VALUES_AT_ONCE * cases // (1 + sum(map(torch.numel, inputs.values())))))
-    if cases <= step:
-        return ~run.coverage.covers(inputs, usual)
-    parts = (
-        {name: own[start : start + step] for name, own in inputs.items()} for start in range(0, cases, step)
-    )
-    return ~torch.cat([run.coverage.covers(part, usual) for part in parts])
+    return ~torch.cat([run.coverage.covers(part, usual) for part in batches(inputs)])
 
 
 def refuse_unlike_cases(run: StoredRun, inputs: Mapping[str, Tensor]) -> None:

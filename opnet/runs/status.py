@@ -13,6 +13,7 @@ from opnet.data.cases import Cases, Observations
 from opnet.data.split import thinned, until
 from opnet.fit.stepper.frames import read_frames
 from opnet.planning.model import NETWORK_SETTINGS
+from opnet.planning.record import mean_and_spread
 from opnet.planning.recording import RECORD_SETTINGS
 from opnet.report.metrics import answer, errors, largest_error
 from opnet.report.wording import counted, percent
@@ -111,7 +112,7 @@ def _no_better_than_mean(run: StoredRun, test: Observations, others: Observation
     """An output whose mean answer to other inputs is as near to the test cases as their own answers."""
     test = thinned(test.take(slice(JUDGED_CASES)))
     own = answer(run.operator, test.inputs, test.points, list(test.values))
-    levels = {name: others.values.get(name, values).nanmean() for name, values in test.values.items()}
+    levels = {name: mean_and_spread(others.values.get(name, own))[0] for name, own in test.values.items()}
     means = {name: torch.zeros_like(values) for name, values in own.items()}
     for shift in range(MEAN_CASES if test.inputs else 0):
         inputs = others.take((torch.arange(len(test)) * MEAN_CASES + shift) % len(others)).inputs
@@ -147,5 +148,5 @@ def _no_better_than_last_time(run: StoredRun, test: Observations, record: Observ
     return None
 
 
-def _distance(guess: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+def _distance(guess: torch.Tensor | float, truth: torch.Tensor) -> torch.Tensor:
     return (guess - truth).double().square().where(truth.isfinite(), 0).sum().sqrt()

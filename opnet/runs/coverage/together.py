@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from opnet.model.chunks import batches
 from opnet.numerics.subsample import subsample
 from opnet.runs.coverage.functions import Ellipsoid
 from opnet.runs.coverage.parameters import MARGIN, Parameter
@@ -47,8 +48,12 @@ def squared_distances(some: Tensor, others: Tensor) -> Tensor:
     )
 
 
+def _features_of_many(marginals: Sequence[Marginal], components: int, inputs: Mapping[str, Tensor]) -> Tensor:
+    return torch.cat([features(marginals, components, part) for part in batches(inputs)])
+
+
 def _varying(marginals: Sequence[Marginal], inputs: Mapping[str, Tensor]) -> list[Marginal]:
-    return [own for own in marginals if features([own], 1, inputs).diff(dim=0).abs().sum() > 1e-3]
+    return [own for own in marginals if _features_of_many([own], 1, inputs).diff(dim=0).abs().sum() > 1e-3]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +78,7 @@ class Neighbourhood:
             return None
         count = len(inputs[marginals[0].name])
         components = max(1, min(MOST_COMPONENTS, count // (2 * CASES_A_FEATURE * len(marginals))))
-        cases = features(marginals, components, inputs).unique(dim=0)
+        cases = _features_of_many(marginals, components, inputs).unique(dim=0)
         cases = cases[subsample(len(cases), MOST_NEIGHBOURS)]
         spread = cases.std(0).clamp(min=LEAST_WIDTH)
         cases, whitening = cases / spread, torch.diag(1 / spread)

@@ -45,9 +45,9 @@ DATA_GAIN = 0.03
 ASSIMILATION_ERROR = 1e-5
 
 
-def solved_fields(solver: Solver, sample: Sample, cases: Observations) -> Fields:
+def solved_fields(solver: Solver, sample: Sample, cases: Observations, checked: bool = True) -> Fields:
     """At any points. A mesh also answers just outside itself, where a reading on a curved wall may fall."""
-    solution = solver.solve(sample)
+    solution = solver.solve(sample) if checked else solver.correct(sample, None)
     if not solution.mesh:
         return anywhere(solution.fields)
     domain, points = solver.problem.domain, cases.points.scattered()
@@ -139,7 +139,7 @@ class Solved(_Batched):
         self.solvers: dict[bytes, Solver] = {}
         self.failures: Counter[bytes] = Counter()
         self.aim: float | None = ROUGH
-        self.same_kind = choices
+        self.same_kind, self.scanning = choices, False
 
     def prepare(self, coefficients: np.ndarray, rough: bool) -> bool:
         if rough and self._signs(coefficients) in self.solvers:
@@ -168,6 +168,8 @@ class Solved(_Batched):
     def __call__(self, coefficients: np.ndarray, readings: Readings, together: bool = False) -> np.ndarray:
         signs = [self._signs(row) for row in (coefficients[:1] if together else coefficients)]
         found = np.full((len(coefficients), len(readings)), np.nan)
+        # A scan only ranks its rows, and checking a wild one may take the solver's whole budget.
+        self.scanning = self.aim == ROUGH and not together
         for key in dict.fromkeys(signs):
             chosen = np.flatnonzero(np.resize([own == key for own in signs], len(coefficients)))
             for row in coefficients[chosen]:
@@ -185,7 +187,8 @@ class Solved(_Batched):
     def fields(self, rows: Tensor, cases: Observations) -> Fields:
         near = self.solver.source
         assert isinstance(near, _Near)
-        return solved_fields(self.solver, near.with_unknowns(self.problem.through(cases.inputs), rows), cases)
+        sample = near.with_unknowns(self.problem.through(cases.inputs), rows)
+        return solved_fields(self.solver, sample, cases, checked=not self.scanning)
 
 
 class Assimilated(_Batched):

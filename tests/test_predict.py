@@ -3,6 +3,7 @@
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ import opnet
 from opnet.errors import UserError
 from opnet.fields import Field
 from opnet.model.chunks import in_chunks
+from opnet.solvers.marching import Marching
 
 X, T = np.linspace(0, 1, 128), np.array([0.1, 0.3, 0.45])
 GRID = {"x": np.linspace(0, 1, 7), "t": T}
@@ -142,6 +144,16 @@ def test_a_bad_question_is_refused_with_its_cause(op, question, told):
         op.predict(**{"inputs": {"a": A}, **question})
 
 
+@pytest.mark.parametrize("a", [1.0 * (X > 0.5), A[0] + 0.1], ids=["inside", "at the ends"])
+def test_a_jump_is_refused_without_refining_the_solver_for_it(op, a):
+    with (
+        mock.patch.object(Marching, "solve", autospec=True, side_effect=Marching.solve) as solve,
+        pytest.raises(UserError, match="shapes never trained on"),
+    ):
+        op.predict({"a": a[None]})
+    assert solve.call_count == 1
+
+
 @pytest.mark.parametrize("grid", [GRID, {"x": np.linspace(0, 1, 2000), "t": np.linspace(0, 0.5, 2000)}])
 def test_a_case_without_a_finite_answer_is_refused(op, grid):
     def blow_up(_module, _arguments, coefficients):
@@ -186,7 +198,7 @@ def test_the_command_writes_answers_and_residuals(run, tmp_path, monkeypatch):
     assert cli(*ask, "-o", "p.npz", "--points", "where.csv").exit_code == 0
     assert np.allclose(np.load("p.npz")["u"], string([0.5, 0.25], [0.1, 0.3]).diagonal(0, 1, 2), atol=1e-7)
 
-    np.savez("step.npz", a=np.stack([A[0], X > 0.5]))
+    np.savez("step.npz", a=np.stack([A[0], abs(X - 0.5) < 0.2]))
     refused = cli("predict", run, "step.npz", "-o", "step.csv")
     assert refused.exit_code == 2 and "case 1" in refused.output and not Path("step.csv").exists()
     assert cli("predict", run, "step.npz", "-o", "far.npz", "--allow-outside").exit_code == 0

@@ -76,6 +76,11 @@ def is_unsolved(run: StoredRun) -> bool:
     return not has_cases and bool(run.history.get("untested"))
 
 
+def _stalled_at(solver: Solver) -> float:
+    """A case with a larger error than this is beyond the solver."""
+    return max(STALLED * solver.tolerance, LEAST_STEP * solver.error)
+
+
 @lru_cache(maxsize=4)
 def corrector_of(run: StoredRun) -> Corrector:
     if not (problem := problem_of(run)):
@@ -195,7 +200,9 @@ class Corrector:
         The first solver's error is `need`. A quick solve that fails or surprises is not kept or repeated.
         """
         waiting, solver, unchecked = cases.clone(), None, quickly and goal.optimism == 1
-        while waiting.any() and (solver := self._ladder.finer(need, solver, goal.finest, unchecked)):
+        while waiting.any() and (solver := self._ladder.finer(need, last := solver, goal.finest, unchecked)):
+            if last and not (quickly or goal.patient):
+                waiting = self._promising(solver, sample, waiting, goal.harmless)
             excess = torch.zeros(len(sample), dtype=torch.float64)
             solve = partial(self._quick_solve, solver, goal.optimism) if quickly else solver.solve
             for batch in solved_in_batches(solver, sample, waiting, solve):
@@ -207,18 +214,29 @@ class Corrector:
                     kept = batch.kept & (largest <= expected)
                     excess[batch.cases[~kept]], batch = 0, batch._replace(kept=kept)
                 elif solver.tolerance <= ROUGH or not goal.patient:
-                    stalled = own > max(STALLED * solver.tolerance, LEAST_STEP * solver.error)
-                    excess[batch.cases[stalled]] = 0
+                    excess[batch.cases[own > _stalled_at(solver)]] = 0
                 yield batch, distances
             waiting = excess > 1
             need = solver.error / float((LEAST_STEP * excess.max()).clamp(LEAST_STEP, MOST_STEP))
             unchecked = False
 
-    def _new_quick_solver(self, solver: Solver) -> Callable[[Sample], Solution]:
-        def correct(sample: Sample) -> Solution:
-            on_cpu = self.run.operator.like.is_cpu
-            return solver.correct(sample, self._ruler.answers(sample) if on_cpu else None)
+    @torch.no_grad()
+    def _promising(self, solver: Solver, sample: Sample, cases: Tensor, harmless: float) -> Tensor:
+        """Less those that the family's resolution falls far short of, and so the operator's too.
 
+        Refining the solver for one of them, such as a jump in a wave, would take its whole budget.
+        """
+        promising = cases.clone()
+        for batch in solved_in_batches(solver, sample, cases, partial(self._correct, solver)):
+            promising[batch.cases] = batch.solution.error <= max(_stalled_at(solver), STALLED * harmless)
+        return promising
+
+    def _correct(self, solver: Solver, sample: Sample) -> Solution:
+        on_cpu = self.run.operator.like.is_cpu
+        return solver.correct(sample, self._ruler.answers(sample) if on_cpu else None)
+
+    def _new_quick_solver(self, solver: Solver) -> Callable[[Sample], Solution]:
+        correct = partial(self._correct, solver)
         if not (self.run.plan["affine"] and self.problem.inputs):
             return correct
         return Superposition(correct, self.problem, max(solver.error, solver.tolerance / 100) / 10)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -107,26 +108,21 @@ class _Near(Source):
         return Sample({**cases.functions, **added})
 
 
-class _Batched(Forward):
-    def __init__(self, problem: Problem, cases: Observations) -> None:
-        self.problem, self.cases = problem, cases
-
-    @abstractmethod
-    def fields(self, rows: Tensor, cases: Observations) -> Fields:
-        """Each case, solved with its own row of coefficients."""
-
-    def predicted(self, coefficients: np.ndarray, readings: Readings) -> np.ndarray:
-        rows, parts = torch.tensor(coefficients), []
-        # Without inputs, repeated measurements are still cases, each with points of its own.
-        for chosen in torch.arange(len(readings.cases)).split(max(1, BATCH // len(rows))):
-            cases = readings.cases.take(chosen.repeat_interleave(len(rows)))
-            table = read_off(self.fields(rows.repeat(len(chosen), 1), cases), cases)
-            table = table.unflatten(0, (len(chosen), len(rows))).movedim(1, 0).numpy()
-            parts.append(table[:, readings.seen[chosen.numpy()]])
-        return np.concatenate(parts, axis=1)
+def _predicted(
+    fields: Callable[[Tensor, Observations], Fields], coefficients: np.ndarray, readings: Readings
+) -> np.ndarray:
+    """`fields` solves each case with its own row of coefficients."""
+    rows, parts = torch.tensor(coefficients), []
+    # Without inputs, repeated measurements are still cases, each with points of its own.
+    for chosen in torch.arange(len(readings.cases)).split(max(1, BATCH // len(rows))):
+        cases = readings.cases.take(chosen.repeat_interleave(len(rows)))
+        table = read_off(fields(rows.repeat(len(chosen), 1), cases), cases)
+        table = table.unflatten(0, (len(chosen), len(rows))).movedim(1, 0).numpy()
+        parts.append(table[:, readings.seen[chosen.numpy()]])
+    return np.concatenate(parts, axis=1)
 
 
-class Solved(_Batched):
+class Solved(Forward):
     """By the problem's solver.
 
     A change of sign can make a problem ill-posed, and only a new solver checks that. So each pattern of signs
@@ -134,12 +130,12 @@ class Solved(_Batched):
     """
 
     def __init__(self, choices: Choices, problem: Problem, cases: Observations) -> None:
-        super().__init__(problem, cases)
+        self.problem, self.cases = problem, cases
         self.choices, self.error = choices, LEAST_ERROR
         self.solvers: dict[bytes, Solver] = {}
         self.failures: Counter[bytes] = Counter()
         self.aim: float | None = ROUGH
-        self.same_kind, self.scanning = choices, False
+        self.same_kind = choices
 
     def prepare(self, coefficients: np.ndarray, rough: bool) -> bool:
         if rough and self._signs(coefficients) in self.solvers:
@@ -148,7 +144,7 @@ class Solved(_Batched):
         if not (solver := self._new_solver(own, coefficients)):
             return False
         self.solvers = (self.solvers if rough else {}) | {self._signs(coefficients): solver}
-        self.solver, self.error = solver, max(LEAST_ERROR, solver.error, ROUGH / 10 if rough else 0)
+        self.error = max(LEAST_ERROR, solver.error, ROUGH / 10 if rough else 0)
         if not own.peek("solver._target_"):
             setting = own.config["solver"] | {"name": own.decisions["solver"][0]}
             self.same_kind = Choices({**own.config, "solver": setting})
@@ -169,7 +165,7 @@ class Solved(_Batched):
         signs = [self._signs(row) for row in (coefficients[:1] if together else coefficients)]
         found = np.full((len(coefficients), len(readings)), np.nan)
         # A scan only ranks its rows, and checking a wild one may take the solver's whole budget.
-        self.scanning = self.aim == ROUGH and not together
+        checked = together or self.aim != ROUGH
         for key in dict.fromkeys(signs):
             chosen = np.flatnonzero(np.resize([own == key for own in signs], len(coefficients)))
             for row in coefficients[chosen]:
@@ -180,18 +176,18 @@ class Solved(_Batched):
                 else:
                     self.failures[key] += 1
             if key in self.solvers:
-                self.solver = self.solvers[key]
-                found[chosen] = self.predicted(coefficients[chosen], readings)
+                fields = partial(self._fields, self.solvers[key], checked)
+                found[chosen] = _predicted(fields, coefficients[chosen], readings)
         return found
 
-    def fields(self, rows: Tensor, cases: Observations) -> Fields:
-        near = self.solver.source
+    def _fields(self, solver: Solver, checked: bool, rows: Tensor, cases: Observations) -> Fields:
+        near = solver.source
         assert isinstance(near, _Near)
         sample = near.with_unknowns(self.problem.through(cases.inputs), rows)
-        return solved_fields(self.solver, sample, cases, checked=not self.scanning)
+        return solved_fields(solver, sample, cases, checked)
 
 
-class Assimilated(_Batched):
+class Assimilated(Forward):
     """Where the equations have many solutions: the one that is nearest to the readings, by collocation.
 
     That is variable projection (Golub and Pereyra, 1973), with the missing conditions projected out.
@@ -202,7 +198,7 @@ class Assimilated(_Batched):
     def __init__(
         self, problem: Problem, cases: Observations, meshes: list[Partition], scales: Scales
     ) -> None:
-        super().__init__(problem, cases)
+        self.problem, self.cases = problem, cases
         self.meshes, self.scales = coarsened(problem, meshes, MOST_UNKNOWNS / 3, 0.9), scales
 
     def prepare(self, coefficients: np.ndarray, rough: bool) -> bool:
@@ -211,9 +207,9 @@ class Assimilated(_Batched):
 
     def __call__(self, coefficients: np.ndarray, readings: Readings, together: bool = False) -> np.ndarray:
         # Cases that are solved together share a preconditioner, so they must be alike.
-        return np.concatenate([self.predicted(row[None], readings) for row in coefficients])
+        return np.concatenate([_predicted(self._fields, row[None], readings) for row in coefficients])
 
-    def fields(self, rows: Tensor, cases: Observations) -> Fields:
+    def _fields(self, rows: Tensor, cases: Observations) -> Fields:
         system = Discretisation(self.near.problem, self.meshes, self.scales)
         sample = self.near.with_unknowns(self.problem.through(cases.inputs), rows)
         data = observed_rows(cases, {name: DATA_GAIN / own for name, own in self.scales.spreads.items()})

@@ -199,8 +199,8 @@ class Corrector:
 
         The first solver's error is `need`. A quick solve that fails or surprises is not kept or repeated.
         """
-        waiting, solver, unchecked = cases.clone(), None, quickly and goal.optimism == 1
-        while waiting.any() and (solver := self._ladder.finer(need, last := solver, goal.finest, unchecked)):
+        waiting, last, unchecked = cases.clone(), None, quickly and goal.optimism == 1
+        while waiting.any() and (solver := self._ladder.finer(need, last, goal.finest, unchecked)):
             if last and not (quickly or goal.patient):
                 waiting = self._promising(solver, sample, waiting, goal.harmless)
             excess = torch.zeros(len(sample), dtype=torch.float64)
@@ -218,7 +218,7 @@ class Corrector:
                 yield batch, distances
             waiting = excess > 1
             need = solver.error / float((LEAST_STEP * excess.max()).clamp(LEAST_STEP, MOST_STEP))
-            unchecked = False
+            last, unchecked = solver, False
 
     @torch.no_grad()
     def _promising(self, solver: Solver, sample: Sample, cases: Tensor, harmless: float) -> Tensor:
